@@ -84,11 +84,11 @@ def integers(text: str) -> tuple[int, ...]:
 class Script(argparse.ArgumentParser):
     """A parser that already has a `Trial`'s flags."""
 
-    def __init__(self, description: str | None) -> None:
+    def __init__(self, description: str | None, tolerance: float = Trial.tolerance) -> None:
         super().__init__(
             description=description, formatter_class=argparse.RawDescriptionHelpFormatter
         )
-        self.add_argument("--tolerance", type=float, default=0.1, help="the check's atol")
+        self.add_argument("--tolerance", type=float, default=tolerance, help="of the check")
         self.add_argument("--warmup_iterations", type=int, default=0)
         self.add_argument("--iterations", type=int, default=1, help="launches to time")
         self.add_argument("--skip_ref_check", action="store_true")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support import finish, python
-from twofold.common.kernel.relu import ReluProgram
+from twofold.common.kernel.stream.mapping import MapProgram
 from twofold.common.program import build, entry_name
 
 RUN = """
@@ -35,14 +35,14 @@ def test_eight_processes_share_one_empty_cache(empty_cache):
 
 @pytest.mark.L0
 def test_a_cut_object_is_compiled_again(empty_cache):
-    program = ReluProgram(torch.float16)
+    program = MapProgram("relu", torch.float16, 1)
     code = build(program, 90)
     (empty_cache / entry_name(program, 90)).write_bytes(code[:100])
     assert len(build(program, 90)) == len(code)
 
 
 def test_the_key_covers_the_choices_the_architecture_and_the_salt():
-    half, single = ReluProgram(torch.float16), ReluProgram(torch.float32)
+    half, single = MapProgram("relu", torch.float16, 1), MapProgram("relu", torch.float32, 1)
     keys = [(half, 90), (single, 90), (half, 100), (half, 90, "salt")]
     assert len({entry_name(*key) for key in keys}) == 4
 

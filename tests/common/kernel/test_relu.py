@@ -3,7 +3,7 @@ import torch
 
 from tests.support import clean_sass, label, randn
 from twofold.common.dtypes import FLOATS
-from twofold.common.kernel.relu import ReluProgram
+from twofold.common.kernel.stream.mapping import Elementwise, MapTask
 from twofold.ops import ReluFwdOp
 
 pytestmark = [pytest.mark.parametrize("dtype", FLOATS, ids=label), pytest.mark.either_gpu]
@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.parametrize("dtype", FLOATS, ids=label), pytest.mark.e
 @pytest.mark.L0
 @pytest.mark.parametrize("arch", [90, 100])
 def test_moves_sixteen_bytes_at_a_time(arch, dtype):
-    assert "LDG.E.128" in clean_sass(ReluProgram(dtype), arch)
+    assert "LDG.E.128" in clean_sass(Elementwise("relu").program(MapTask(dtype, True)), arch)
 
 
 @pytest.mark.L1

@@ -1,0 +1,64 @@
+"""The reduction as ops see it: one kernel class for matvec, softmax and the norms."""
+
+from collections.abc import Callable
+
+import torch
+import tvm_ffi
+
+from twofold.common.device import (
+    BLACKWELL,
+    CARDS,
+    HOPPER,
+    Card,
+    card_of,
+    current_stream,
+    get_sm_version,
+)
+from twofold.common.kernel.stream.plan import Plan, choose
+from twofold.common.kernel.stream.task import Geometry, Operands, Task
+from twofold.common.kernel_base import Kernel
+from twofold.common.memo import Memo
+from twofold.common.program import build, load
+
+Launch = Callable[[Operands], None]
+
+_TYPICAL = Task("softmax", torch.bfloat16, 4096, 4096)
+_launchers: Memo[tuple[object, ...], Launch] = Memo()
+
+
+def bind(task: Task, plan: Plan, device: int, salt: str = "") -> Launch:
+    program = load(plan.program, card_of(device).arch, salt)
+    geometry = tvm_ffi.convert(tuple(getattr(task, name) for name in Geometry._fields))
+    split, allocate = tvm_ffi.convert(plan.split), torch.zeros if plan.zeroed else torch.empty
+
+    def launch(operands: Operands) -> None:
+        # Each call has its own, so that streams and graphs share nothing.
+        workspace = (
+            allocate(plan.workspace, dtype=torch.uint8, device=operands.x.device)
+            if plan.workspace
+            else None
+        )
+        addresses = tuple(0 if x is None else x.data_ptr() for x in (*operands, workspace))
+        program(addresses, geometry, split, current_stream(device))
+
+    return launch
+
+
+class Reduction(Kernel):
+    supported_archs = [HOPPER, BLACKWELL]
+
+    def plan(self, task: Task, card: Card) -> Plan:
+        return choose(task, card)
+
+    def compile(self, arch: int, task: Task = _TYPICAL) -> None:
+        self.require_arch(arch)
+        usual = next(card for card in CARDS.values() if card.arch == arch)
+        card = card_of(torch.cuda.current_device()) if get_sm_version() == arch else usual
+        build(self.plan(task, card).program, arch, self.fingerprint)
+
+    def __call__(self, task: Task, operands: Operands) -> None:
+        device = operands.x.get_device()
+        if (launch := _launchers.get(key := (type(self), task, device))) is None:
+            plan = self.plan(task, card_of(device))
+            launch = _launchers.keep(key, bind(task, plan, device, self.fingerprint))
+        launch(operands)

@@ -1,0 +1,119 @@
+"""Moving a thread's neighbouring elements between memory and fp32 registers, in one access."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+import torch
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
+
+from twofold.common.dtypes import DSL_TYPE
+from twofold.common.memory import ALIGNMENT
+
+Values = list[Float32]
+
+# State spaces, with what the caches should do. Data that passes once leaves L1 to the weights.
+GLOBAL = "global"
+ONCE = "global.L1::no_allocate"
+SHARED = "shared"
+
+
+def full_width(dtype: torch.dtype) -> int:
+    return ALIGNMENT // dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Vector:
+    """`width` elements, at an address that is a multiple of their size, or else of 16."""
+
+    dtype: torch.dtype
+    width: int
+
+    @property
+    def size(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    def load(self, address: Int64, space: str = GLOBAL) -> Values:
+        return self.unpack(self.load_bits(address, space))
+
+    def load_bits(self, address: Int64, space: str = GLOBAL) -> list[Int32]:
+        words: list[Int32] = []
+        for start in range(0, self.size, ALIGNMENT):
+            kind, count = _access(min(self.size, ALIGNMENT))
+            got = cute.arch.inline_ptx(
+                f"ld.{space}.{kind} {_operands('w', 0, count)}, [{{$r0}}];",
+                write_only_types=[Int32] * count,
+                read_only_args=[address + start],
+            )
+            words += got if count > 1 else [got]
+        return words
+
+    @cute.jit
+    def load_or(
+        self,
+        tensor: Int64,
+        offset: Int64,
+        default: Constexpr[float],
+        space: Constexpr[str] = GLOBAL,
+    ) -> Values:
+        """From a tensor that may be missing, in which case its address is 0."""
+        words = self.pack([Float32(default)] * self.width)
+        if tensor != 0:
+            words = self.load_bits(tensor + offset, space)
+        return self.unpack(words)
+
+    def store(self, address: Int64, values: Values, space: str = GLOBAL) -> None:
+        self.store_bits(address, self.pack(values), space)
+
+    def store_bits(self, address: Int64, words: Sequence[Int32], space: str = GLOBAL) -> None:
+        kind, count = _access(self.size)
+        ptx = f"st.{space}.{kind} [{{$r0}}], {_operands('r', 1, count)};"
+        cute.arch.inline_ptx(ptx, read_only_args=[address, *words])
+
+    def unpack(self, words: Sequence[Int32]) -> Values:
+        if self.dtype == torch.float32:
+            return [word.bitcast(Float32) for word in words]
+        if self.dtype == torch.bfloat16:
+            halves = [half for word in words for half in (word << 16, word & -(1 << 16))]
+            return [half.bitcast(Float32) for half in halves[: self.width]]
+        halves = [cutlass.Int16(half) for word in words for half in (word, word >> 16)]
+        return [Float32(half.bitcast(DSL_TYPE[self.dtype])) for half in halves[: self.width]]
+
+    def pack(self, values: Values) -> list[Int32]:
+        if self.dtype == torch.float32:
+            return [value.bitcast(Int32) for value in values]
+        kind = "bf16x2" if self.dtype == torch.bfloat16 else "f16x2"
+        ptx = f"cvt.rn.{kind}.f32 {{$w0}}, {{$r1}}, {{$r0}};"
+        return [
+            cute.arch.inline_ptx(ptx, write_only_types=[Int32], read_only_args=[low, high])
+            for low, high in zip(values[::2], values[1::2] or values, strict=True)
+        ]
+
+
+def _access(size: int) -> tuple[str, int]:
+    """PTX's name for an access of `size` bytes, and its count of registers."""
+    return {2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[size], max(size // 4, 1)
+
+
+def _operands(role: str, first: int, count: int) -> str:
+    names = ", ".join(f"{{${role}{first + i}}}" for i in range(count))
+    return f"{{ {names} }}" if count > 1 else names
+
+
+class Runs(NamedTuple):
+    """Which run of `length` elements each lies in, near some start, with 32-bit divisions only."""
+
+    first: Int64
+    phase: Uint32
+    length: Uint32
+
+    @staticmethod
+    def near(start: Int64, length: Int64) -> "Runs":
+        first, capped = start // length, cutlass.min(length, 2**30)
+        left = cutlass.min((first + 1) * length - start, capped)
+        return Runs(first, Uint32(capped - left), Uint32(capped))
+
+    def at(self, distance: Int32) -> Int64:
+        """For an element less than 2^30 past the start."""
+        return self.first + Int64((self.phase + Uint32(distance)) // self.length)

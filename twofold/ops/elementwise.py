@@ -1,0 +1,79 @@
+"""Activations and scaling, as one op that takes the function."""
+
+import numbers
+from typing import Any
+
+import torch
+
+from twofold.common.dtypes import FLOATS, require_tensor
+from twofold.common.kernel.stream.functions import FUNCTIONS, require_function
+from twofold.common.kernel.stream.mapping import Elementwise, MapTask
+from twofold.common.kernel.stream.vectors import full_width
+from twofold.ops.base import KernelMap
+from twofold.ops.streaming import StreamingOp, starts_aligned
+
+Operand = torch.Tensor | float | None
+
+
+class ElementwiseOp(StreamingOp):
+    """Applies `function` to each element, in fp32. Its one role is "elementwise"."""
+
+    def __init__(
+        self, function: str, kernel_map: KernelMap | None = None, tune: bool = False
+    ) -> None:
+        self.function = require_function(function)
+        super().__init__(function, kernel_map=kernel_map, tune=tune)
+
+    @property
+    def default_kernel_map(self) -> KernelMap:
+        return {"elementwise": Elementwise}
+
+    def __call__(self, x: torch.Tensor, operand: Operand = None) -> torch.Tensor:
+        """`operand` is leaky_relu's slope, elu's alpha, or mul's number or factor for each row."""
+        return self._run({"x": x, "operand": operand})
+
+    def _task(self, x: torch.Tensor, operand: Operand = None) -> MapTask | None:
+        require_tensor("x", x, FLOATS)
+        task = MapTask(x.dtype, starts_aligned(x))
+        if self.function == "mul" and isinstance(operand, torch.Tensor):
+            _check_factors(x, operand)
+            whole_vectors = x.dim() > 0 and x.shape[-1] % full_width(x.dtype) == 0
+            task = MapTask(x.dtype, task.aligned and whole_vectors, operand.dtype)
+        else:
+            self._number(operand)
+        return task if x.numel() else None
+
+    def _number(self, operand: object) -> float:
+        _, takes_operand, default = FUNCTIONS[self.function]
+        if not takes_operand:
+            if operand is not None:
+                raise ValueError(f"{self.function} takes no operand; got {type(operand).__name__}")
+            return 0.0
+        if not isinstance(number := default if operand is None else operand, numbers.Real):
+            wanted = "a number or a tensor" if self.function == "mul" else "a number"
+            raise TypeError(
+                f"{self.function}'s operand must be {wanted}; got {type(operand).__name__}"
+            )
+        return float(number)
+
+    def _launch(self, task: MapTask | None, *args: Any) -> torch.Tensor:
+        x, operand = args
+        y = torch.empty_like(x, memory_format=torch.contiguous_format)
+        if task is not None:
+            if task.factor_dtype is None:
+                operand = self._number(operand)
+            else:
+                operand = operand.expand(*x.shape[:-1], 1).contiguous()
+            self.kernel(task, x.contiguous(), y, operand)
+        return y
+
+
+def _check_factors(x: torch.Tensor, factors: torch.Tensor) -> None:
+    require_tensor("operand", factors, tuple(dict.fromkeys((x.dtype, torch.float32))))
+    rows = (*x.shape[:-1], 1)
+    sizes = zip(reversed(factors.shape), reversed(rows), strict=False)
+    if factors.dim() > x.dim() or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"operand must have a factor for each row of x, in a shape that broadcasts to {rows}; "
+            f"got {tuple(factors.shape)}"
+        )
