@@ -72,6 +72,13 @@ def assert_right(result, a, b, scale_a, scale_b, plus=0.0, times=1.0, drift=2e-3
     assert not wrong.any(), f"{int(wrong.sum())} are wrong, from {wrong.nonzero()[0].tolist()}"
 
 
+def assert_matmul(result, a, b):
+    """Every element is a @ b in float64, but for its rounding and the last bits of fp32 sums."""
+    drift = 4e-6 if a.dtype == torch.float32 else 4e-5
+    assert result.dtype == a.dtype
+    assert_right(result, a, b, 1.0, 1.0, drift=drift)
+
+
 def largest(x, granularity):
     x = x.float().abs()
     if granularity in ("tensor", "row"):

@@ -66,7 +66,8 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(p: Problem) -> "Geometry":
-        b_batches, b = (p.groups or p.batches, p.b) if p.b.batch else (1, (p.n * p.b.row, p.b.row))
+        alone = p.b._replace(batch=p.b.row * (p.k if p.variant.b_transposed else p.n))
+        b_batches, b = (p.groups or p.batches, p.b) if p.b.batch else (1, alone)
         return Geometry(p.m, p.n, p.k, p.batches, b_batches, p.a, b, p.d, p.scale_a, p.scale_b)
 
 
@@ -84,11 +85,15 @@ def global_pointer(dtype: torch.dtype, address: Int64, align: int | None = None)
 
 
 def matrix(
-    dtype: torch.dtype, address: Int64, shape: tuple[Int32, ...], strides: tuple[Int64, Int64]
+    dtype: torch.dtype,
+    address: Int64,
+    shape: tuple[Int32, ...],
+    strides: tuple[Int64, Int64],
+    transposed: bool = False,
 ) -> cute.Tensor:
     """(rows, width, batches), aligned for TMA."""
     batch, row = (cute.assume(stride, divby=ALIGNMENT // dtype.itemsize) for stride in strides)
-    layout = cute.make_layout(shape, stride=(row, 1, batch))
+    layout = cute.make_layout(shape, stride=(1, row, batch) if transposed else (row, 1, batch))
     return cute.make_tensor(global_pointer(dtype, address, ALIGNMENT), layout)
 
 

@@ -9,7 +9,14 @@ import torch
 
 from twofold.common import reference, timing
 from twofold.common.dtypes import DSL_TYPE, E4M3, FLOATS
-from twofold.common.gemm.inputs import ends_of, gaussian, generator, small_integers
+from twofold.common.gemm.inputs import (
+    Draw,
+    ends_of,
+    gaussian,
+    generator,
+    operands_of,
+    small_integers,
+)
 from twofold.common.gemm.problem import Operands, Problem, Variant, check_interval, check_sizes
 from twofold.common.harness import require_integers, require_number
 from twofold.common.memory import empty_aligned
@@ -62,10 +69,9 @@ class Case:
     def timed_call(self, launch: Launch) -> timing.Call:
         return partial(launch, self._operands(gaussian))
 
-    def _operands(self, draw: Callable[..., torch.Tensor]) -> Operands:
+    def _operands(self, draw: Draw) -> Operands:
         p, rng = self.problem, generator()
-        a = draw((p.batches, p.m, p.k), E4M3, rng)
-        b = draw((p.groups or p.batches, p.n, p.k), E4M3, rng)
+        a, b = operands_of(p, draw, p.groups or p.batches, rng)
         d = empty_aligned((p.batches, p.m, p.n), p.variant.d_dtype, rng.device)
         rows = ends_of(self.sizes, rng.device) if self.sizes else None
         return Operands(a, b, d, self.scale_a, self.scale_b, rows=rows)

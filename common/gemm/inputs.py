@@ -1,19 +1,21 @@
-"""Random FP8 operands with their scales, for timing and testing."""
+"""Random operands with their scales, for timing and testing."""
 
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
 from twofold.common import timing
 from twofold.common.arith import ceil_div
-from twofold.common.dtypes import E8M0
+from twofold.common.dtypes import E8M0, FP8
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import BLOCK, Operands, Problem, ScaleStrides
 from twofold.common.gemm.scales import scale_form
 from twofold.common.memory import aligned_copy, empty_aligned
+
+Draw = Callable[[Sequence[int], torch.dtype, torch.Generator], torch.Tensor]
 
 # What each recipe calls the granularities of the activations and of the weight.
 RECIPES = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("1x128", "128x128")}
@@ -25,9 +27,9 @@ def generator(seed: int = 0, device: str = "cuda") -> torch.Generator:
 
 
 def gaussian(shape: Sequence[int], dtype: torch.dtype, rng: torch.Generator) -> torch.Tensor:
-    """Fills the type's range as quantised data does. Zeros and small integers would run faster."""
-    top = torch.finfo(dtype).max
-    x = torch.randn(*shape, dtype=torch.bfloat16, device=rng.device, generator=rng)
+    """FP8 fills its range, as quantised data does. Zeros and small integers would run faster."""
+    top, drawn = (torch.finfo(dtype).max, torch.bfloat16) if dtype in FP8 else (4.0, dtype)
+    x = torch.randn(*shape, dtype=drawn, device=rng.device, generator=rng)
     return aligned_copy(x.mul_(top / 4).clamp_(-top, top).to(dtype))
 
 
@@ -35,6 +37,24 @@ def small_integers(shape: Sequence[int], dtype: torch.dtype, rng: torch.Generato
     """Their sums are exact, so any difference from the reference is a fault."""
     x = torch.randint(-2, 3, tuple(shape), dtype=torch.float16, device=rng.device, generator=rng)
     return aligned_copy(x.to(dtype))
+
+
+def operands_of(
+    p: Problem, draw: Draw, weights: int, rng: torch.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A as (L, M, K) and B as (weights, N, K), laid out as in `Problem.packed`."""
+    v = p.variant
+    sides = (p.batches, p.m, v.a_dtype, v.a_transposed), (weights, p.n, v.b_dtype, v.b_transposed)
+    a, b = (
+        draw((count, p.k, rows), dtype, rng).mT
+        if transposed
+        else draw((count, rows, p.k), dtype, rng)
+        for count, rows, dtype, transposed in sides
+    )
+    if v.triangle:
+        for x in (a, b.mT):
+            x.triu_() if v.triangle == "upper" else x.tril_()
+    return a, b
 
 
 def random_scale(shape: Sequence[int], rng: torch.Generator) -> torch.Tensor:
@@ -85,9 +105,8 @@ def stand_in(p: Problem) -> tuple[Problem, list[Operands]]:
         bias = torch.zeros(weights, p.n, dtype=v.bias_dtype, device=rng.device)
     rows = ends_of(uneven_sizes(p.groups, p.m), rng.device) if p.offsets else None
     copies = []
-    for _ in range(timing.cold_copies((p.batches * p.m + weights * p.n) * p.k)):
-        a = gaussian((p.batches, p.m, p.k), v.a_dtype, rng)
-        b = gaussian((weights, p.n, p.k), v.b_dtype, rng)
+    for _ in range(timing.cold_copies((p.batches * p.m + weights * p.n) * p.k_blocks * BLOCK)):
+        a, b = operands_of(p, gaussian, weights, rng)
         d = empty_aligned((p.batches, p.m, p.n), v.d_dtype, rng.device).zero_()
         copies.append(Operands(a, b, d, scale_a, scale_b, bias, None, rows))
     packed = Problem.packed(p.m, p.n, p.k, p.batches, v)

@@ -1,4 +1,7 @@
-"""A GEMM as a kernel sees it: D[l] = (scale_a * A[l]) (scale_b * B[l])^T, with both K-major."""
+"""A GEMM as a kernel sees it: D[l] = (scale_a * A[l]) (scale_b * B[l])^T.
+
+A is M x K and B is N x K. FP8 operands are K-major and scaled; wider ones have no scales.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,12 +9,12 @@ from typing import NamedTuple
 import torch
 
 from twofold.common.arith import ceil_div
-from twofold.common.dtypes import E4M3
+from twofold.common.dtypes import E4M3, FP8
 from twofold.common.memory import pitch_of
 
-BLOCK = 128  # the side of a scale block, and the K of one pipeline stage
+BLOCK = 128  # the side of a scale block, and the bytes of K in one pipeline stage
 BLOCK_SHIFT = 7
-MMAS_PER_BLOCK = 4  # an FP8 MMA covers 32 of K
+MMAS_PER_BLOCK = 4  # an MMA covers 32 bytes of K
 MAX_SIZE = 2**31 - 2**16  # coordinates are 32-bit, and a last tile may overhang
 
 
@@ -30,6 +33,14 @@ class Variant:
     accumulate: bool = False
     grouped: bool = False  # the rows that each B multiplies are read on the GPU
     mx: bool = False  # both scales are MXFP8's, which the tensor cores apply
+    a_transposed: bool = False  # A is contiguous along M, and not along K
+    b_transposed: bool = False  # B is contiguous along N
+    triangle: str | None = None  # "upper" or "lower": A, B^T and D are zero outside it
+
+    @property
+    def depth(self) -> int:
+        """The K of one pipeline stage."""
+        return BLOCK // self.a_dtype.itemsize
 
     @property
     def block_scaled(self) -> bool:
@@ -43,18 +54,19 @@ class Variant:
     @property
     def has_factors(self) -> bool:
         """Whether the epilogue has any scale or bias to apply."""
-        all_in_loop = self.mx or (self.a_blocks and self.b_blocks)
-        return not all_in_loop or self.bias_dtype is not None or self.d_dtype.itemsize == 1
+        none_left = self.mx or (self.a_blocks and self.b_blocks) or self.a_dtype not in FP8
+        return not none_left or self.bias_dtype is not None or self.d_dtype.itemsize == 1
 
 
 class Strides(NamedTuple):
-    """Of a matrix whose rows are contiguous, in elements."""
+    """Of a matrix whose rows are contiguous, in elements. Of a transposed one, its columns'."""
 
     batch: int
     row: int
 
     @staticmethod
-    def packed(rows: int, width: int, dtype: torch.dtype) -> "Strides":
+    def packed(rows: int, width: int, dtype: torch.dtype, transposed: bool = False) -> "Strides":
+        rows, width = (width, rows) if transposed else (rows, width)
         pitch = pitch_of(width, dtype)
         return Strides(rows * pitch, pitch)
 
@@ -99,13 +111,13 @@ class Problem:
     @staticmethod
     def packed(m: int, n: int, k: int, batches: int, variant: Variant) -> "Problem":
         """With rows padded just enough for TMA."""
-        a = Strides.packed(m, k, variant.a_dtype)
-        b = Strides.packed(n, k, variant.b_dtype)
+        a = Strides.packed(m, k, variant.a_dtype, variant.a_transposed)
+        b = Strides.packed(n, k, variant.b_dtype, variant.b_transposed)
         return Problem(m, n, k, batches, a, b, Strides.packed(m, n, variant.d_dtype), variant)
 
     @property
     def k_blocks(self) -> int:
-        return ceil_div(self.k, BLOCK)
+        return ceil_div(self.k, self.variant.depth)
 
     @property
     def flops(self) -> int:

@@ -12,7 +12,6 @@ import cutlass
 from cutlass import Constexpr, Int32, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.gemm.problem import BLOCK
 
 BAND = 64  # rows of one MMA
 
@@ -78,12 +77,12 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
-    batch: Int32  # of A and D
-    group: Int32  # which B, scales and bias
+    batch: Int32  # of D
+    group: Int32  # which B, scales and bias; and which A, unless groups share its rows
     row: Int32
     column: Int32
     rows: Int32  # how many of its rows are real; none, if the cluster overhangs the matrix
-    k_start: Int32  # in blocks of 128
+    k_start: Int32  # in blocks of one stage
     k_blocks: Int32
 
 
@@ -115,11 +114,11 @@ class Scheduler(Schedule):
     last_width: cute.FastDivmodDivisorV2
 
     @staticmethod
-    def create(tiling: Tiling, sweep: Sweep, m: Int32, k: Int32) -> "Scheduler":
+    def create(tiling: Tiling, sweep: Sweep, m: Int32, k_blocks: Int32) -> "Scheduler":
         per_batch = ((sweep.strips - 1) * sweep.width + sweep.last_width) * sweep.length
         divisors = (per_batch, sweep.width * sweep.length, sweep.width, sweep.last_width)
         fast = map(cute.fast_divmod_create_divisor_v2, divisors)
-        return Scheduler(tiling, sweep, m, ceil_div(k, BLOCK), *fast)
+        return Scheduler(tiling, sweep, m, k_blocks, *fast)
 
     def steps(self) -> tuple[Int32, Int32, Int32]:
         return cute.arch.block_idx()[0] // self.tiling.ctas, self.sweep.steps, self.sweep.clusters

@@ -33,9 +33,11 @@ from twofold.blackwell.kernel.dense_gemm.tensor_cores import (
     fence_before_sync,
 )
 from twofold.blackwell.kernel.dense_gemm.tensor_memory import Allocation, Sums
+from twofold.common.arith import ceil_div
 from twofold.common.gemm import boxes
 from twofold.common.gemm.arguments import Addresses, Geometry, Scale, matrix, symbolic
 from twofold.common.gemm.epilogue import Epilogue, EpilogueInputs
+from twofold.common.gemm.problem import BLOCK
 from twofold.common.gemm.scale_loader import load_block_scales
 from twofold.common.gemm.scheduler import Schedule, Scheduler, Sweep
 from twofold.common.program import Program
@@ -99,7 +101,7 @@ class Tcgen05Gemm(Program):
             scale_a = scale_b = Scale.single(Int64(0), Float32(1))
         scale_result = Scale.single(at.scale_result, at.scale_result_number)
         self.kernel(
-            Scheduler.create(tiling, sweep, size.m, size.k),
+            Scheduler.create(tiling, sweep, size.m, ceil_div(size.k, BLOCK)),
             Loader.create(budget, at, size),
             EpilogueInputs(scale_a, scale_b, scale_result, at.bias, mD),
             Store.create(budget, mD),

@@ -11,17 +11,17 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.gemm.problem import BLOCK, MMAS_PER_BLOCK
 from twofold.common.gemm.scheduler import BAND
 from twofold.common.ring import Cursor
 from twofold.hopper.kernel.dense_gemm.config import WARP_ROWS, Budget
-from twofold.hopper.kernel.dense_gemm.fragments import fragment
+from twofold.hopper.kernel.dense_gemm.fragments import fragment, staged
 from twofold.hopper.kernel.dense_gemm.stages import Stages
 
 
 def make_mma(budget: Budget) -> cute.TiledMma:
-    types = DSL_TYPE[budget.variant.a_dtype], DSL_TYPE[budget.variant.b_dtype]
-    majors = OperandMajorMode.K, OperandMajorMode.K
+    types = (DSL_TYPE[dtype] for dtype in budget.mma_types)
+    sides = budget.variant.a_transposed, budget.variant.b_transposed
+    majors = (OperandMajorMode.MN if transposed else OperandMajorMode.K for transposed in sides)
     tile = BAND, budget.mma_n
     return hopper_helpers.make_trivial_tiled_mma(*types, *majors, Float32, (1, 1, 1), tile)
 
@@ -32,32 +32,40 @@ class TensorCores:
 
     budget: Constexpr[Budget]
     stages: Stages
-    tCrA: cute.Tensor  # (MMA, band, K step, stage) of descriptors
-    tCrB: cute.Tensor  # (MMA, half, K step, stage)
+    tCrA: cute.Tensor  # (MMA, band, K step, plane and slot) of descriptors
+    tCrB: cute.Tensor  # (MMA, half, K step, plane and slot)
 
     @staticmethod
     def create(stages: Stages, consumer: Int32) -> "TensorCores":
-        budget, sA = stages.budget, stages.sA
+        budget, variant = stages.budget, stages.budget.variant
+
+        def operand(sX: cute.Tensor, first: Int32, rows: int, transposed: bool) -> cute.Tensor:
+            layout = cute.append(staged(rows, variant.depth, transposed), sX[0, 0, None].layout)
+            return cute.make_tensor(sX.iterator + first * variant.depth, layout)
+
         # Under a tile of 16 or 32 rows, the MMA reads on into whatever follows in shared memory.
         # That spoils only rows that are never stored.
         rows = max(budget.consumer_rows, BAND)
-        strides = BLOCK, 1, budget.config.tile[0] * BLOCK
-        layout = cute.make_layout((rows, BLOCK, budget.stages), stride=strides)
-        sOurs = cute.make_tensor(sA.iterator + consumer * rows * BLOCK, layout)
+        sA = operand(stages.sA, consumer * rows, rows, variant.a_transposed)
+        sB = operand(stages.sB, 0, budget.config.tile[1], variant.b_transposed)
         mma = make_mma(budget)
         share = mma.get_slice(0)
-        tCrA = mma.make_fragment_A(share.partition_A(sOurs))
-        return TensorCores(budget, stages, tCrA, mma.make_fragment_B(share.partition_B(stages.sB)))
+        tCrA = mma.make_fragment_A(share.partition_A(sA))
+        return TensorCores(budget, stages, tCrA, mma.make_fragment_B(share.partition_B(sB)))
 
     def issue(self, targets: dict[int, cute.Tensor], at: Cursor, overwrite: bool) -> None:
         """Starts one stage's MMAs. `targets` maps pieces to the registers that sum them."""
         atom = cute.make_mma_atom(make_mma(self.budget).op)
+        first = at.slot * self.budget.planes
         warpgroup.fence()
-        for k in range(MMAS_PER_BLOCK):
-            atom.set(warpgroup.Field.ACCUMULATE, k > 0 or not overwrite)
+        for i, (of_a, of_b, k) in enumerate(self.budget.mmas):
+            atom.set(warpgroup.Field.ACCUMULATE, i > 0 or not overwrite)
             for piece, target in targets.items():
                 band, half = self.budget.pieces[piece]
-                a, b = self.tCrA[None, band, k, at.slot], self.tCrB[None, half, k, at.slot]
+                a, b = (
+                    self.tCrA[None, band, k, first + of_a],
+                    self.tCrB[None, half, k, first + of_b],
+                )
                 a, b, c = (
                     cute.append_ones(a, 2),
                     cute.append_ones(b, 2),

@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.gemm.epilogue import WARP, factor_counts
 from twofold.common.gemm.groups import TABLE_BYTES
@@ -25,6 +27,11 @@ MAX_CLUSTER_CTAS = 8
 # Registers that a consumer needs beside its sums: addresses, counters and the epilogue's values.
 _WORKING_REGISTERS = 24
 _MMA_REGISTERS = 26  # that one MMA needs beside its sums
+# For each row of A or B, the splitter holds a quarter of a register; and it needs these besides.
+_SPLITTER_REGISTERS = 32
+# Which planes of A and B an fp32 product multiplies, the smallest first. Those left out are about
+# 2^-24 of the whole, as fp32's own rounding is.
+_TERMS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,13 @@ class Budget:
         if variant.grouped and variant.a_blocks and config.tile[0] > 128:
             # The scale warp would spill: it holds an address for every 32 rows.
             raise ValueError("with groups and block scales, the tile's M must be 128 or less")
+        least = BAND if budget.splits else variant.depth
+        sides = zip(config.tile, (variant.a_transposed, variant.b_transposed), strict=True)
+        if any(size % least for size, transposed in sides if transposed or budget.splits):
+            raise ValueError(
+                f"tile {config.tile} is not allowed: for fp32 or a transposed operand, "
+                f"its side must be a multiple of {least}"
+            )
         if budget.stages < 2:
             raise ValueError(f"{config} is not allowed: shared memory must hold two stages")
         if budget.takes_turns and budget.held_blocks > budget.stages:
@@ -88,12 +102,39 @@ class Budget:
             )
         return budget
 
+    # The operands
+
+    @property
+    def splits(self) -> bool:
+        """Whether the MMAs read planes of bf16, into which a warpgroup splits what is loaded."""
+        return self.variant.a_dtype == torch.float32
+
+    @property
+    def planes(self) -> int:
+        return 3 if self.splits else 1
+
+    @property
+    def mma_types(self) -> tuple[torch.dtype, torch.dtype]:
+        variant = self.variant
+        return (torch.bfloat16,) * 2 if self.splits else (variant.a_dtype, variant.b_dtype)
+
+    @property
+    def mmas(self) -> list[tuple[int, int, int]]:
+        """Those of one stage, as (plane of A, plane of B, step of K)."""
+        terms, steps = (_TERMS, 2) if self.splits else (((0, 0),), MMAS_PER_BLOCK)
+        return [(*term, step) for term in terms for step in range(steps)]
+
     # Warps and registers
 
     @property
     def consumers(self) -> int:
-        """Warpgroups that multiply. One more loads."""
+        """Warpgroups that multiply."""
         return 2 if self.config.tile[0] == 256 else ceil_div(self.config.tile[0], BAND)
+
+    @property
+    def producers(self) -> int:
+        """Warpgroups that do not: one loads, and one may split."""
+        return 1 + self.splits
 
     @property
     def consumer_rows(self) -> int:
@@ -105,7 +146,7 @@ class Budget:
 
     @property
     def threads(self) -> int:
-        return (self.consumers + 1) * WARPGROUP
+        return (self.consumers + self.producers) * WARPGROUP
 
     @property
     def launch_registers(self) -> int:
@@ -119,13 +160,19 @@ class Budget:
     @property
     def consumer_registers(self) -> int:
         least_for_producer = 32 if self.consumers == 3 else 40
-        spare = self.launch_registers * (self.consumers + 1) - least_for_producer
+        if self.splits:
+            least_for_producer = sum(self.config.tile) // 4 + _SPLITTER_REGISTERS
+        spare = self._warpgroup_registers - self.producers * least_for_producer
         return min(spare // self.consumers // 8 * 8, 248)
 
     @property
     def producer_registers(self) -> int:
-        total = self.launch_registers * (self.consumers + 1)
-        return total - self.consumers * self.consumer_registers
+        left = self._warpgroup_registers - self.consumers * self.consumer_registers
+        return min(left // self.producers // 8 * 8, self.launch_registers)
+
+    @property
+    def _warpgroup_registers(self) -> int:
+        return self.launch_registers * (self.consumers + self.producers)
 
     # The sums
 
@@ -190,7 +237,13 @@ class Budget:
 
     @property
     def stage_bytes(self) -> int:
-        return sum(self.config.tile) * BLOCK + 4 * sum(self.block_scale_counts) + 16
+        line = self.planes * self.variant.depth * self.mma_types[0].itemsize
+        return sum(self.config.tile) * line + 4 * sum(self.block_scale_counts) + 16
+
+    @property
+    def landing_slots(self) -> int:
+        """Stages of fp32 on their way to the splitter."""
+        return 3 * self.splits
 
     @property
     def storing_warps(self) -> int:
@@ -211,8 +264,10 @@ class Budget:
         """What the stages and the output's buffers divide between them."""
         factors = 4 * sum(factor_counts(self.variant, self.config.tile)) + 16
         inboxes = self.inboxes * (4 * self.inbox_floats + 8)
+        landing = self.landing_slots * (sum(self.config.tile) * BLOCK + 16)
         groups, alignment = TABLE_BYTES * self.variant.grouped, 64
-        return SM_SMEM // self.config.ctas_per_sm - 1024 - factors - inboxes - groups - alignment
+        fixed = factors + inboxes + landing + groups + alignment
+        return SM_SMEM // self.config.ctas_per_sm - 1024 - fixed
 
     def _chunk_bytes(self, columns: int) -> int:
         return self.storing_warps * WARP_ROWS * columns * self.variant.d_dtype.itemsize

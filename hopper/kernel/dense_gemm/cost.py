@@ -75,13 +75,13 @@ class CostModel:
             (
                 *(*b.config.tile, *b.config.cluster, b.config.split_k, b.config.ctas_per_sm),
                 *(resident_clusters(b.config, card), b.consumer_rows, len(b.pieces), b.mma_n),
-                *(b.stages, b.output_chunks[0], b.scale_b_columns),
+                *(b.stages + b.landing_slots, b.output_chunks[0], b.scale_b_columns),
             )
             for b in budgets
         ]
         self._facts = np.array(facts, dtype=float).T
 
-    def estimate_us(self, m: Array, n: int, k: int, batches: int, r: Rates = RATES) -> Array:
+    def estimate_us(self, m: Array, n: int, k: Array, batches: Array, r: Rates = RATES) -> Array:
         """For each budget. With a column of Ms, a row of estimates for each."""
         rows, columns, along_m, along_n, split_k, per_sm = self._facts[:6]
         resident, consumer_rows, pieces, mma_n, stages, chunk, scale_columns = self._facts[6:]
@@ -98,7 +98,7 @@ class CostModel:
         pause = r.mma_latency + r.promotion_per_column * mma_n
         pause += variant.block_scaled * r.scaling_latency
         pause += variant.b_blocks * r.scaling_per_group * mma_n / scale_columns
-        pause /= variant.interval / MMAS_PER_BLOCK if variant.interval else blocks
+        pause = pause / (variant.interval / MMAS_PER_BLOCK if variant.interval else blocks)
         # Only another consumer's MMAs can cover a pause.
         exposed = np.where(sharing * consumers > 1, r.exposed_share, 1)
         block = _smooth_max(

@@ -1,4 +1,4 @@
-"""D = (scale_a * A) (scale_b * B)^T on Hopper, with FP8 operands and promoted sums.
+"""D = (scale_a * A) (scale_b * B)^T on Hopper, with promoted sums.
 
 A persistent CTA has one to three consumer warpgroups and three helper warps:
 
@@ -7,6 +7,7 @@ A persistent CTA has one to three consumer warpgroups and three helper warps:
     scale warp   --block scales--'                       finish, store by TMA
     factor warp  --the tile's other scales and bias ---> ^
 
+With fp32 operands, one more warpgroup stands between the load warp and the ring: see splitter.py.
 This file sets up shared memory and gives each warp its role. The roles are in the parts.
 """
 
@@ -19,6 +20,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
+from twofold.common.arith import ceil_div
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.gemm import boxes
 from twofold.common.gemm.arguments import (
@@ -29,17 +31,17 @@ from twofold.common.gemm.arguments import (
     matrix,
     symbolic,
 )
-from twofold.common.gemm.epilogue import Epilogue, EpilogueInputs
-from twofold.common.gemm.problem import BLOCK
+from twofold.common.gemm.epilogue import WARP, Epilogue, EpilogueInputs
 from twofold.common.gemm.scale_loader import load_block_scales
 from twofold.common.gemm.scheduler import Schedule, Scheduler, Sweep
 from twofold.common.program import Program
 from twofold.common.stamps import stamp
 from twofold.hopper.kernel.dense_gemm.accumulator import TensorCores, accumulate, make_mma, warp_row
-from twofold.hopper.kernel.dense_gemm.config import WARP_ROWS, Budget
+from twofold.hopper.kernel.dense_gemm.config import WARP_ROWS, WARPGROUP, Budget
 from twofold.hopper.kernel.dense_gemm.fragments import swizzled
 from twofold.hopper.kernel.dense_gemm.loader import Loader
 from twofold.hopper.kernel.dense_gemm.split_k import Inboxes
+from twofold.hopper.kernel.dense_gemm.splitter import split_operands
 from twofold.hopper.kernel.dense_gemm.stages import Stages
 from twofold.hopper.kernel.dense_gemm.store import Store
 
@@ -51,6 +53,7 @@ class Shared:
     """Everything in shared memory."""
 
     stages: Stages
+    landing: Stages | None  # where TMA puts operands that are yet to be split
     sD: cute.Tensor
     inboxes: Inboxes | None
     epilogue: Epilogue
@@ -60,25 +63,35 @@ class Shared:
         smem: cutlass.memory.SmemAllocator, budget: Budget, inputs: EpilogueInputs
     ) -> "Shared":
         config, variant = budget.config, budget.variant
-        shapes = (
-            (variant.a_dtype, (config.tile[0], BLOCK, budget.stages)),
-            (variant.b_dtype, (config.tile[1], BLOCK, budget.stages)),
-            (variant.d_dtype, (WARP_ROWS, *budget.output_chunks, budget.storing_warps)),
-        )
-        tiles = []
-        for dtype, shape in shapes:  # These come first, as their swizzles need 1 KiB alignment.
+
+        def tile(dtype: torch.dtype, *shape: int) -> cute.Tensor:
             layout = swizzled(dtype, shape)
-            tiles.append(
-                smem.allocate_tensor(DSL_TYPE[dtype], layout.outer, 1024, swizzle=layout.inner)
-            )
-        sA, sB, sD = tiles
-        stages = Stages.allocate(smem, budget, sA, sB)
-        inboxes = Inboxes.allocate(smem, budget) if config.split_k > 1 else None
-        return Shared(stages, sD, inboxes, Epilogue.allocate(smem, variant, config.tile, inputs))
+            return smem.allocate_tensor(DSL_TYPE[dtype], layout.outer, 1024, swizzle=layout.inner)
+
+        def operands(types: tuple[torch.dtype, ...], count: int) -> list[cute.Tensor]:
+            sides = zip(types, config.tile, strict=True)
+            return [tile(dtype, rows, variant.depth, count) for dtype, rows in sides if count]
+
+        # The tiles come first, as their swizzles need 1 KiB alignment.
+        staged = operands(budget.mma_types, budget.stages * budget.planes)
+        landed = operands((variant.a_dtype, variant.b_dtype), budget.landing_slots)
+        sD = tile(variant.d_dtype, WARP_ROWS, *budget.output_chunks, budget.storing_warps)
+        return Shared(
+            Stages.allocate(smem, budget, staged, budget.stages, by_tma=not landed),
+            Stages.allocate(smem, budget, landed, budget.landing_slots) if landed else None,
+            sD,
+            Inboxes.allocate(smem, budget) if config.split_k > 1 else None,
+            Epilogue.allocate(smem, variant, config.tile, inputs),
+        )
 
     def initialize(self) -> None:
-        self.stages.initialize()
-        self.epilogue.initialize(self.stages.budget.consumer_warps)
+        budget = self.stages.budget
+        if self.landing is None:
+            self.stages.initialize(1 + WARP * budget.variant.block_scaled, budget.consumer_warps)
+        else:
+            self.landing.initialize(1, WARPGROUP // WARP)
+            self.stages.initialize(WARPGROUP, budget.consumer_warps)
+        self.epilogue.initialize(budget.consumer_warps)
         if self.inboxes is not None:
             self.inboxes.initialize()
 
@@ -96,7 +109,8 @@ class Gemm(Program):
     store_type: ClassVar[type[Store]] = Store
 
     def scheduler(self, at: Addresses, size: Geometry, sweep: Any) -> Schedule:
-        return Scheduler.create(self.budget.config, sweep, size.m, size.k)
+        k_blocks = ceil_div(size.k, self.budget.variant.depth)
+        return Scheduler.create(self.budget.config, sweep, size.m, k_blocks)
 
     def arguments(self) -> tuple[Any, ...]:
         records = map(symbolic, (Addresses, Geometry, self.sweep_type))
@@ -108,8 +122,9 @@ class Gemm(Program):
     ) -> None:
         budget = self.budget
         config, variant = budget.config, budget.variant
-        mA = matrix(variant.a_dtype, at.a, (size.m, size.k, size.batches), size.a)
-        mB = matrix(variant.b_dtype, at.b, (size.n, size.k, size.b_batches), size.b)
+        of_a, of_b = (size.m, size.k, size.batches), (size.n, size.k, size.b_batches)
+        mA = matrix(variant.a_dtype, at.a, of_a, size.a, variant.a_transposed)
+        mB = matrix(variant.b_dtype, at.b, of_b, size.b, variant.b_transposed)
         mD = matrix(variant.d_dtype, at.d, (size.m, size.n, size.batches), size.d)
         inputs = EpilogueInputs(
             Scale(at.scale_a, at.scale_a_number, size.scale_a, size.m),
@@ -179,7 +194,12 @@ class Gemm(Program):
     def help(self, helper: Int32, scheduler: Schedule, loader: Loader, shared: Shared) -> None:
         variant, inputs = self.budget.variant, shared.epilogue.inputs
         if helper == 0:
-            loader.run(shared.stages, scheduler)
+            loader.run(
+                shared.landing if const_expr(self.budget.splits) else shared.stages, scheduler
+            )
+        if const_expr(self.budget.splits):
+            if helper >= WARPGROUP // WARP:
+                split_operands(shared.landing, shared.stages, scheduler)
         if const_expr(variant.block_scaled):
             if helper == 1:
                 scales = inputs.scale_a, inputs.scale_b

@@ -29,3 +29,13 @@ def swizzled(dtype: torch.dtype, shape: tuple[int, ...]) -> cute.ComposedLayout:
     kind = hopper_helpers.get_smem_layout_atom(LayoutEnum.ROW_MAJOR, DSL_TYPE[dtype], shape[1])
     atom = warpgroup.make_smem_layout_atom(kind, DSL_TYPE[dtype])
     return cute.tile_to_shape(atom, shape, order=tuple(range(len(shape))))
+
+
+def staged(rows: int, depth: int, transposed: bool) -> cute.Layout:
+    """(rows, K) of an operand in a stage, before the swizzle.
+
+    Either way it is `rows` lines of `depth` elements. Transposed, each square lies on its side.
+    """
+    if not transposed:
+        return cute.make_layout((rows, depth), stride=(depth, 1))
+    return cute.make_layout(((depth, rows // depth), depth), stride=((1, depth * depth), depth))

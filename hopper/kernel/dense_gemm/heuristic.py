@@ -63,7 +63,8 @@ def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[Budget, ...
     for config in dict.fromkeys(candidates):
         with contextlib.suppress(ValueError):
             budget = Budget.fit(config, variant)
-            budgets += [budget] * (budget.config == config and budget.stages >= 3)
+            deep_enough = budget.stages + budget.landing_slots >= 3
+            budgets += [budget] * (budget.config == config and deep_enough)
     return tuple(budgets)
 
 
@@ -105,7 +106,8 @@ def tile_order(config: Config, p: Problem, card: Card) -> TileOrder:
     height, width = (a * b for a, b in zip(config.tile, config.cluster, strict=True))
     rows, columns = config.grid(p.m, p.n)
     # Where K is too long for that, the clusters at work should cover a square.
-    span = max(_L2_SHARE / p.k, math.sqrt(resident_clusters(config, card) * height * width))
+    row_bytes = p.k * p.variant.a_dtype.itemsize
+    span = max(_L2_SHARE / row_bytes, math.sqrt(resident_clusters(config, card) * height * width))
     strips_of_rows, strips_of_columns = (max(1, round(size / span)) for size in (p.m, p.n))
     if strips_of_columns * p.m + p.n < strips_of_rows * p.n + p.m:
         return TileOrder(True, ceil_div(columns, strips_of_columns))

@@ -33,7 +33,7 @@ class Plan:
         if self.config.split_k > problem.k_blocks:
             raise ValueError(
                 f"split_k={self.config.split_k} is not allowed: K={problem.k} has only "
-                f"{problem.k_blocks} blocks of 128"
+                f"{problem.k_blocks} blocks of {problem.variant.depth}"
             )
         return Gemm(Budget.fit(self.config, problem.variant))
 

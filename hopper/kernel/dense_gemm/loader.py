@@ -12,7 +12,7 @@ from twofold.common.gemm.problem import BLOCK
 from twofold.common.gemm.scheduler import BAND, Schedule, Tile
 from twofold.common.ring import Cursor, Ring
 from twofold.hopper.kernel.dense_gemm.config import Budget
-from twofold.hopper.kernel.dense_gemm.fragments import swizzled
+from twofold.hopper.kernel.dense_gemm.fragments import staged, swizzled
 from twofold.hopper.kernel.dense_gemm.stages import Stages
 
 # What PTX's createpolicy gives for these two L2 priorities.
@@ -22,28 +22,32 @@ _ROWS_PER_COPY = 4  # Starting a copy takes about as long as filling this many r
 
 @dataclass(frozen=True)
 class Boxes:
-    """An operand as TMA reads it, in boxes of rows x 128. CTAs that share a box each load part."""
+    """An operand as TMA reads it, in boxes of one stage's K. CTAs that share one each load part."""
 
     atom: cute.CopyAtom
     mX: cute.Tensor  # (rows, K, L) of coordinates
     rows: Constexpr[int]
     sharers: Constexpr[int]
+    transposed: Constexpr[bool]
 
     @staticmethod
-    def create(mX: cute.Tensor, dtype: torch.dtype, rows: int, sharers: int) -> "Boxes":
+    def create(
+        mX: cute.Tensor, dtype: torch.dtype, rows: int, sharers: int, transposed: bool
+    ) -> "Boxes":
         multicast = cpasync.CopyBulkTensorTileG2SMulticastOp
-        op, box = multicast() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp(), (rows, BLOCK)
-        atom, coordinates = cpasync.make_tiled_tma_atom(op, mX, swizzled(dtype, box), box, sharers)
-        return Boxes(atom, coordinates, rows, sharers)
+        op = multicast() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
+        box = rows, BLOCK // dtype.itemsize
+        layout = cute.make_composed_layout(swizzled(dtype, box).inner, 0, staged(*box, transposed))
+        atom, coordinates = cpasync.make_tiled_tma_atom(op, mX, layout, box, sharers)
+        return Boxes(atom, coordinates, rows, sharers, transposed)
 
     def copy(self, part: "Part", top: Int32, k: Int32, at: Cursor, barrier: cute.Pointer) -> None:
         """Starts our share of the box that begins `top` rows into a tile."""
         mX = cute.domain_offset((part.row + top, 0), self.mX[None, None, part.batch])
-        gBox = cute.local_tile(mX, (self.rows, BLOCK), (0, k))
-        offset = cute.assume(at.slot * cute.size(part.sX, mode=[0]) + top, divby=8) * BLOCK
-        sBox = cute.make_tensor(
-            part.sX.iterator + offset, cute.make_layout(gBox.shape, stride=(BLOCK, 1))
-        )
+        lines, depth, _ = cute.product_each(part.sX.shape)
+        gBox = cute.local_tile(mX, (self.rows, depth), (0, k))
+        offset = cute.assume(at.slot * lines + top, divby=8) * depth
+        sBox = cute.make_tensor(part.sX.iterator + offset, staged(*gBox.shape, self.transposed))
         share, options = (part.share, {"mcast_mask": part.mask}) if self.sharers > 1 else (0, {})
         options |= {} if part.l2_policy is None else {"cache_policy": part.l2_policy}
         boxes = cute.group_modes(sBox, 0, 2), cute.group_modes(gBox, 0, 2)
@@ -77,9 +81,14 @@ class Source:
     slivers: Boxes
 
     @staticmethod
-    def create(mX: cute.Tensor, dtype: torch.dtype, rows: int, sharers: int) -> "Source":
+    def create(
+        mX: cute.Tensor, dtype: torch.dtype, rows: int, sharers: int, transposed: bool
+    ) -> "Source":
         sliver = 8 if rows <= BAND else 16 if rows <= 2 * BAND else 32
-        return Source(Boxes.create(mX, dtype, rows, sharers), Boxes.create(mX, dtype, sliver, 1))
+        if transposed:  # A box's side is then the swizzle's, and slivers are never worthwhile.
+            rows = sliver = BLOCK // dtype.itemsize
+        boxes = Boxes.create(mX, dtype, rows, sharers, transposed)
+        return Source(boxes, Boxes.create(mX, dtype, sliver, 1, transposed))
 
     def cover(self, rows: Int32) -> tuple[Int32, Int32]:
         """How many boxes and slivers to load for that many real rows."""
@@ -117,9 +126,9 @@ class Loader:
 
     @staticmethod
     def create(budget: Budget, mA: cute.Tensor, mB: cute.Tensor) -> "Loader":
-        config, variant = budget.config, budget.variant
-        a = Source.create(mA, variant.a_dtype, budget.consumer_rows, sharers=config.cluster[1])
-        b = Source.create(mB, variant.b_dtype, config.tile[1], sharers=config.cluster[0])
+        config, v = budget.config, budget.variant
+        a = Source.create(mA, v.a_dtype, budget.consumer_rows, config.cluster[1], v.a_transposed)
+        b = Source.create(mB, v.b_dtype, config.tile[1], config.cluster[0], v.b_transposed)
         return Loader(budget, a, b)
 
     def prefetch_descriptors(self) -> None:
@@ -139,7 +148,7 @@ class Loader:
                 cute.arch.griddepcontrol_wait()
                 cute.arch.griddepcontrol_launch_dependents()
             # Each instruction here delays a consumer, so whole tiles get a loop with no branches.
-            if (of_a.boxes == self.a.most_boxes(of_a)) & (of_b.boxes == 1):
+            if (of_a.boxes == self.a.most_boxes(of_a)) & (of_b.boxes == self.b.most_boxes(of_b)):
                 at = self._load(ring, at, tile, self.a.whole(of_a), self.b.whole(of_b))
             else:
                 at = self._load(ring, at, tile, of_a, of_b)
@@ -175,8 +184,9 @@ class Loader:
             policy = Int64(cutlass.select_(once, Int64(_EVICT_FIRST), Int64(_EVICT_NORMAL)))
         of_a = self.a.cover(tile.rows)
         of_b = self.b.cover(cutlass.min(n - tile.column, config.tile[1]))
+        a_batch = tile.batch if self.budget.variant.grouped else tile.group
         b_batch = cutlass.min(tile.group, b_batches - 1)
         return (
-            Part(stages.sA, tile.batch, tile.row, *of_a, *a_sharers, None),
+            Part(stages.sA, a_batch, tile.row, *of_a, *a_sharers, None),
             Part(stages.sB, b_batch, tile.column, *of_b, *b_sharers, policy),
         )

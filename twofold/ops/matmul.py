@@ -1,0 +1,63 @@
+"""The GEMM in bf16, fp16 and fp32."""
+
+from typing import Any, cast
+
+import torch
+
+from twofold.common.device import HOPPER, require_cuda
+from twofold.common.gemm.matmul_call import Side, check_triangle, describe, result_shape
+from twofold.common.gemm.problem import Operands
+from twofold.common.kernel.repack import Repack
+from twofold.common.memory import empty_aligned
+from twofold.hopper.kernel.dense_gemm.trial import card_at_hand
+from twofold.hopper.kernel.matmul.kernel import HopperMatmul
+from twofold.ops.base import KernelMap, Op
+from twofold.ops.checks import common_device, refuse_gradients
+
+
+class MatmulOp(Op):
+    """`torch.matmul` of matrices, or of batches of them. Its roles are "gemm" and "repack".
+
+    With `triangle`, "upper" or "lower", a and b must both hold zeros outside that triangle.
+    """
+
+    def __init__(
+        self, triangle: str | None = None, kernel_map: KernelMap | None = None, tune: bool = False
+    ) -> None:
+        check_triangle(triangle)
+        self.triangle = triangle
+        super().__init__(kernel_map=kernel_map, tune=tune)
+
+    @property
+    def default_kernel_map(self) -> KernelMap:
+        return {"gemm": HopperMatmul, "repack": Repack}
+
+    def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        shape = result_shape(a, b, self.triangle)
+        require_cuda("MatmulOp")
+        refuse_gradients("MatmulOp", {"a": a, "b": b})
+        with torch.cuda.device(common_device({"a": a, "b": b})):
+            if not (a.numel() and b.numel()):
+                return a.new_zeros(shape)
+            p, of_a, of_b = describe(a, b, shape, self.triangle)
+            d = empty_aligned((p.batches, p.m, p.n), a.dtype, a.device)
+            self.kernels["gemm"](p, Operands(self._aligned(of_a), self._aligned(of_b), d, 1.0, 1.0))
+            return (d if p.d.row == p.n else self._repacked(d, d.new_empty(d.shape))).view(shape)
+
+    def compile_for(self, a: torch.Tensor, b: torch.Tensor) -> None:
+        """Fills the cache with what a call on such tensors launches. Needs no GPU."""
+        shape = result_shape(a, b, self.triangle)
+        if a.numel() and b.numel():
+            p, of_a, of_b = describe(a, b, shape, self.triangle)
+            kernels = cast(dict[str, Any], self.kernels)
+            kernels["gemm"].compile(HOPPER, p, card_at_hand())
+            if not (of_a.in_place and of_b.in_place and p.d.row == p.n):
+                kernels["repack"].compile(HOPPER, a.dtype)
+
+    def _aligned(self, side: Side) -> torch.Tensor:
+        x = side.lines
+        return x if side.in_place else self._repacked(x, empty_aligned(x.shape, x.dtype, x.device))
+
+    def _repacked(self, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        self.kernels["repack"](source[:, None], target)
+        return target
