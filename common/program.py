@@ -1,18 +1,20 @@
 """A program is DSL code with its compile-time choices made: one binary, for every shape."""
 
+import contextlib
 import logging
 import platform
 import tempfile
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 import cutlass
 import tvm_ffi
 from cutlass import cute
+from cutlass.cutlass_dsl import CuTeDSL
 
 from twofold.common import cache
 from twofold.common.sources import class_fingerprint, library_fingerprint
@@ -24,6 +26,7 @@ log = logging.getLogger("twofold")
 # The DSL traces into global state, so one thread compiles at a time.
 _compiler_lock = threading.RLock()
 _loaded: dict[tuple["Program", int, str], Launch] = {}
+_printing_ir = False
 
 
 class Fingerprinted:
@@ -76,6 +79,8 @@ def build(program: Program, arch: int, salt: str = "") -> bytes:
             log.info("compiled for sm_%d in %.1f s, as %s: %r", arch, seconds, reason, program)
             return path.read_bytes()
 
+    if _printing_ir:
+        return compile_object("its IR was asked for")
     return cache.fetch(entry_name(program, arch, salt), compile_object)
 
 
@@ -91,3 +96,17 @@ def load(program: Program, arch: int, salt: str = "") -> Launch:
             module = cute.runtime.load_module(file.name, enable_tvm_ffi=True)
             _loaded.setdefault(key, module["kernel"])
     return _loaded[key]
+
+
+@contextlib.contextmanager
+def printing_ir() -> Iterator[None]:
+    """Inside, programs are compiled past the cache, and the DSL prints their IR to stdout."""
+    global _printing_ir
+    settings = CuTeDSL._get_dsl().envar
+    before = _printing_ir, settings.print_ir
+    _printing_ir = settings.print_ir = True
+    _loaded.clear()
+    try:
+        yield
+    finally:
+        _printing_ir, settings.print_ir = before

@@ -9,15 +9,18 @@ its neighbour's clock, which moves ratios by up to 8%.
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 import torch
+from cuda.bindings import driver
 
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.kernel.probes.clock import Gate, Spin
 
 Call = Callable[[], object]
+Around = Callable[[], AbstractContextManager[object]]
 Name = TypeVar("Name")
 
 _COLD_BYTES = 128 << 20  # well over any L2
@@ -38,16 +41,26 @@ class Samples(NamedTuple):
     blocked: bool  # whether each was queued whole before it began, so that no host time is in it
 
 
-def samples(call: Call, iterations: int, warmup: int = 0, cold_l2: bool = False) -> Samples:
-    """Times each of `iterations` calls, less what the events measure around no call at all."""
+def samples(
+    call: Call,
+    iterations: int,
+    warmup: int = 0,
+    cold_l2: bool = False,
+    around: Around = nullcontext,
+) -> Samples:
+    """Times each of `iterations` calls, less what the events measure around no call at all.
+
+    Each call is made in the context `around()`, whose work is behind the gate but is not timed.
+    """
     for _ in range(max(warmup, 1)):  # One call always, so that compiling is never timed.
-        call()
-    events_us = statistics.median(_between_events(lambda: None, 5, None).us)
-    taken = _between_events(call, iterations, l2_flusher() if cold_l2 else None)
+        with around():
+            call()
+    events_us = statistics.median(_between_events(lambda: None, 5, None, nullcontext).us)
+    taken = _between_events(call, iterations, l2_flusher() if cold_l2 else None, around)
     return taken._replace(us=[max(us - events_us, _TICK_US) for us in taken.us])
 
 
-def _between_events(call: Call, iterations: int, flush: Call | None) -> Samples:
+def _between_events(call: Call, iterations: int, flush: Call | None, around: Around) -> Samples:
     counts = torch.zeros(iterations, 2, dtype=torch.int64, device="cuda")
     spins = [Spin().launcher(row, row, _SPIN_NS) for row in counts]
     events = [(_event(), _event()) for _ in range(iterations)]
@@ -59,9 +72,10 @@ def _between_events(call: Call, iterations: int, flush: Call | None) -> Samples:
                 flush()
             if not gave_up:  # It gives up if `call` synchronises, or fills the launch queue.
                 gate(ticket)
-            start.record()
-            call()
-            stop.record()
+            with around():
+                start.record()
+                call()
+                stop.record()
             serving.fill_(ticket)
             spin()
     finally:
@@ -75,6 +89,16 @@ def l2_flusher() -> Call:
     """A call that leaves nothing else in L2."""
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     return torch.empty(max(_COLD_BYTES, 2 * l2_bytes), dtype=torch.uint8, device="cuda").zero_
+
+
+def join_streams() -> None:
+    """Makes the current stream wait for all that is queued on the others. The host goes on."""
+    everything = torch.cuda.Event()
+    everything.record()  # Until then it has no handle.
+    (status,) = driver.cuCtxRecordEvent(driver.cuCtxGetCurrent()[1], everything.cuda_event)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver answered {status.name}")
+    everything.wait()
 
 
 def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:

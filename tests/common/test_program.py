@@ -6,7 +6,7 @@ import torch
 
 from tests.support import finish, python
 from twofold.common.kernel.stream.mapping import MapProgram
-from twofold.common.program import build, entry_name
+from twofold.common.program import build, entry_name, printing_ir
 
 RUN = """
 import logging, cutlass
@@ -39,6 +39,19 @@ def test_a_cut_object_is_compiled_again(empty_cache):
     code = build(program, 90)
     (empty_cache / entry_name(program, 90)).write_bytes(code[:100])
     assert len(build(program, 90)) == len(code)
+
+
+@pytest.mark.L0
+def test_printing_ir_neither_reads_nor_fills_the_cache(empty_cache, capsys):
+    cached, other = MapProgram("relu", torch.float16, 1), MapProgram("relu", torch.float32, 1)
+    build(cached, 90)
+    with printing_ir():
+        for program in (cached, other):
+            build(program, 90)
+            assert capsys.readouterr().out.count("gpu.module") == 1
+    assert not (empty_cache / entry_name(other, 90)).exists()
+    build(other, 90)
+    assert capsys.readouterr().out == ""
 
 
 def test_the_key_covers_the_choices_the_architecture_and_the_salt():
