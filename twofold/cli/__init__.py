@@ -5,7 +5,9 @@ import typer
 from twofold.cli.bench import bench
 from twofold.cli.compile import compile_ahead
 from twofold.cli.doctor import doctor
+from twofold.cli.kernelbench import kernelbench
 from twofold.cli.probe import probe
+from twofold.cli.score import score
 
 app = typer.Typer(
     help="Accurate FP8 GEMM kernels in CuTe DSL.",
@@ -16,4 +18,6 @@ app = typer.Typer(
 app.command("bench")(bench)
 app.command("compile")(compile_ahead)
 app.command("doctor")(doctor)
+app.command("kernelbench")(kernelbench)
 app.command("probe")(probe)
+app.command("score")(score)
