@@ -52,6 +52,7 @@ class Rates:
     hbm_idle_share: float = 0.165  # likewise, of its bandwidth
     hbm_split_loss: float = 0.0267
     hbm_sharing_loss: float = 0.0226
+    hbm_twice_loss: float = 0.1  # if several clusters read each weight; seen on an H100
     l2_tbs: float = 57.8
     sm_sharpness: float = 5.33
     sharpness: float = 2.55
@@ -128,7 +129,7 @@ class CostModel:
             + r.hbm_gb_us * hbm_gb
         )
         waste = r.hbm_idle_share * (1 / busy - 1) + r.hbm_split_loss * (split_k > 1)
-        waste += r.hbm_sharing_loss * (sharing - 1)
+        waste += r.hbm_sharing_loss * (sharing - 1) + r.hbm_twice_loss * (grid_m > 1)
         memory_us = 1000 * (1 + waste) * hbm_gb / r.hbm_tbs, 1000 * l2_gb / r.l2_tbs
 
         fixed_us = r.start_us + r.lone_start_us * (sharing == per_sm) + r.cluster_us * (ctas - 1)

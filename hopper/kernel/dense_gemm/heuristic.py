@@ -52,7 +52,9 @@ def configs(variant: Variant) -> tuple[Budget, ...]:
         product(product((16, 32, 64), narrow), alone, (1, 2, 4, 8), (1, 2)),
         product(product([64], (*narrow, 144, 160)), [(1, 1), (1, 2)], [1], (1, 2)),
         product(product([128], (*narrow, 144, 160)), alone, (1, 2, 4), [1]),
-        product(product((128, 192, 256), wide), alone + pairs, [1], [1]),
+        product(product((128, 256), wide), alone + pairs, [1], [1]),
+        # With three consumers, narrower tiles run up to a tenth slower than their estimate.
+        product(product([192], range(128, 209, 16)), alone + pairs, [1], [1]),
     )
     return fitting(itertools.starmap(Config, itertools.chain(*families)), variant)
 
