@@ -124,6 +124,11 @@ class Budget:
         terms, steps = (_TERMS, 2) if self.splits else (((0, 0),), MMAS_PER_BLOCK)
         return [(*term, step) for term in terms for step in range(steps)]
 
+    @property
+    def keeps_b(self) -> bool:
+        """Whether the load warp looks for blocks of B that the ring holds already."""
+        return self.variant.a_dtype.itemsize > 1 and not self.variant.triangle
+
     # Warps and registers
 
     @property

@@ -107,8 +107,11 @@ def tile_order(config: Config, p: Problem, card: Card) -> TileOrder:
     """Strips as wide as L2 can keep, across the operand that is then read again the least."""
     height, width = (a * b for a, b in zip(config.tile, config.cluster, strict=True))
     rows, columns = config.grid(p.m, p.n)
-    # Where K is too long for that, the clusters at work should cover a square.
     row_bytes = p.k * p.variant.a_dtype.itemsize
+    if (p.m + p.n) * row_bytes <= _L2_SHARE < p.m * p.n:
+        # Only the output reaches HBM, which takes long runs of each row faster than short ones.
+        return TileOrder(False, 4)
+    # Where K is too long for such strips, the clusters at work should cover a square.
     span = max(_L2_SHARE / row_bytes, math.sqrt(resident_clusters(config, card) * height * width))
     strips_of_rows, strips_of_columns = (max(1, round(size / span)) for size in (p.m, p.n))
     if strips_of_columns * p.m + p.n < strips_of_rows * p.n + p.m:

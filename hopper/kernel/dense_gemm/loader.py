@@ -4,19 +4,18 @@ from dataclasses import dataclass, replace
 
 import cutlass
 import torch
-from cutlass import Constexpr, Int16, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Constexpr, Int16, Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from twofold.common.arith import ceil_div
 from twofold.common.gemm.problem import BLOCK
 from twofold.common.gemm.scheduler import BAND, Schedule, Tile
+from twofold.common.l2 import evict_first_if
 from twofold.common.ring import Cursor, Ring
 from twofold.hopper.kernel.dense_gemm.config import Budget
 from twofold.hopper.kernel.dense_gemm.fragments import staged, swizzled
 from twofold.hopper.kernel.dense_gemm.stages import Stages
 
-# What PTX's createpolicy gives for these two L2 priorities.
-_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 _ROWS_PER_COPY = 4  # Starting a copy takes about as long as filling this many rows.
 
 
@@ -117,6 +116,29 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Held:
+    """The part of B that the latest tiles have in common, and how many stages they took for it.
+
+    With a short K, the ring may come round to slots that still hold the very blocks needed.
+    """
+
+    group: Int32
+    column: Int32
+    k_start: Int32
+    stages: Int32
+
+    def then(self, tile: Tile) -> "Held":
+        same = (self.group == tile.group) & (self.column == tile.column)
+        same &= self.k_start == tile.k_start
+        return Held(
+            tile.group, tile.column, tile.k_start, self.stages * Int32(same) + tile.k_blocks
+        )
+
+    def fills(self, slots: int, k_blocks: Int32) -> Boolean:
+        return (slots % k_blocks == 0) & (self.stages > slots)
+
+
+@dataclass(frozen=True)
 class Loader:
     """A comes as one box for each consumer, so that a consumer with no rows costs no traffic."""
 
@@ -139,7 +161,7 @@ class Loader:
     def run(self, stages: Stages, scheduler: Schedule) -> None:
         """The load warp's whole job."""
         ring = stages.ring
-        at = ring.start()
+        at, held = ring.start(), Held(*map(Int32, (-1, -1, -1, 0)))
         first, stop, stride = scheduler.steps()
         for step in cutlass.range(first, stop, stride, unroll=1):
             tile = scheduler.tile(step)
@@ -147,6 +169,12 @@ class Loader:
             if step == first:
                 cute.arch.griddepcontrol_wait()
                 cute.arch.griddepcontrol_launch_dependents()
+            if const_expr(self.budget.keeps_b):
+                held = held.then(tile)
+                keep = Int32(held.fills(ring.slots, tile.k_blocks))
+                of_b = replace(
+                    of_b, boxes=of_b.boxes * (1 - keep), slivers=of_b.slivers * (1 - keep)
+                )
             # Each instruction here delays a consumer, so whole tiles get a loop with no branches.
             if (of_a.boxes == self.a.most_boxes(of_a)) & (of_b.boxes == self.b.most_boxes(of_b)):
                 at = self._load(ring, at, tile, self.a.whole(of_a), self.b.whole(of_b))
@@ -180,8 +208,7 @@ class Loader:
         policy = None
         if config.tile[0] <= BAND:
             # A weight that is read just once should not push a model's activations out of L2.
-            once = m <= config.tile[0]
-            policy = Int64(cutlass.select_(once, Int64(_EVICT_FIRST), Int64(_EVICT_NORMAL)))
+            policy = evict_first_if(m <= config.tile[0])
         of_a = self.a.cover(tile.rows)
         of_b = self.b.cover(cutlass.min(n - tile.column, config.tile[1]))
         a_batch = tile.batch if self.budget.variant.grouped else tile.group

@@ -3,16 +3,19 @@
 from dataclasses import dataclass
 from functools import partial
 
-from cutlass import Constexpr, Int32, cute
+from cutlass import Constexpr, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.nvgpu.warp import StMatrix8x8x16bOp
 
 from twofold.common.gemm import boxes
 from twofold.common.gemm.epilogue import Epilogue
 from twofold.common.gemm.scheduler import Tile
+from twofold.common.l2 import evict_first_if
 from twofold.hopper.kernel.dense_gemm.accumulator import warp_row
 from twofold.hopper.kernel.dense_gemm.config import WARP_ROWS, Budget
 from twofold.hopper.kernel.dense_gemm.fragments import fragment, swizzled, warp_layout
+
+_LARGE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -21,13 +24,17 @@ class Store:
     atom: cute.CopyAtom
     mD: cute.Tensor  # (M, N, L)
     mPlaces: cute.Tensor  # its coordinates, for TMA
+    l2_policy: Int64
 
     @classmethod
     def create(cls, budget: Budget, mD: cute.Tensor) -> "Store":
         chunk = WARP_ROWS, budget.output_chunks[0]
         op, layout = cpasync.CopyBulkTensorTileS2GOp(), swizzled(budget.variant.d_dtype, chunk)
         atom, coordinates = cpasync.make_tiled_tma_atom(op, mD, layout, chunk)
-        return cls(budget, atom, mD, coordinates)
+        # An output that L2 cannot keep for the next kernel should not push out our operands.
+        m, n, batches = mD.shape
+        large = Int64(m) * n * batches > _LARGE_BYTES // budget.variant.d_dtype.itemsize
+        return cls(budget, atom, mD, coordinates, evict_first_if(large))
 
     def write(
         self, sums: cute.Tensor, epilogue: Epilogue, tile: Tile, sD: cute.Tensor, warp: Int32
@@ -56,7 +63,7 @@ class Store:
             cute.arch.cp_async_bulk_commit_group()
 
     def send(self, sChunk: cute.Tensor, tile: Tile, place: boxes.Place) -> None:
-        boxes.send(self.atom, self.mPlaces, sChunk, tile, place)
+        boxes.send(self.atom, self.mPlaces, sChunk, tile, place, cache_policy=self.l2_policy)
 
 
 def _write_chunk(values: cute.Tensor, sChunk: cute.Tensor) -> None:

@@ -95,6 +95,15 @@ def test_ragged(dtype, plan, a_t, b_t):
 
 
 @pytest.mark.L1
+@pytest.mark.parametrize(("dtype", "plan", "a_t", "b_t"), CASES[:1] + CASES[4:5], ids=label)
+def test_ragged_with_b_kept_in_the_ring(dtype, plan, a_t, b_t):
+    """Each CTA meets several tiles in a row with one column, then a new column or batch."""
+    for k in (8, 96, 128, 192, 256):
+        a, b = randn(2, 40_008, k, dtype=dtype), randn(2, k, 328, dtype=dtype, seed=1)
+        assert_matmul(op_with(plan)(a, b), a, b)
+
+
+@pytest.mark.L1
 @every_triangle
 def test_ragged_triangles(dtype, config, triangle):
     keep = torch.triu if triangle == "upper" else torch.tril
