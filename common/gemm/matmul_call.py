@@ -6,6 +6,7 @@ Nothing here reads a value or needs a GPU.
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from twofold.common.dtypes import FLOATS, require_tensor
@@ -43,7 +44,7 @@ class Side(NamedTuple):
     @property
     def strides(self) -> Strides:
         x = self.lines
-        return Strides.of(x) if self.in_place else Strides.packed(*x.shape[1:], x.dtype)
+        return Strides.of(x) if self.in_place else Strides.packed(x.size(1), x.size(2), x.dtype)
 
 
 def check_triangle(triangle: object, m: int = 0, n: int = 0, k: int = 0) -> None:
@@ -80,8 +81,8 @@ def result_shape(a: torch.Tensor, b: torch.Tensor, triangle: str | None) -> tupl
         raise ValueError(f"a (..., M, K) and b (..., K, N) must agree on K; {shapes}")
     check_triangle(triangle, m, n, k)
     try:
-        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except RuntimeError:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
         raise ValueError(f"the batch dimensions of a and b must broadcast; {shapes}") from None
     check_sizes(m, n, k, math.prod(batch))
     return (*batch, m, n)

@@ -41,7 +41,7 @@ class SlicedScheduler(Schedule):
         return self.tile_of(step, cute.arch.block_idx()[0] % self.whole.tiling.ctas)
 
     def tile_of(self, step: Int32, rank: Int32) -> Tile:
-        tile = self.whole.tile_of(step, rank)
+        tile: Tile = self.whole.tile_of(step, rank)
         group, index = map(Int32, divmod(tile.batch, self.slices))
         k_start = index * self.length + cutlass.min(index, self.longer)
         k_blocks = self.length + Int32(index < self.longer)

@@ -38,7 +38,8 @@ class TriangleScheduler(Schedule):
         return cute.arch.block_idx()[0] // self.tiling.ctas, self.sweep.steps, self.sweep.clusters
 
     def tile(self, step: Int32) -> Tile:
-        return self.tile_of(step, cute.arch.block_idx()[0] % self.tiling.ctas)
+        tile: Tile = self.tile_of(step, cute.arch.block_idx()[0] % self.tiling.ctas)
+        return tile
 
     @cute.jit
     def tile_of(self, step: Int32, rank: Int32) -> Tile:

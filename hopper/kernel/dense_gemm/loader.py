@@ -46,7 +46,9 @@ class Boxes:
         lines, depth, _ = cute.product_each(part.sX.shape)
         gBox = cute.local_tile(mX, (self.rows, depth), (0, k))
         offset = cute.assume(at.slot * lines + top, divby=8) * depth
-        sBox = cute.make_tensor(part.sX.iterator + offset, staged(*gBox.shape, self.transposed))
+        sBox = cute.make_tensor(
+            part.sX.iterator + offset, staged(self.rows, depth, self.transposed)
+        )
         share, options = (part.share, {"mcast_mask": part.mask}) if self.sharers > 1 else (0, {})
         options |= {} if part.l2_policy is None else {"cache_policy": part.l2_policy}
         boxes = cute.group_modes(sBox, 0, 2), cute.group_modes(gBox, 0, 2)
