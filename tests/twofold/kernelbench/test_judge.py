@@ -57,7 +57,7 @@ class Lazy(torch.Tensor):
 """
 IN_THE_BACKGROUND = """
 y = torch.zeros_like(x)
-threading.Timer(0.2, torch.clamp_min, (x.clone(), 0), {"out": y}).start()
+threading.Timer(2, torch.clamp_min, (x.clone(), 0), {"out": y}).start()
 return y
 """
 FROM_A_SEED = """
