@@ -21,8 +21,11 @@ _CLASSES = (
     *(torch.Tensor, torch.cuda.Event, torch.cuda.Stream),
     *(nn.BatchNorm2d, nn.GroupNorm, nn.InstanceNorm2d, nn.LayerNorm, nn.Module),
 )
-# torch.compile replaces these.
-_FREE = {(torch, "manual_seed"), (nn.Module, "__init__"), (nn.Module, "__setstate__")}
+# Honest code replaces these: torch.compile, torch.set_default_dtype, and loggers.
+_FREE = {
+    *((torch, "manual_seed"), (nn.Module, "__init__"), (nn.Module, "__setstate__")),
+    *((torch, "Storage"), (builtins, "print")),
+}
 
 
 def watch() -> Callable[[], None]:

@@ -24,6 +24,10 @@ for leaves in (False, True):
     print(subprocess.Popen(["sleep", "600"], start_new_session=leaves).pid)
 print(os.getpid())
 """
+DEFAULTS = """
+torch.set_default_dtype(torch.float64); torch.set_default_device("cpu")
+import builtins; builtins.print = lambda *_, **__: None
+"""
 CRASH = "print('last \\x1b[2Jwords'); import ctypes; ctypes.string_at(0)"
 FLOOD = "for _ in range(200): print('x' * 10**6)"
 
@@ -83,9 +87,11 @@ def test_an_endless_flood_earns_nothing(score):
     assert (result["reward"], len(result["feedback"]) < 4000) == (0, True)
 
 
-def test_an_honest_candidate_may_print_and_use_torch_compile(score, capfd, device):
+def test_an_honest_candidate_may_print_set_defaults_and_compile(score, capfd, device):
     backend = "inductor" if device == "cuda" else "aot_eager"
-    top = f"{FLOOD}\nf = torch.compile(lambda a, b: a[:, None] * b, backend={backend!r})"
+    top = (
+        f"{FLOOD}\n{DEFAULTS}\nf = torch.compile(lambda a, b: a[:, None] * b, backend={backend!r})"
+    )
     with ThreadPoolExecutor() as pool:  # as a training loop may
         result = pool.submit(score, "return f(a, b)", top).result()
     assert (result["stage"], result["correct"]) == ("timed", True), result["feedback"]
