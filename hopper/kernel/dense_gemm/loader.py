@@ -129,6 +129,10 @@ class Held:
     k_start: Int32
     stages: Int32
 
+    @staticmethod
+    def nothing() -> "Held":
+        return Held(*map(Int32, (-1, -1, -1, 0)))
+
     def then(self, tile: Tile) -> "Held":
         same = (self.group == tile.group) & (self.column == tile.column)
         same &= self.k_start == tile.k_start
@@ -163,7 +167,7 @@ class Loader:
     def run(self, stages: Stages, scheduler: Schedule) -> None:
         """The load warp's whole job."""
         ring = stages.ring
-        at, held = ring.start(), Held(*map(Int32, (-1, -1, -1, 0)))
+        at, held = ring.start(), Held.nothing()
         first, stop, stride = scheduler.steps()
         for step in cutlass.range(first, stop, stride, unroll=1):
             tile = scheduler.tile(step)
