@@ -30,9 +30,8 @@ class MapProgram(Program):
     dtype: Constexpr[torch.dtype]
     width: Constexpr[int]  # elements in one access
     factor_dtype: Constexpr[torch.dtype | None] = None
-    threads: Constexpr[int] = 256
+    threads: Constexpr[int] = 128
     depth: Constexpr[int] = 2  # accesses that a thread has in flight
-    hints: Constexpr[tuple[str, str]] = ("global", "global")
 
     @property
     def tile(self) -> int:
@@ -74,7 +73,7 @@ class MapProgram(Program):
         vector, size = Vector(self.dtype, width), self.dtype.itemsize
         distances = [i * self.threads * width for i in range(depth)]
         x, y = x + first * size, y + first * size
-        loaded = [vector.load(x + distance * size, self.hints[0]) for distance in distances]
+        loaded = [vector.load(x + distance * size) for distance in distances]
         operands = [operand.number] * depth
         if self.factor_dtype is not None:
             rows, factor = Runs.near(first, operand.row_length), Vector(self.factor_dtype, 1)
@@ -84,7 +83,7 @@ class MapProgram(Program):
         function = FUNCTIONS[self.function].of
         for distance, values, second in zip(distances, loaded, operands, strict=True):
             results = [function(v, second, size == 2) for v in values]
-            vector.store(y + distance * size, results, self.hints[1])
+            vector.store(y + distance * size, results)
 
 
 class MapTask(NamedTuple):

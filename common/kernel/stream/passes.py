@@ -14,7 +14,7 @@ from twofold.common.gemm.arguments import symbolic
 from twofold.common.kernel.quantize_program import follow_previous_kernel
 from twofold.common.kernel.stream.share import Share, Variant
 from twofold.common.kernel.stream.task import FACTOR, POOLED, Addresses, Geometry, Split
-from twofold.common.kernel.stream.team import States, Team, slot_of
+from twofold.common.kernel.stream.team import States, slot_of
 from twofold.common.kernel.stream.vectors import Values, Vector
 from twofold.common.program import Program
 
@@ -47,7 +47,8 @@ class PassesProgram(Program):
 
     @cute.kernel
     def measure(self, at: Addresses, geometry: Geometry, split: Split) -> None:
-        share, part = self._share(geometry, split, cute.arch.block_idx()[0])
+        cta = cute.arch.block_idx()[0]
+        share, part = self._share(geometry, split, cta), cta % split.parts
         follow_previous_kernel()
         states = share.measure(at, None)
         share.team.reduce(states)
@@ -64,7 +65,7 @@ class PassesProgram(Program):
 
     @cute.kernel
     def conclude(self, at: Addresses, geometry: Geometry, split: Split, parts: Int32) -> None:
-        variant, team = self.variant, self._team(split)
+        variant, team = self.variant, self.variant.team(split, cutlass.memory.SmemAllocator())
         spans, pool = (
             geometry.outer * geometry.inner,
             team.unit(cute.arch.block_idx()[0], variant.threads),
@@ -97,7 +98,7 @@ class PassesProgram(Program):
     @cute.kernel
     def write(self, at: Addresses, geometry: Geometry, split: Split, parts: Int32) -> None:
         # Backwards, since what was measured last may still be in L2.
-        share, _ = self._share(geometry, split, split.ctas - 1 - cute.arch.block_idx()[0])
+        share = self._share(geometry, split, split.ctas - 1 - cute.arch.block_idx()[0])
         spans, slot = geometry.outer * geometry.inner, slot_of(self.variant.summary)
         pools = [min(share.span + i, spans - 1) for i in range(self.variant.spans)]
         if const_expr(self.variant.weights == POOLED):
@@ -106,19 +107,9 @@ class PassesProgram(Program):
         coefficients = [slot.load(self._slot(at, spans * parts + pool)) for pool in pools]
         share.write(at, geometry, None, coefficients)
 
-    def _team(self, split: Split) -> Team:
-        scratch = cutlass.memory.SmemAllocator().allocate(self.variant.scratch_bytes, 16)
-        across_bits = split.across_bits if self.variant.columns else Int32(0)
-        return Team(split.lane_bits, across_bits, Int32(scratch.toint()))
-
-    @cute.jit
-    def _share(self, geometry: Geometry, split: Split, cta: Int32) -> tuple[Share, Int32]:
-        block, part = Int32(0), Int32(0)
-        if split.blocks_first != 0:
-            block, part = cta % split.blocks, cta // split.blocks
-        else:
-            block, part = cta // split.parts, cta % split.parts
-        return Share.of(self.variant, geometry, split, self._team(split), block, part), part
+    def _share(self, geometry: Geometry, split: Split, cta: Int32) -> Share:
+        team = self.variant.team(split, cutlass.memory.SmemAllocator())
+        return Share.of(self.variant, geometry, split, team, cta // split.parts, cta % split.parts)
 
     def _slot(self, at: Addresses, index: Int64) -> Int64:
         return at.workspace + index * slot_of(self.variant.summary).size
@@ -129,9 +120,9 @@ class PassesProgram(Program):
             element.store(at.y + (span + i) * element.size, states.get(i))
 
     def _with_affine(self, at: Addresses, channel: Int64, coefficients: Values) -> Values:
-        (high, scale, shift, spare), element = coefficients, self.variant.weight(1)
-        (weight,) = element.load_or(at.weight, channel * element.size, 1.0)
-        (bias,) = element.load_or(at.bias, channel * element.size, 0.0)
+        (high, scale, shift, spare), element = coefficients, self.variant.weight
+        (weight,) = element.unpack(element.load_bits_or(at.weight, channel * element.size, 1.0))
+        (bias,) = element.unpack(element.load_bits_or(at.bias, channel * element.size, 0.0))
         return [high, scale * weight, shift * weight + bias, spare]
 
     def _update_running(
@@ -144,6 +135,6 @@ class PassesProgram(Program):
     @cute.jit
     def _blend(self, tensor: Int64, channel: Int64, value: Float32, momentum: Float32) -> None:
         if tensor != 0:
-            element = self.variant.weight(1)
+            element = self.variant.weight
             place = tensor + channel * element.size
             element.store(place, [(1 - momentum) * element.load(place)[0] + momentum * value])

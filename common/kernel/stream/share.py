@@ -1,5 +1,6 @@
 """A thread's share of a span, and the two walks over it: one measures, and one writes y."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,19 +8,26 @@ import cutlass
 import torch
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
+from twofold.common.arith import round_up
+from twofold.common.kernel.stream.exchange import INBOX_BYTES
 from twofold.common.kernel.stream.summaries import SUMMARIES, Summary
-from twofold.common.kernel.stream.task import (
-    CHANNEL,
-    ELEMENT,
-    FACTOR,
-    Addresses,
-    Geometry,
-    Split,
+from twofold.common.kernel.stream.task import CHANNEL, ELEMENT, FACTOR, Addresses, Geometry, Split
+from twofold.common.kernel.stream.team import WARP, States, Team, slot_of
+from twofold.common.kernel.stream.vectors import (
+    GLOBAL,
+    LINE,
+    OFTEN,
+    ONCE,
+    SHARED,
+    Runs,
+    Values,
+    Vector,
+    Words,
 )
-from twofold.common.kernel.stream.team import States, Team
-from twofold.common.kernel.stream.vectors import GLOBAL, ONCE, SHARED, Runs, Values, Vector
 
-WEIGHED = (ELEMENT, CHANNEL, FACTOR)  # Their weights change along a span.
+_PREFETCH = 128 << 10  # bytes. More, from every SM, would overflow L2.
+
+Affine = tuple[Words, Words]  # the weight and the bias of one vector
 
 
 @dataclass(frozen=True)
@@ -29,12 +37,13 @@ class Variant:
     summary_name: str
     dtype: torch.dtype
     width: int  # elements in one access
-    columns: bool = False
-    weights: str | None = None
-    weight_dtype: torch.dtype | None = None
+    columns: bool
+    weights: str | None
+    weight_dtype: torch.dtype
     threads: int = 256
-    depth: int = 4
-    hints: tuple[str, ...] = (ONCE, GLOBAL, GLOBAL)
+    batch: int = 4  # vectors that a thread takes at once
+    # Whether x and y give way in the caches, to weights or to a prefetch. Otherwise that costs 3%.
+    yields: bool = False
 
     @property
     def summary(self) -> Summary:
@@ -45,36 +54,55 @@ class Variant:
         return Vector(self.dtype, self.width)
 
     @property
+    def weight(self) -> Vector:
+        """The weights of one vector."""
+        along = self.weights in (ELEMENT, FACTOR) and not self.columns
+        return Vector(self.weight_dtype, self.width if along else 1)
+
+    @property
+    def spaces(self) -> tuple[str, str]:
+        """How x and y are reached, and how the weights are."""
+        return (ONCE, OFTEN) if self.yields else (GLOBAL, GLOBAL)
+
+    @property
     def spans(self) -> int:
         """How many a thread works on at once."""
         return self.width if self.columns else 1
 
     @property
-    def batch(self) -> int:
-        """How many vectors a thread takes at once."""
-        return self.depth if self.width > 1 else 8
-
-    @property
     def loose_ends(self) -> bool:
         """Whether a row may start and end inside a vector. Weights would not line up with it."""
-        return self.width > 1 and not self.columns and self.weights not in WEIGHED
+        return (
+            self.width > 1 and not self.columns and self.weights not in (ELEMENT, CHANNEL, FACTOR)
+        )
 
     @property
     def most_across(self) -> int:
-        """The most teams that interleave: those of one 128-byte line, or of one warp."""
-        return min(128 // self.vector.size, 32) if self.columns else 1
+        """The most teams that interleave: those of one cache line, or of one warp."""
+        return min(LINE // self.vector.size, WARP) if self.columns else 1
 
     @property
-    def scratch_bytes(self) -> int:
-        return self.threads // 32 * self.most_across * self.spans * 4 * len(self.summary.empty)
+    def _scratch_bytes(self) -> int:
+        states = max(self.most_across * self.spans, 2)  # of a warp
+        return self.threads // WARP * states * slot_of(self.summary).size
 
-    def weight(self, width: int) -> Vector:
-        return Vector(self.weight_dtype or self.dtype, width)
+    @property
+    def stash_offset(self) -> int:
+        """Shared memory holds the team's scratch, room for an inbox, and then the stash of x."""
+        return round_up(self._scratch_bytes + INBOX_BYTES, LINE)
+
+    def stash_bytes(self, split: Split) -> Int32:
+        steps = (split.part_size + (1 << split.lane_bits) - 1) >> split.lane_bits
+        return steps * self.threads * self.vector.size
+
+    def team(self, split: Split, smem: cutlass.memory.SmemAllocator) -> Team:
+        scratch = Int32(smem.allocate(self._scratch_bytes, LINE).toint())
+        return Team(split.lane_bits, split.across_bits if self.columns else Int32(0), scratch)
 
 
 @dataclass(frozen=True)
 class Share:
-    """Every `lanes`th vector of one part of a unit."""
+    """Every `lanes`th vector of one part of a unit. A *step* is one of those vectors."""
 
     variant: Constexpr[Variant]
     team: Team
@@ -82,8 +110,8 @@ class Share:
     origin: Int64  # where the span starts in x, in elements
     position: Int64  # of the first vector, along the span
     pitch: Int64  # between a span's neighbours, in elements
-    count: Int32  # of vectors
-    # The elements of a row that lie before its first whole vector and after its last.
+    steps: Int32
+    # The loose elements of a row lie before its first vector, in the head, and after its last.
     head: Int32
     loose: Int32
     length: Int64
@@ -105,11 +133,16 @@ class Share:
         first = Int64(part) * split.part_size
         vectors = (length - head) >> (along.bit_length() - 1)
         size = Int32(cutlass.max(cutlass.min(vectors - first, split.part_size), 0))
-        count = (size - team.lane + team.lanes - 1) >> team.lane_bits
+        steps = (size - team.lane + team.lanes - 1) >> team.lane_bits
         live, position = Int32(outer < geometry.outer), head + (first + team.lane) * along
         return Share(
-            variant, team, span, origin, position, pitch, count * live, head, loose * live, length
+            variant, team, span, origin, position, pitch, steps * live, head, loose * live, length
         )
+
+    @property
+    def _batched(self) -> Int32:
+        """The steps that fill whole batches."""
+        return self.steps & -self.variant.batch
 
     def _distance(self, step: Int32) -> Int32:
         """From the first vector to another, along the span."""
@@ -124,6 +157,9 @@ class Share:
         position = index + (self.length - self.loose) * Int64(index >= self.head)
         return tensor + (self.origin + position) * self.variant.dtype.itemsize
 
+    def _weight_offset(self, step: Int32) -> Int64:
+        return (self.position + self._distance(step)) * self.variant.weight_dtype.itemsize
+
     def _slot(self, stash: Int32, step: Int32) -> Int32:
         index = step * self.variant.threads + cute.arch.thread_idx()[0]
         return stash + index * self.variant.vector.size
@@ -131,36 +167,36 @@ class Share:
     def _read(self, x: Int64, stash: Int32 | None, first: Int32, count: int) -> list[Values]:
         vector, steps = self.variant.vector, [first + i for i in range(count)]
         if stash is None:
-            return [vector.load(self._address(x, step), self.variant.hints[0]) for step in steps]
+            return [vector.load(self._address(x, step), self.variant.spaces[0]) for step in steps]
         return [vector.load(self._slot(stash, step), SHARED) for step in steps]
 
     @cute.jit
-    def fetch(self, x: Int64, stash: Int32, first: Int32) -> None:
+    def fetch(self, x: Int64, stash: Int32, first: Int32 = 0) -> None:
         """Starts to copy the vectors to shared memory. No other thread will touch them there."""
-        whole = self.count - max(self.count - first, 0) % self.variant.batch
-        for step in cutlass.range(first, whole, self.variant.batch, unroll=1):
+        for step in cutlass.range(first, self._batched, self.variant.batch, unroll=1):
             self._fetch(x, stash, step, self.variant.batch)
-        for step in cutlass.range(max(whole, first), self.count, unroll=1):
+        for step in cutlass.range(self._batched, self.steps, unroll=1):
             self._fetch(x, stash, step, 1)
+        cute.arch.cp_async_commit_group()
 
     def _fetch(self, x: Int64, stash: Int32, first: Int32, count: int) -> None:
-        vector = self.variant.vector
-        ends = [(self._slot(stash, first + i), self._address(x, first + i)) for i in range(count)]
-        if vector.size == 2:  # too small for cp.async
-            for slot, words in [(slot, vector.load_bits(source)) for slot, source in ends]:
-                vector.store_bits(slot, words, SHARED)
-            return
-        cache = "cg" if vector.size == 16 else "ca"
-        ptx = f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {vector.size};"
-        if len(self.variant.hints) > 3:
-            ptx = "{ .reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p, 1.0; "
-            ptx += "cp.async.cg.shared.global.L2::cache_hint [{$r0}], [{$r1}], 16, p; }"
-        for slot, source in ends:
-            cute.arch.inline_ptx(ptx, read_only_args=[slot, source])
+        ends = [(self._address(x, first + i), self._slot(stash, first + i)) for i in range(count)]
+        self.variant.vector.copy_to_shared(ends, self.variant.yields)
 
     @cute.jit
-    def measure(self, at: Addresses, stash: Int32 | None) -> States:
-        """The states of this thread's elements, which are in `stash` unless that is None."""
+    def prefetch(self, x: Int64) -> None:
+        """Brings the start of a whole CTA's part of a row into L2."""
+        size = min(_PREFETCH, (self.steps - 1) * self.variant.threads * self.variant.vector.size)
+        if (self.team.lane == 0) & (size > 0):
+            ptx = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"
+            cute.arch.inline_ptx(ptx, read_only_args=[self._address(x, 0) & -16, size])
+
+    @cute.jit
+    def measure(self, at: Addresses, stash: Int32 | None, pending: Constexpr[int] = 0) -> States:
+        """The states of this thread's elements, which are in `stash` unless that is None.
+
+        `pending` is how many fetches have been started since the one that fills the stash.
+        """
         variant = self.variant
         states = States.empty(variant.summary, variant.spans)
         if const_expr(variant.loose_ends):
@@ -168,28 +204,35 @@ class Share:
                 value = Vector(variant.dtype, 1).load(self._loose_address(at.x, index))
                 states.absorb(0, variant.summary.of(value))
         if const_expr(stash is not None):
-            cute.arch.inline_ptx("cp.async.wait_all;")
-        whole = self.count & -variant.batch
-        for step in cutlass.range(0, whole, variant.batch, unroll=1):
+            cute.arch.cp_async_wait_group(pending)
+        for step in cutlass.range(0, self._batched, variant.batch, unroll=1):
             self._measure(at, stash, states, step, variant.batch)
-        for step in cutlass.range(whole, self.count, unroll=1):
+        for step in cutlass.range(self._batched, self.steps, unroll=1):
             self._measure(at, stash, states, step, 1)
         return states
 
     def _measure(
         self, at: Addresses, stash: Int32 | None, states: States, first: Int32, count: int
     ) -> None:
+        variant = self.variant
         values = [value for vector in self._read(at.x, stash, first, count) for value in vector]
-        if self.variant.weights == FACTOR:
-            vector = self.variant.weight(self.variant.width // states.count)
-            places = [at.weight + self._element_offset(first + i) for i in range(count)]
-            factors = [factor for place in places for factor in vector.load(place) * states.count]
+        if variant.weights == FACTOR:
+            places = [at.weight + self._weight_offset(first + i) for i in range(count)]
+            vectors = [variant.weight.load(place) * variant.spans for place in places]
+            factors = [factor for vector in vectors for factor in vector]
             values = [value * factor for value, factor in zip(values, factors, strict=True)]
-        for span in range(states.count):
-            states.absorb(span, states.summary.of(values[span :: states.count]))
+        for span in range(variant.spans):
+            states.absorb(span, states.summary.of(values[span :: variant.spans]))
 
-    def _element_offset(self, step: Int32) -> Int64:
-        return (self.position + self._distance(step)) * self.variant.weight(1).size
+    def keep_weights(self, at: Addresses, count: int) -> list[Affine]:
+        """Those of the first steps, for `write`. They serve the same part of any row."""
+        last = (self.length - self.variant.width) * self.variant.weight_dtype.itemsize
+        return [self._affine(at, cutlass.min(self._weight_offset(i), last)) for i in range(count)]
+
+    def _affine(self, at: Addresses, offset: Int64) -> Affine:
+        vector, space = self.variant.weight, self.variant.spaces[1]
+        weight = vector.load_bits_or(at.weight, offset, 1.0, space)
+        return weight, vector.load_bits_or(at.bias, offset, 0.0, space)
 
     @cute.jit
     def write(
@@ -199,60 +242,74 @@ class Share:
         stash: Int32 | None,
         coefficients: list[Values],
         refill: Any = None,
+        kept: Sequence[Affine] = (),
     ) -> None:
-        """Writes y. `refill` is fetched into the stash, as each part of that falls free."""
-        variant, channels = self.variant, None
+        """Writes y. The share `refill` is fetched into the stash, as each batch falls free."""
+        variant, batch, channels = self.variant, self.variant.batch, None
         if const_expr(variant.weights == CHANNEL):
             start = self.origin % (geometry.channels * geometry.run) + self.position
             channels = Runs.near(start, geometry.run)
-        whole = self.count & -variant.batch
-        for step in cutlass.range(0, whole, variant.batch, unroll=1):
-            self._write(at, stash, coefficients, channels, step, variant.batch)
-            if const_expr(refill is not None):
-                if step + variant.batch <= refill.count:
-                    refill._fetch(at.x, stash, step, variant.batch)
-        for step in cutlass.range(whole, self.count, unroll=1):
-            self._write(at, stash, coefficients, channels, step, 1)
+        for first in cutlass.range_constexpr(0, len(kept), batch):
+            if first < self._batched:
+                self._write(
+                    at, stash, coefficients, first, list(map(_pinned, kept[first:][:batch]))
+                )
+                self._refill(at, stash, refill, first)
+        for step in cutlass.range(len(kept), self._batched, batch, unroll=1):
+            self._write(at, stash, coefficients, step, self._affines(at, channels, step, batch))
+            self._refill(at, stash, refill, step)
+        for step in cutlass.range(self._batched, self.steps, unroll=1):
+            self._write(at, stash, coefficients, step, self._affines(at, channels, step, 1))
         if const_expr(refill is not None):
-            refill.fetch(at.x, stash, min(whole, refill.count & -variant.batch))
+            refill.fetch(at.x, stash, self._batched)
         if const_expr(variant.loose_ends):
             for index in cutlass.range(self.team.lane, self.loose, self.team.lanes, unroll=1):
                 value = Vector(variant.dtype, 1).load(self._loose_address(at.x, index))[0]
                 result = variant.summary.apply(value, coefficients[0])
                 Vector(variant.dtype, 1).store(self._loose_address(at.y, index), [result])
 
+    @cute.jit
+    def _refill(self, at: Addresses, stash: Int32 | None, refill: Any, first: Int32) -> None:
+        if const_expr(refill is not None):
+            if first < refill._batched:
+                refill._fetch(at.x, stash, first, self.variant.batch)
+
+    def _affines(
+        self, at: Addresses, channels: Runs | None, first: Int32, count: int
+    ) -> list[Affine | None]:
+        steps, size = [first + i for i in range(count)], self.variant.weight_dtype.itemsize
+        if channels is not None:
+            return [self._affine(at, channels.at(self._distance(step)) * size) for step in steps]
+        if self.variant.weights == ELEMENT:
+            return [self._affine(at, self._weight_offset(step)) for step in steps]
+        return [None] * count
+
     def _write(
         self,
         at: Addresses,
         stash: Int32 | None,
         coefficients: list[Values],
-        channels: Runs | None,
         first: Int32,
-        count: int,
+        affines: Sequence[Affine | None],
     ) -> None:
-        variant, vectors = self.variant, self._read(at.x, stash, first, count)
-        affines = [self._affine(at, channels, first + i) for i in range(count)]
+        variant, vectors = self.variant, self._read(at.x, stash, first, len(affines))
         for i, (values, affine) in enumerate(zip(vectors, affines, strict=True)):
             results = [
                 variant.summary.apply(value, coefficients[j % variant.spans])
                 for j, value in enumerate(values)
             ]
             if affine:
-                results = [r * w + b for r, w, b in zip(results, *affine, strict=True)]
-            variant.vector.store(self._address(at.y, first + i), results, variant.hints[1])
+                copies = variant.width // variant.weight.width
+                weights, biases = (variant.weight.unpack(words) * copies for words in affine)
+                results = [r * w + b for r, w, b in zip(results, weights, biases, strict=True)]
+            variant.vector.store(self._address(at.y, first + i), results, variant.spaces[0])
 
-    def _affine(self, at: Addresses, channels: Runs | None, step: Int32) -> list[Values]:
-        """The weights and the biases of one vector, if it has any."""
-        width = self.variant.width
-        if channels is not None:
-            vector = self.variant.weight(1)
-            offset = channels.at(self._distance(step)) * vector.size
-        elif self.variant.weights == ELEMENT:
-            vector, offset = self.variant.weight(width), self._element_offset(step)
-        else:
-            return []
-        both = (
-            vector.load_or(at.weight, offset, 1.0, self.variant.hints[2]),
-            vector.load_or(at.bias, offset, 0.0, self.variant.hints[2]),
-        )
-        return [values * (width // vector.width) for values in both]
+
+def _pinned(affine: Affine) -> Affine:
+    """Stops the compiler from widening 16-bit weights once for all rounds, into twice the room."""
+    ptx = "mov.b32 {$w0}, {$r0};"
+    weight, bias = (
+        [cute.arch.inline_ptx(ptx, write_only_types=[Int32], read_only_args=[w]) for w in words]
+        for words in affine
+    )
+    return weight, bias

@@ -125,5 +125,5 @@ class Split(NamedTuple):
     part_size: Int32  # in vectors
     grain: Int32  # A row's vectors start on a multiple of this many elements.
     ctas: Int32
-    blocks_first: Int32  # whether CTAs take all the blocks of a part before the next part
-    ahead: Int32 = 0
+    groups: Int32 = 1
+    nap: Int32 = 0

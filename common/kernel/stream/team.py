@@ -1,4 +1,4 @@
-"""The one reduction: how threads merge their states, within a CTA and between CTAs.
+"""The one reduction: how threads merge their states, by shuffles and through shared memory.
 
 Every merge has a fixed place in a fixed tree, so the result has the same bits on every run.
 """
@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 import cutlass
 import torch
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
+from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.kernel.stream.summaries import Summary
 from twofold.common.kernel.stream.vectors import SHARED, Values, Vector
 
 WARP = 32
 WARP_BITS = 5
-MAX_CLUSTER = 16
 
 
 def slot_of(summary: Summary) -> Vector:
@@ -122,73 +121,3 @@ def reduce_in_warp(states: States, low: Int32, high: Int32, reach: Constexpr[int
         states.absorb_lane(lane ^ (Int32(1) << bit))
     # Merging is not symmetric to the last bit, so all adopt the first lane's result.
     states.adopt_lane(lane & ~((Int32(1) << max(high, reach)) - (Int32(1) << low)))
-
-
-@dataclass(frozen=True)
-class ClusterExchange:
-    """Each CTA posts its state to every CTA of its cluster, through distributed shared memory.
-
-    Rounds alternate between two inboxes. Nobody can post to round n + 2 before all have posted to
-    round n + 1, and by then they have read round n.
-    """
-
-    inboxes: cute.Pointer  # (word, sender, parity)
-    barriers: cute.Pointer  # one for each parity
-
-    @staticmethod
-    @cute.jit
-    def open(inboxes: cute.Pointer, barriers: cute.Pointer) -> "ClusterExchange":
-        """`cluster_wait` must come between this and the first round."""
-        if cute.arch.thread_idx()[0] < 2:
-            cute.arch.mbarrier_init(barriers + cute.arch.thread_idx()[0], 1)
-            cute.arch.mbarrier_init_fence()
-        cute.arch.cluster_arrive_relaxed()
-        return ClusterExchange(inboxes, barriers)
-
-    @cute.jit
-    def reduce(self, states: States, part: Int32, parts: Int32, round_: Int32) -> None:
-        slot, thread = slot_of(states.summary), cute.arch.thread_idx()[0]
-        barrier, first = self.barriers + (round_ & 1), (round_ & 1) * MAX_CLUSTER
-        if round_ == 0:
-            cute.arch.cluster_wait()
-        if thread == 0:
-            cute.arch.mbarrier_arrive_and_expect_tx(barrier, parts * slot.size)
-        if thread < parts:
-            letter = (self.inboxes + (first + part) * slot.width).align(slot.size)
-            cute.arch.store_async_dsmem(letter, tuple(slot.pack(states.get(0))), barrier, thread)
-        cute.arch.mbarrier_wait(barrier, (round_ >> 1) & 1)
-        states.clear()
-        if cute.arch.lane_idx() < parts:
-            place = Int32(self.inboxes.toint()) + (first + cute.arch.lane_idx()) * slot.size
-            states.put(0, slot.load(place, SHARED))
-        reduce_in_warp(states, Int32(0), Int32(4), WARP_BITS)
-
-
-@cute.jit
-def reduce_in_grid(states: States, team: Team, board: Int64, part: Int32, parts: Int32) -> None:
-    """Each CTA posts its state on a board of zeros in global memory, and waits for the others'.
-
-    The launch must be cooperative, so that they are all running. No posted word is 0, so each is
-    its own flag and no fence is needed.
-    """
-    slot, space = slot_of(states.summary), "relaxed.gpu.global"
-    if team.lane == 0:
-        # The one pattern that this changes is a NaN, and stays one.
-        posted = [Int32(max(Uint32(~word), Uint32(1))) for word in slot.pack(states.get(0))]
-        slot.store_bits(board + part * slot.size, posted, space)
-    states.clear()
-    for other in cutlass.range(team.lane, parts, team.lanes, unroll=1):
-        waiting = cutlass.Boolean(True)
-        while waiting:
-            words = slot.load_bits(board + other * slot.size, space)
-            waiting = _any_zero(words)
-            if not waiting:
-                states.absorb(0, slot.unpack([~word for word in words]))
-    team.reduce(states)
-
-
-def _any_zero(words: list[Int32]) -> cutlass.Boolean:
-    found = words[0] == 0
-    for word in words[1:]:
-        found |= word == 0
-    return found

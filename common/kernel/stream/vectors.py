@@ -12,10 +12,14 @@ from twofold.common.dtypes import DSL_TYPE
 from twofold.common.memory import ALIGNMENT
 
 Values = list[Float32]
+Words = list[Int32]  # elements as they lie in memory
 
-# State spaces, with what the caches should do. Data that passes once leaves L1 to the weights.
+LINE = 128  # bytes in a cache line
+
+# State spaces, with what the caches should do.
 GLOBAL = "global"
 ONCE = "global.L1::no_allocate"
+OFTEN = "global.L1::evict_last"
 SHARED = "shared"
 
 
@@ -37,8 +41,8 @@ class Vector:
     def load(self, address: Int64, space: str = GLOBAL) -> Values:
         return self.unpack(self.load_bits(address, space))
 
-    def load_bits(self, address: Int64, space: str = GLOBAL) -> list[Int32]:
-        words: list[Int32] = []
+    def load_bits(self, address: Int64, space: str = GLOBAL) -> Words:
+        words: Words = []
         for start in range(0, self.size, ALIGNMENT):
             kind, count = _access(min(self.size, ALIGNMENT))
             got = cute.arch.inline_ptx(
@@ -50,18 +54,31 @@ class Vector:
         return words
 
     @cute.jit
-    def load_or(
+    def load_bits_or(
         self,
         tensor: Int64,
         offset: Int64,
         default: Constexpr[float],
         space: Constexpr[str] = GLOBAL,
-    ) -> Values:
+    ) -> Words:
         """From a tensor that may be missing, in which case its address is 0."""
         words = self.pack([Float32(default)] * self.width)
         if tensor != 0:
             words = self.load_bits(tensor + offset, space)
-        return self.unpack(words)
+        return words
+
+    def copy_to_shared(self, ends: Sequence[tuple[Int64, Int32]], once: bool) -> None:
+        """Starts a copy for each pair of addresses. With `once`, L2 evicts their sources first."""
+        if self.size == 2:  # too small for cp.async
+            for words, target in [(self.load_bits(source), target) for source, target in ends]:
+                self.store_bits(target, words, SHARED)
+            return
+        name = f"cp.async.{'cg' if self.size == ALIGNMENT else 'ca'}.shared.global"
+        operands = f"[{{$r1}}], [{{$r0}}], {self.size}"
+        policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        hinted = f"{{ {policy} {name}.L2::cache_hint {operands}, policy; }}"
+        for pair in ends:
+            cute.arch.inline_ptx(hinted if once else f"{name} {operands};", read_only_args=[*pair])
 
     def store(self, address: Int64, values: Values, space: str = GLOBAL) -> None:
         self.store_bits(address, self.pack(values), space)
@@ -80,7 +97,7 @@ class Vector:
         halves = [cutlass.Int16(half) for word in words for half in (word, word >> 16)]
         return [Float32(half.bitcast(DSL_TYPE[self.dtype])) for half in halves[: self.width]]
 
-    def pack(self, values: Values) -> list[Int32]:
+    def pack(self, values: Values) -> Words:
         if self.dtype == torch.float32:
             return [value.bitcast(Int32) for value in values]
         kind = "bf16x2" if self.dtype == torch.bfloat16 else "f16x2"

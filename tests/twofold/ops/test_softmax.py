@@ -7,7 +7,7 @@ from twofold.common import timing
 from twofold.ops.softmax import SoftmaxOp
 
 # Reduced along dimension 1. One for each thing that can hold a span.
-WARP, CTA, CLUSTER, GRID = (70, 100), (9, 10_001), (9, 70_001), (50, 600_001)
+WARP, CTA, CLUSTER, GRID = (70, 100), (9, 10_001), (9, 70_001), (33, 1_000_001)
 COLUMNS, LONG_COLUMNS = (9, 64, 40), (9, 30_001, 24)
 HOLDERS = [WARP, CTA, CLUSTER, GRID, COLUMNS, LONG_COLUMNS]
 EDGES = [
@@ -18,6 +18,7 @@ EDGES = [
     (2, 1, 8),
     (5, 33, 7),
     (1, 200_001, 3),
+    (3, 393_001),
     (2, 2**24 + 3),
 ]
 
@@ -61,8 +62,9 @@ def test_special_values_behave_as_in_torch(shape, dtype, log):
 
 @pytest.mark.L1
 @pytest.mark.parametrize("shape", [WARP, CLUSTER, GRID, COLUMNS], ids=label)
-def test_views(shape):
-    x = randn(*shape)
+@both_sizes
+def test_views(shape, dtype):
+    x = randn(*shape, dtype=dtype)
     check(shifted(x))
     check(x.transpose(0, 1), dim=0)
     check(x[:1].expand(shape))
