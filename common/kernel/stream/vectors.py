@@ -9,6 +9,7 @@ import torch
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from twofold.common.dtypes import DSL_TYPE
+from twofold.common.l2 import evict_first_if
 from twofold.common.memory import ALIGNMENT
 
 Values = list[Float32]
@@ -74,11 +75,12 @@ class Vector:
                 self.store_bits(target, words, SHARED)
             return
         name = f"cp.async.{'cg' if self.size == ALIGNMENT else 'ca'}.shared.global"
-        operands = f"[{{$r1}}], [{{$r0}}], {self.size}"
-        policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-        hinted = f"{{ {policy} {name}.L2::cache_hint {operands}, policy; }}"
+        operands, policy = f"[{{$r1}}], [{{$r0}}], {self.size}", []
+        if once:
+            name, operands = f"{name}.L2::cache_hint", f"{operands}, {{$r2}}"
+            policy = [evict_first_if(cutlass.Boolean(True))]
         for pair in ends:
-            cute.arch.inline_ptx(hinted if once else f"{name} {operands};", read_only_args=[*pair])
+            cute.arch.inline_ptx(f"{name} {operands};", read_only_args=[*pair, *policy])
 
     def store(self, address: Int64, values: Values, space: str = GLOBAL) -> None:
         self.store_bits(address, self.pack(values), space)
