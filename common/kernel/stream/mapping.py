@@ -15,6 +15,8 @@ from twofold.common.kernel.stream.vectors import Runs, Vector, full_width
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
 
+THREADS = 128  # Tiles over 4 KiB stream about 3% slower.
+
 
 class Operand(NamedTuple):
     """A number, or else a factor for each row."""
@@ -30,12 +32,15 @@ class MapProgram(Program):
     dtype: Constexpr[torch.dtype]
     width: Constexpr[int]  # elements in one access
     factor_dtype: Constexpr[torch.dtype | None] = None
-    threads: Constexpr[int] = 128
-    depth: Constexpr[int] = 2  # accesses that a thread has in flight
+
+    @property
+    def depth(self) -> int:
+        """The accesses that a thread has in flight."""
+        return 2 if self.width > 1 else 8
 
     @property
     def tile(self) -> int:
-        return int(self.threads * self.depth * self.width)
+        return int(THREADS * self.depth * self.width)
 
     def arguments(self) -> tuple[Any, ...]:
         numbers = Int64(0), Int64(0), Int64(0), Float32(0), Int64(0), Int64(0)
@@ -54,7 +59,7 @@ class MapProgram(Program):
     ) -> None:
         self.kernel(x, y, count, Operand(number, factors, row_length)).launch(
             grid=(Int32(ceil_div(count, self.tile)), 1, 1),
-            block=(self.threads, 1, 1),
+            block=(THREADS, 1, 1),
             stream=stream,
         )
 
@@ -64,14 +69,14 @@ class MapProgram(Program):
         if start + self.tile <= count:
             self._map(x, y, operand, start + thread * self.width, self.width, self.depth)
         else:
-            for i in cutlass.range(thread, Int32(count - start), self.threads, unroll=1):
+            for i in cutlass.range(thread, Int32(count - start), THREADS, unroll=1):
                 self._map(x, y, operand, start + i, 1, 1)
 
     def _map(
         self, x: Int64, y: Int64, operand: Operand, first: Int64, width: int, depth: int
     ) -> None:
         vector, size = Vector(self.dtype, width), self.dtype.itemsize
-        distances = [i * self.threads * width for i in range(depth)]
+        distances = [i * THREADS * width for i in range(depth)]
         x, y = x + first * size, y + first * size
         loaded = [vector.load(x + distance * size) for distance in distances]
         operands = [operand.number] * depth
@@ -103,8 +108,8 @@ class Elementwise(Kernel):
         self.function = function
 
     def program(self, task: MapTask) -> MapProgram:
-        width, depth = (full_width(task.dtype), 2) if task.aligned else (1, 8)
-        return MapProgram(self.function, task.dtype, width, task.factor_dtype, depth=depth)
+        width = full_width(task.dtype) if task.aligned else 1
+        return MapProgram(self.function, task.dtype, width, task.factor_dtype)
 
     def compile(self, arch: int, task: MapTask = _TYPICAL) -> None:
         build(self.program(task), arch, self.fingerprint)

@@ -66,10 +66,8 @@ class PassesProgram(Program):
     @cute.kernel
     def conclude(self, at: Addresses, geometry: Geometry, split: Split, parts: Int32) -> None:
         variant, team = self.variant, self.variant.team(split, cutlass.memory.SmemAllocator())
-        spans, pool = (
-            geometry.outer * geometry.inner,
-            team.unit(cute.arch.block_idx()[0], variant.threads),
-        )
+        pool = team.unit(cute.arch.block_idx()[0], variant.threads)
+        spans = geometry.outer * geometry.inner
         pools = geometry.channels if const_expr(variant.weights == POOLED) else spans
         # A pool's states lie in stretches, one for each sample.
         stretch = parts * (geometry.run if const_expr(variant.weights == POOLED) else Int64(1))

@@ -36,10 +36,9 @@ def choose(task: Task, card: Card) -> Plan:
     if task.weights == FACTOR:
         lanes = min(ceil_div(_vectors(task, variant), 16), 64)
         return passes(task, replace(variant, yields=True), card, lanes)
-    if task.weights != POOLED and (
-        plan := held(task, variant, card) or rounds(task, variant, card)
-    ):
-        return plan
+    if task.weights != POOLED:  # A pool's spans lie apart.
+        if plan := held(task, variant, card) or rounds(task, variant, card):
+            return plan
     return passes(task, variant, card, _lanes(task, variant))
 
 

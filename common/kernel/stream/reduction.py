@@ -33,11 +33,8 @@ def bind(task: Task, plan: Plan, device: int, salt: str = "") -> Launch:
 
     def launch(operands: Operands) -> None:
         # Each call has its own, so that streams and graphs share nothing.
-        workspace = (
-            allocate(plan.workspace, dtype=torch.uint8, device=operands.x.device)
-            if plan.workspace
-            else None
-        )
+        size, where = plan.workspace, operands.x.device
+        workspace = allocate(size, dtype=torch.uint8, device=where) if size else None
         addresses = tuple(0 if x is None else x.data_ptr() for x in (*operands, workspace))
         program(addresses, geometry, split, current_stream(device))
 

@@ -74,9 +74,8 @@ class RoundsProgram(Program):
             totals = States.empty(variant.summary, 1 + self.early)
             if const_expr(self.early):
                 seen, following = board.peek(row), Share.of(*seat, row + stride, part)
-                states = following.measure(
-                    at, self._stash(team.scratch, split, turn + 1), pending=1
-                )
+                next_stash = self._stash(team.scratch, split, turn + 1)
+                states = following.measure(at, next_stash, pending=1)
                 totals.put(0, board.read(row, seen))
                 totals.put(1, states.get(0))
                 team.reduce(totals)
@@ -94,10 +93,6 @@ class RoundsProgram(Program):
                     refill.prefetch(at.x)
                 totals.put(0, board.read(row, board.peek(row)))
                 team.reduce(totals)
-            if (turn == 0) & (split.nap > 0):
-                until = cute.arch.globaltimer() + cta // 2 % split.groups * split.nap
-                while cute.arch.globaltimer() < until:
-                    until += 0
             count = Float32(geometry.length)
             coefficients = variant.summary.coefficients(totals.get(0), count, geometry.eps)
             share.write(at, geometry, stash, [coefficients], refill, kept)

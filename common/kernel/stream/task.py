@@ -125,5 +125,3 @@ class Split(NamedTuple):
     part_size: Int32  # in vectors
     grain: Int32  # A row's vectors start on a multiple of this many elements.
     ctas: Int32
-    groups: Int32 = 1
-    nap: Int32 = 0
