@@ -52,6 +52,8 @@ class RoundsProgram(Program):
     @cute.kernel
     def kernel(self, at: Addresses, geometry: Geometry, split: Split) -> None:
         variant, cta = self.variant, cute.arch.block_idx()[0]
+        # The team is always the whole CTA. Known here, that makes the steps' offsets constants.
+        split = split._replace(lane_bits=Int32(variant.threads.bit_length() - 1))
         team = variant.team(split, cutlass.memory.SmemAllocator())
         first, part, stride = cta // split.parts, cta % split.parts, split.ctas // split.parts
         board = Board(variant.summary, at.workspace, split.parts)

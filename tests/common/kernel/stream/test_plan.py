@@ -75,6 +75,7 @@ def test_every_plan_covers_its_task_and_can_launch(card):
         assert program.smem_bytes(splits) <= 227 << 10, task
         if isinstance(program, RoundsProgram):
             assert splits.ctas <= card.sms and splits.ctas % splits.parts == 0, task
+            assert 1 << splits.lane_bits == variant.threads, task
         else:
             assert splits.parts <= (16 if card is H100 else 8), task
         # CTAs that exchange states have one team each.
