@@ -54,13 +54,17 @@ def check_triangle(triangle: object, m: int = 0, n: int = 0, k: int = 0) -> None
         raise ValueError(f"triangular matrices must be square; got M={m}, N={n}, K={k}")
 
 
+def interval_of(dtype: torch.dtype, k: int) -> int | None:
+    """For a sum over that much of K."""
+    return MMAS_PER_BLOCK if dtype == torch.float32 else _LONG_INTERVAL if k > _LONG_K else None
+
+
 def variant_of(
     dtype: torch.dtype, k: int, a_transposed: bool, b_transposed: bool, triangle: str | None = None
 ) -> Variant:
-    long = _LONG_INTERVAL if k > _LONG_K else None
     return Variant(
         *(dtype, dtype, dtype),
-        MMAS_PER_BLOCK if dtype == torch.float32 else long,
+        interval_of(dtype, k),
         a_transposed=a_transposed,
         b_transposed=b_transposed,
         triangle=triangle,

@@ -84,6 +84,7 @@ class Tile:
     rows: Int32  # how many of its rows are real; none, if the cluster overhangs the matrix
     k_start: Int32  # in blocks of one stage
     k_blocks: Int32
+    k_step: Int32 = 1  # from one of those blocks to the next
 
 
 class Schedule(ABC):

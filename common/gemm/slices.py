@@ -1,12 +1,12 @@
 """Which tile comes next, when K is cut into slices so that a small output fills the card.
 
-Each slice of each batch writes a batch of D, and a later kernel adds those up.
+Each slice of each batch writes a batch of D, and a later kernel adds those up. The slices take
+the blocks of K in turn, so that those at work at one time read long runs of each row.
 """
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import cutlass
 from cutlass import Int32, cute
 
 from twofold.common.gemm.scheduler import Schedule, Scheduler, Sweep, Tile, Tiling
@@ -24,15 +24,16 @@ class SlicedSweep(NamedTuple):
 @dataclass(frozen=True)
 class SlicedScheduler(Schedule):
     whole: Scheduler
-    slices: cute.FastDivmodDivisorV2
+    slices: Int32
+    divisor: cute.FastDivmodDivisorV2  # the same
     length: Int32  # in blocks
     longer: Int32  # how many slices have one block more
 
     @staticmethod
     def create(tiling: Tiling, sweep: SlicedSweep, m: Int32, k_blocks: Int32) -> "SlicedScheduler":
-        whole = Scheduler.create(tiling, sweep.whole, m, k_blocks)
-        slices = cute.fast_divmod_create_divisor_v2(sweep.slices)
-        return SlicedScheduler(whole, slices, k_blocks // sweep.slices, k_blocks % sweep.slices)
+        whole, slices = Scheduler.create(tiling, sweep.whole, m, k_blocks), sweep.slices
+        divisor = cute.fast_divmod_create_divisor_v2(slices)
+        return SlicedScheduler(whole, slices, divisor, k_blocks // slices, k_blocks % slices)
 
     def steps(self) -> tuple[Int32, Int32, Int32]:
         return self.whole.steps()
@@ -42,7 +43,6 @@ class SlicedScheduler(Schedule):
 
     def tile_of(self, step: Int32, rank: Int32) -> Tile:
         tile: Tile = self.whole.tile_of(step, rank)
-        group, index = map(Int32, divmod(tile.batch, self.slices))
-        k_start = index * self.length + cutlass.min(index, self.longer)
+        group, index = map(Int32, divmod(tile.batch, self.divisor))
         k_blocks = self.length + Int32(index < self.longer)
-        return replace(tile, group=group, k_start=k_start, k_blocks=k_blocks)
+        return replace(tile, group=group, k_start=index, k_blocks=k_blocks, k_step=self.slices)

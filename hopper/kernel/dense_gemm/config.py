@@ -22,7 +22,7 @@ SM_SMEM = 233472  # of which the system keeps 1 KiB for each CTA
 MAX_STAGES = 16
 
 TILE_ROWS = (16, 32, 64, 128, 192, 256)
-CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1))
 MAX_CLUSTER_CTAS = 8
 # Registers that a consumer needs beside its sums: addresses, counters and the epilogue's values.
 _WORKING_REGISTERS = 24

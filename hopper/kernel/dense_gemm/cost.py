@@ -132,7 +132,8 @@ class CostModel:
         waste += r.hbm_sharing_loss * (sharing - 1) + r.hbm_twice_loss * (grid_m > 1)
         memory_us = 1000 * (1 + waste) * hbm_gb / r.hbm_tbs, 1000 * l2_gb / r.l2_tbs
 
-        fixed_us = r.start_us + r.lone_start_us * (sharing == per_sm) + r.cluster_us * (ctas - 1)
+        fixed_us = r.start_us + r.lone_start_us * (sharing == per_sm)
+        fixed_us += r.cluster_us * ((ctas > split_k) + split_k - 1)
         exchange_us = r.split_us + r.inbox_per_kib * 4 * tile_kib / r.cycles_per_us
         fixed_us += (split_k > 1) * rounds * exchange_us
         return fixed_us + _smooth_max(r.sharpness, sm_us, power_us, *memory_us)

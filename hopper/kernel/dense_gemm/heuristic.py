@@ -53,6 +53,7 @@ def configs(variant: Variant) -> tuple[Budget, ...]:
         product(product([64], (*narrow, 144, 160)), [(1, 1), (1, 2)], [1], (1, 2)),
         product(product([128], (*narrow, 144, 160)), alone, (1, 2, 4), [1]),
         product(product((128, 256), wide), alone + pairs, [1], [1]),
+        product(product([128], wide), [(4, 1)], [1], [1]),
         # With three consumers, narrower tiles run up to a tenth slower than their estimate.
         product(product([192], range(128, 209, 16)), alone + pairs, [1], [1]),
     )

@@ -193,7 +193,8 @@ class Loader:
     @cute.jit
     def _load(self, ring: Ring, at: Cursor, tile: Tile, of_a: Part, of_b: Part) -> Cursor:
         stage_bytes = (self.a.rows(of_a) + self.b.rows(of_b)) * BLOCK
-        for k in cutlass.range(tile.k_start, tile.k_start + tile.k_blocks, unroll=1):
+        k_stop = tile.k_start + tile.k_blocks * tile.k_step
+        for k in cutlass.range(tile.k_start, k_stop, tile.k_step, unroll=1):
             ring.wait_empty(at)
             with cute.arch.elect_one():
                 cute.arch.mbarrier_arrive_and_expect_tx(ring.full(at), stage_bytes)

@@ -3,18 +3,22 @@
 import functools
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 
+from twofold.common.arith import ceil_div
 from twofold.common.device import Card
+from twofold.common.gemm.matmul_call import interval_of
 from twofold.common.gemm.problem import BLOCK, MMAS_PER_BLOCK, Problem, Variant
 from twofold.hopper.kernel.dense_gemm.config import Budget, Config
-from twofold.hopper.kernel.dense_gemm.cost import CostModel, resident_clusters
+from twofold.hopper.kernel.dense_gemm.cost import Array, CostModel, resident_clusters
 from twofold.hopper.kernel.dense_gemm.heuristic import fitting, tile_order
 from twofold.hopper.kernel.matmul.parts import MatmulPlan, is_square
 
-_TILES = (64, 64), (64, 128), (128, 64), (128, 128), (128, 192), (128, 256), (256, 128)
-_CLUSTERS = (1, 1), (2, 1), (1, 2)
+# A pair of CTAs shares its wider operand.
+_WIDE = (64, 64), (64, 128), (128, 128), (128, 192), (128, 256)
+_TALL = (64, 64), (128, 64), (128, 128), (256, 128)
 _LEAST_SLICE = 8  # blocks of K
 # Adding up slices: a launch, and then their sums out of L2.
 _ADD_US, _ADD_BYTES_PER_US = 2.0, 3e6
@@ -27,22 +31,33 @@ def choose(problem: Problem, card: Card) -> MatmulPlan:
 
 def contenders(p: Problem, card: Card) -> list[MatmulPlan]:
     """The plans worth timing, the likeliest first."""
-    model = _model(p.variant, card)
-    each = [budget.config for budget in model.budgets]
-    slices = np.array([[1] * len(each), [_most_slices(config, p, card) for config in each]])
+    # Slices may be short enough to need no promotion, which leaves room for wider tiles.
+    intervals = dict.fromkeys(interval_of(p.variant.a_dtype, k) for k in (p.k, 1))
+    times: dict[MatmulPlan, float] = {}
+    for interval in intervals:
+        model = _model(replace(p.variant, interval=interval), card)
+        each = [budget.config for budget in model.budgets]
+        for slices in ([1] * len(each), [_most_slices(config, p, card) for config in each]):
+            estimates = _estimate_us(model, p, np.array(slices))
+            for config, count, us in zip(each, slices, estimates, strict=True):
+                if interval_of(p.variant.a_dtype, ceil_div(p.k, count)) == interval:
+                    times[plan(config, p, card, count)] = us
+    return sorted(times, key=times.__getitem__)[:_CONTENDERS]
+
+
+def _estimate_us(model: CostModel, p: Problem, slices: Array) -> Array:
     # An MMA takes as long in any type, so this is the K of an FP8 GEMM with as many.
     k = p.k_blocks * BLOCK * len(model.budgets[0].mmas) / MMAS_PER_BLOCK
-    us = model.estimate_us(p.m, p.n, k / slices, p.batches * slices)
-    us += (slices > 1) * (_ADD_US + 4 * slices * p.batches * p.m * p.n / _ADD_BYTES_PER_US)
-    ranks = us.argsort(axis=None, kind="stable")
-    ranked = dict.fromkeys((each[rank % len(each)], int(slices.flat[rank])) for rank in ranks)
-    return [plan(config, p, card, count) for config, count in list(ranked)[:_CONTENDERS]]
+    add_us = _ADD_US + 4 * slices * p.batches * p.m * p.n / _ADD_BYTES_PER_US
+    return model.estimate_us(p.m, p.n, k / slices, p.batches * slices) + (slices > 1) * add_us
 
 
 @functools.cache
 def configs(variant: Variant) -> tuple[Budget, ...]:
     """All that the heuristic chooses from."""
-    every = itertools.starmap(Config, itertools.product(_TILES, _CLUSTERS))
+    product = itertools.product
+    shapes = *product(_WIDE, [(1, 1), (2, 1)]), *product(_TALL, [(1, 1), (1, 2)])
+    every = itertools.starmap(Config, shapes)
     return fitting((each for each in every if not variant.triangle or is_square(each)), variant)
 
 

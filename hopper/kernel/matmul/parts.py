@@ -7,6 +7,7 @@ import torch
 
 from twofold.common.arith import ceil_div
 from twofold.common.gemm.arguments import Addresses, Geometry
+from twofold.common.gemm.matmul_call import interval_of
 from twofold.common.gemm.problem import Problem, Strides
 from twofold.common.gemm.scheduler import Schedule
 from twofold.common.gemm.slices import SlicedScheduler, SlicedSweep
@@ -44,7 +45,8 @@ class MatmulPlan(Plan):
         """What the GEMM itself computes."""
         if self.slices == 1:
             return p
-        variant = replace(p.variant, d_dtype=torch.float32)
+        interval = interval_of(p.variant.a_dtype, ceil_div(p.k, self.slices))
+        variant = replace(p.variant, d_dtype=torch.float32, interval=interval)
         d = Strides.packed(p.m, p.n, torch.float32)
         return replace(p, batches=p.batches * self.slices, d=d, variant=variant)
 

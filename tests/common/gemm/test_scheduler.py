@@ -85,7 +85,7 @@ def test_slices_cover_k_once_and_each_has_its_own_output():
             sweep, sweep.whole.steps, 128, 128 * k_blocks
         ):
             assert (group, blocks > 0) == (batch // slices, True)
-            visits[group, row // 64, start : start + blocks] += 1
+            visits[group, row // 64, start + slices * torch.arange(blocks)] += 1
             outputs.add(batch)
         assert (visits == 1).all()
         assert outputs == set(range(batches * slices))

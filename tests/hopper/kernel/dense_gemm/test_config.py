@@ -36,7 +36,7 @@ def test_an_interval_longer_than_the_ring_cannot_hang():
         ({"tile": (100, 128)}, r"tile \(100, 128\) is not allowed: its M must be one of"),
         ({"tile": (128, 264)}, "a multiple of 16 from 32 to 256"),
         ({"tile": (256, 256)}, "registers"),
-        ({"tile": (128, 128), "cluster": (4, 1)}, r"cluster \(4, 1\) is not allowed: choose"),
+        ({"tile": (128, 128), "cluster": (3, 1)}, r"cluster \(3, 1\) is not allowed: choose"),
         ({"tile": (64, 64), "cluster": (2, 2), "split_k": 4}, "1 to 8 CTAs"),
     ],
 )

@@ -24,6 +24,7 @@ PLANS = [
     Plan(Config((64, 48), (1, 2))),
     Plan(Config((128, 64), split_k=2)),
     Plan(Config((128, 144), (2, 1))),
+    Plan(Config((128, 112), (4, 1))),
     Plan(Config((128, 256), (2, 1))),
     Plan(Config((192, 128), (1, 2)), TileOrder(False, 2)),
     Plan(Config((256, 128), (1, 2))),

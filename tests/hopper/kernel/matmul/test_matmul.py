@@ -75,7 +75,7 @@ def test_triangles_compile_cleanly(dtype, config, triangle):
 def test_the_tightest_promoted_budget_compiles_cleanly(dtype, k):
     problem = problem_of(dtype, 512, 512, k, a_t=True)
     budget = max(heuristic.configs(problem.variant), key=lambda budget: budget.register_need)
-    assert "FADD" in clean_sass(MatmulPlan(budget.config, slices=2).program(problem))
+    assert "FADD" in clean_sass(MatmulPlan(budget.config).program(problem))
 
 
 @pytest.mark.L0
@@ -104,6 +104,12 @@ def test_ragged_with_b_kept_in_the_ring(dtype, plan, a_t, b_t):
 
 
 @pytest.mark.L1
+def test_a_long_fp16_sum_in_one_slice_does_not_drift():
+    a, b = randn(64, 2**20, dtype=FP16).abs() / 4, randn(2**20, 64, dtype=FP16, seed=1).abs() / 4
+    assert_matmul(op_with(MatmulPlan(Config((64, 64))))(a, b), a, b)
+
+
+@pytest.mark.L1
 @every_triangle
 def test_ragged_triangles(dtype, config, triangle):
     keep = torch.triu if triangle == "upper" else torch.tril
@@ -115,7 +121,7 @@ def test_ragged_triangles(dtype, config, triangle):
 def test_any_problem_gets_a_plan_that_fits_it_and_a_small_workspace():
     rng = random.Random(0)
     for _ in range(200):
-        m, n, k = (int(2 ** rng.uniform(0, 16)) for _ in range(3))
+        m, n, k = (int(2 ** rng.uniform(0, 17)) for _ in range(3))
         triangle = rng.choice([None, None, "upper"])
         m, n = (k, k) if triangle else (m, n)
         layout = rng.random() < 0.5, rng.random() < 0.5, triangle
