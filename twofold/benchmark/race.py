@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
 from twofold.benchmark.contenders import Contender, Inputs, Multiply
+from twofold.benchmark.report import Row
 from twofold.benchmark.shapes import Shape
 from twofold.common import reference, timing
 from twofold.common.arith import ceil_div
@@ -14,8 +14,6 @@ from twofold.common.dtypes import E4M3
 from twofold.common.gemm.inputs import ends_of, gaussian, generator, random_scale
 from twofold.common.gemm.problem import BLOCK
 from twofold.measure import roofline
-
-Row = dict[str, Any]
 
 # Of an error, relative to the result: rounding to bf16, or the drift of sums that never promote.
 _LIMITS = {True: 5e-3, False: 0.1}

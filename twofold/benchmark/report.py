@@ -18,8 +18,11 @@ from twofold.benchmark.shapes import Shape
 
 FORMAT = "twofold-bench"
 VERSION = 1
+_GEMM_FIGURES = ("us", "tflops", "of_floor", "error", "fp32_error")
+_STEP_FIGURES = ("us", "tokens", "weight_bytes")
 
 Report = dict[str, Any]
+Row = dict[str, Any]
 
 
 def new_report(window_ms: float, rounds: int) -> Report:
@@ -65,23 +68,25 @@ def load(path: Path) -> Report:
         raise ValueError(
             f"{path} has format version {report.get('version')!r}; this twofold reads {VERSION}"
         )
-    rows = report.get("rows")
     if not (
-        {"card", "timing"} <= report.keys() and isinstance(rows, list) and all(map(_is_row, rows))
+        {"card", "timing"} <= report.keys()
+        and _are_rows(report.get("rows"), Shape._fields, _GEMM_FIGURES)
+        and _are_rows(report.get("steps", []), ("case",), _STEP_FIGURES)
     ):
         raise ValueError(f"{path} is damaged: it lacks part of a version {VERSION} report")
     return report
 
 
-def _is_row(row: object) -> bool:
-    if not isinstance(row, dict):
-        return False
-    outcome = (
-        {"us", "tflops", "of_floor", "error", "fp32_error"}
-        if row.get("status") == "ok"
-        else {"reason"}
-    )
-    return {"set", *Shape._fields, "name", "status", *outcome} <= row.keys()
+def _are_rows(rows: object, subject: tuple[str, ...], figures: tuple[str, ...]) -> bool:
+    def is_whole(row: Row) -> bool:
+        outcome = figures if row.get("status") == "ok" else ("reason",)
+        return {"set", *subject, "name", "status", *outcome} <= row.keys()
+
+    return isinstance(rows, list) and all(isinstance(row, dict) and is_whole(row) for row in rows)
+
+
+def weight_bytes(module: torch.nn.Module) -> int:
+    return sum(x.nbytes for x in module.state_dict().values())
 
 
 class Summary(NamedTuple):
@@ -92,11 +97,11 @@ class Summary(NamedTuple):
     worst_shape: Shape
 
 
-def is_ours(row: dict[str, Any]) -> bool:
+def is_ours(row: Row) -> bool:
     return str(row["name"]).startswith("twofold")
 
 
-def shape_of(row: dict[str, Any]) -> Shape:
+def shape_of(row: Row) -> Shape:
     return Shape(*(row[field] for field in Shape._fields))
 
 

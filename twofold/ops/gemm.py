@@ -60,7 +60,7 @@ class GemmOp(TraceableOp):
             known = _known.get(key)
         except TypeError:  # An option that cannot be hashed. The checks will name it.
             known = None
-        known = known or _known.keep(key, _check(args, self._rules))
+        known = known or _known.keep(key, check(args, self._rules))
         call, device, direct, wants_gradient, strides, extents = known
         if device != current_device():
             with torch.cuda.device(device):
@@ -147,7 +147,7 @@ class _Known(NamedTuple):
 _known: Memo[object, _Known] = Memo()
 
 
-def _check(args: Arguments, rules: Rules) -> _Known:
+def check(args: Arguments, rules: Rules) -> _Known:
     named = args._asdict()
     if isinstance(args.out, torch.Tensor) and args.out.numel() == 0 and not args.accumulate:
         shape, dtype = rules.result_of(args)

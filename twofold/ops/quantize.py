@@ -45,7 +45,7 @@ class QuantizeOp(TraceableOp):
             known = _known.get(key)
         except TypeError:  # An option that cannot be hashed. The checks will name it.
             known = None
-        known = known or _known.keep(key, _check(x, granularity, dtype, given))
+        known = known or _known.keep(key, check(x, granularity, dtype, given))
         task, device, direct, data_form, scale_form = known
         if device != current_device():
             with torch.cuda.device(device):
@@ -78,7 +78,7 @@ class _Known(NamedTuple):
 _known: Memo[object, _Known] = Memo()
 
 
-def _check(x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any) -> _Known:
+def check(x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any) -> _Known:
     _check_request(x, granularity, dtype)
     if (
         max(x.shape[-1], x.shape[:-1].numel(), x.shape[:-1].numel() * ceil_div(x.shape[-1], BLOCK))

@@ -1,0 +1,157 @@
+"""The set `layer`: a decoder layer under torch.compile, in bf16, on torch's FP8 and on ours.
+
+All contenders run the same module, and differ only in their linear layers.
+"""
+
+import copy
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import twofold
+from twofold.benchmark.report import Row, weight_bytes
+from twofold.common import reference, timing
+from twofold.common.dtypes import E4M3
+from twofold.common.gemm.inputs import generator
+
+_LIMIT = 0.12  # of the error in what a layer adds to its input: each FP8 GEMM has nearly 4%
+
+
+class Sizes(NamedTuple):
+    hidden: int
+    inner: int
+    kv_heads: int
+    head: int
+
+
+class Step(NamedTuple):
+    sequences: int
+    tokens: int  # new ones, in each
+    cached: int
+
+
+LLAMA_3_70B = Sizes(8192, 28672, 8, 128)
+STEPS = {
+    "decode 1": Step(1, 1, 1024),
+    "decode 16": Step(16, 1, 1024),
+    "prefill 4096": Step(1, 4096, 0),
+}
+
+
+class DecoderLayer(nn.Module):
+    """Llama's, with a cache that is just long enough, so that attention needs no mask."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        hidden, inner, kv_heads, self.head = sizes
+        linear = partial(nn.Linear, bias=False)
+        self.norm_1, self.norm_2 = nn.RMSNorm(hidden, 1e-5), nn.RMSNorm(hidden, 1e-5)
+        self.q, self.o = linear(hidden, hidden), linear(hidden, hidden)
+        self.k, self.v = linear(hidden, kv_heads * self.head), linear(hidden, kv_heads * self.head)
+        self.gate, self.up = linear(hidden, inner), linear(hidden, inner)
+        self.down = linear(inner, hidden)
+
+    def forward(self, x: torch.Tensor, *context: torch.Tensor) -> Any:
+        h = self.norm_1(x)
+        x = x + self.o(self.attend(self.q(h), self.k(h), self.v(h), *context))
+        h = self.norm_2(x)
+        return x + self.down(functional.silu(self.gate(h)) * self.up(h))
+
+    def attend(self, *tensors: torch.Tensor) -> torch.Tensor:
+        *projected, cos, sin, positions, keys, values = tensors
+        q, k, v = (x.unflatten(-1, (-1, self.head)).transpose(1, 2) for x in projected)
+
+        def rotated(x: torch.Tensor) -> torch.Tensor:
+            low, high = x.chunk(2, -1)
+            return x * cos + torch.cat((-high, low), -1) * sin
+
+        keys.index_copy_(2, positions, rotated(k))
+        values.index_copy_(2, positions, v)
+        mixed = functional.scaled_dot_product_attention(
+            rotated(q), keys, values, is_causal=len(positions) > 1, enable_gqa=True
+        )
+        return mixed.transpose(1, 2).flatten(2)
+
+
+class TorchLinear(nn.Module):
+    """The row recipe on `torch._scaled_mm`. Inductor fuses its quantiser with what comes before."""
+
+    def __init__(self, layer: nn.Linear, fast: bool) -> None:
+        super().__init__()
+        data, scale = self.quantize(layer.weight)
+        self.weight, self.scale, self.fast = nn.Buffer(data), nn.Buffer(scale), fast
+
+    @staticmethod
+    def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / torch.finfo(E4M3).max
+        return (x.float() / scale).to(E4M3), scale
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        data, scale = self.quantize(x.flatten(0, -2))
+        y = torch._scaled_mm(
+            data, self.weight.t(), scale, self.scale.t(),
+            out_dtype=x.dtype, use_fast_accum=self.fast,
+        )  # fmt: skip
+        return y.view(*x.shape[:-1], -1)
+
+
+def _on_torch(layer: nn.Module, fast: bool) -> None:
+    for name, child in layer.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(layer, name, TorchLinear(child, fast))
+
+
+def contenders(recipes: Collection[str]) -> dict[str, Callable[[nn.Module], object]]:
+    """What each does to a copy of the bf16 layer."""
+    field: dict[str, Callable[[nn.Module], object]] = {"bf16": lambda layer: None}
+    if "row" in recipes:
+        field["torch row"] = partial(_on_torch, fast=False)
+        field["torch row fast"] = partial(_on_torch, fast=True)
+    return field | {f"twofold {name}": partial(twofold.convert, recipe=name) for name in recipes}
+
+
+@torch.no_grad()
+def race(
+    case: str, recipes: Collection[str], window_ms: float, rounds: int, sizes: Sizes = LLAMA_3_70B
+) -> list[Row]:
+    """A row for each contender. Those that agree with bf16 are timed."""
+    step, rng = STEPS[case], generator()
+    source, inputs = _random_layer(sizes, rng), _inputs(step, sizes, rng)
+    expected = (source(*inputs) - inputs[0]).double()
+    torch.compiler.reset()  # Every contender compiles one function again, and Dynamo limits that.
+    rows, calls = [], {}
+    for name, change in contenders(recipes).items():
+        change(layer := copy.deepcopy(source))
+        call = partial(torch.compile(layer, fullgraph=True, dynamic=False), *inputs)
+        error = reference.relative_error(call() - inputs[0], expected)
+        if error <= _LIMIT:
+            calls[name] = [call]
+            row = {"status": "ok", "error": error, "weight_bytes": weight_bytes(layer)}
+        else:
+            row = {"status": "wrong", "reason": f"relative error {error:.1e} against bf16"}
+        rows.append({"case": case, "name": name, "tokens": step.sequences * step.tokens, **row})
+    times = timing.sustained(calls, window_ms, rounds)
+    return [row | {"us": times[row["name"]]} if row["name"] in times else row for row in rows]
+
+
+def _random_layer(sizes: Sizes, rng: torch.Generator) -> nn.Module:
+    with torch.device("meta"):
+        layer = DecoderLayer(sizes).bfloat16()
+    for x in layer.to_empty(device=rng.device).parameters():
+        x.normal_(std=x.shape[1] ** -0.5, generator=rng) if x.dim() == 2 else x.fill_(1)
+    return layer
+
+
+def _inputs(step: Step, sizes: Sizes, rng: torch.Generator) -> tuple[torch.Tensor, ...]:
+    gaussian = partial(torch.randn, dtype=torch.bfloat16, device=rng.device, generator=rng)
+    length = step.cached + step.tokens
+    positions = torch.arange(step.cached, length, device=rng.device)
+    rates = 500_000 ** -(torch.arange(0, sizes.head, 2, device=rng.device) / sizes.head)
+    angles = positions[:, None] * rates.repeat(2)
+    cache = (gaussian(step.sequences, sizes.kv_heads, length, sizes.head) for _ in range(2))
+    x = gaussian(step.sequences, step.tokens, sizes.hidden)
+    return x, angles.cos().bfloat16(), angles.sin().bfloat16(), positions, *cache

@@ -1,0 +1,115 @@
+"""What a linear layer and a stack of experts share: FP8 tensors that survive casts and storage."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from twofold.common.gemm.inputs import RECIPES
+from twofold.nn.weights import Weights, require_invariance
+from twofold.ops.linear import linear
+
+VERSION = 1  # of the state_dict
+_STORED_RECIPES = ("tensor", "row", "block")  # A state_dict holds a place in this, so only append.
+_FORMAT = "_extra_state"  # torch's key for `get_extra_state`
+
+
+class Layer(torch.nn.Module):
+    weight: torch.nn.Parameter
+    bias: torch.nn.Parameter | None
+    weight_scale: torch.Tensor
+    input_scale: torch.Tensor | None
+
+    def __init__(self, weights: Weights, batch_invariant: bool) -> None:
+        super().__init__()
+        self.recipe, self.batch_invariant = weights.recipe, bool(batch_invariant)
+        require_invariance(self.recipe, weights.input_scale is not None, batch_invariant)
+        self.out_features, self.in_features = weights.weight.shape[-2:]
+        for name, x in (("weight", weights.weight), ("bias", weights.bias)):
+            frozen = None if x is None else torch.nn.Parameter(x.detach(), requires_grad=False)
+            self.register_parameter(name, frozen)
+        self.register_buffer("weight_scale", weights.scale)
+        self.register_buffer("input_scale", weights.input_scale)
+
+    def forward(self, input: torch.Tensor, offs: torch.Tensor | None = None) -> torch.Tensor:
+        # As attributes, these four would cost as much host time as an allocation.
+        held: Any = self._parameters
+        scales: Any = self._buffers
+        static = scales["input_scale"]
+        granularity = RECIPES[self.recipe][0] if static is None else "tensor"
+        return linear(
+            input, held["weight"], scales["weight_scale"], static, held["bias"], offs,
+            granularity, self.batch_invariant,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, recipe={self.recipe!r}, "
+            f"static={self.input_scale is not None}"
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Behind `.to()`, `.half()` and the like. All tensors move, but only the bias is cast."""
+
+        def keeping_type(x: torch.Tensor) -> torch.Tensor:
+            if x is self.bias or (probe := fn(x.new_empty(0))).dtype == x.dtype:
+                return fn(x)
+            return x.to(probe.device)
+
+        super()._apply(keeping_type, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def get_extra_state(self) -> torch.Tensor:
+        """The format's version and the recipe. safetensors keeps nothing but tensors."""
+        numbers = VERSION, _STORED_RECIPES.index(self.recipe)
+        return torch.tensor(numbers, dtype=torch.int32, device="cpu")
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        """It has been checked already, before any tensor was overwritten."""
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        own: dict[str, torch.Tensor] = {}
+        super()._save_to_state_dict(own, prefix, keep_vars)
+        # safetensors refuses the strides of a shard.
+        destination.update({key: x if keep_vars else x.contiguous() for key, x in own.items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        own = {key.removeprefix(prefix): x for key, x in state_dict.items()}
+        if own.keys() & {"weight", "weight_scale", _FORMAT}:
+            if fault := self._fault_in(own):
+                others[-1].append(f"{prefix}{fault}")  # torch raises these together
+                return
+            # Whether activation scales are static is part of the state.
+            if "input_scale" not in own:
+                self.input_scale = None
+            elif self.input_scale is None:
+                self.input_scale = self.weight_scale.new_empty(())
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+    def _fault_in(self, state: dict[str, torch.Tensor]) -> str | None:
+        """torch would cast whatever it is given, and would overwrite a part before it failed."""
+        if _FORMAT not in state:
+            return f"{_FORMAT} is missing, so this is not the state of a twofold layer"
+        version, *recipe = state[_FORMAT].flatten().tolist() or [None]
+        if version != VERSION:
+            return f"{_FORMAT} gives format version {version}; this twofold reads {VERSION}"
+        if recipe != [_STORED_RECIPES.index(self.recipe)]:
+            saved = next((name for i, name in enumerate(_STORED_RECIPES) if recipe == [i]), recipe)
+            return f"{_FORMAT} gives the recipe {saved!r}, but the layer has {self.recipe!r}"
+        wanted = {"weight": self.weight, "weight_scale": self.weight_scale}
+        if "input_scale" in state:
+            wanted["input_scale"] = self.weight_scale.new_empty(())
+        elif self.batch_invariant and self.recipe == "tensor":
+            return "input_scale is missing, and batch_invariant=True needs it with this recipe"
+        for name, x in wanted.items():
+            if name not in state:
+                return f"{name} is missing"
+            if (state[name].dtype, state[name].shape) != (x.dtype, x.shape):
+                found = f"{state[name].dtype} of shape {tuple(state[name].shape)}"
+                return f"{name} must be {x.dtype} of shape {tuple(x.shape)}; got {found}"
+        if self.bias is not None and state.get("bias", self.bias).shape != self.bias.shape:
+            return (
+                f"bias must have shape {tuple(self.bias.shape)}; got {tuple(state['bias'].shape)}"
+            )
+        return None

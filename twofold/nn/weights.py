@@ -1,0 +1,61 @@
+"""The tensors of an FP8 layer, and how they are made from a float weight."""
+
+from typing import NamedTuple
+
+import torch
+
+from twofold.common.arith import ceil_div
+from twofold.common.device import require_cuda
+from twofold.common.dtypes import E4M3
+from twofold.common.gemm.inputs import RECIPES
+from twofold.common.gemm.problem import BLOCK
+from twofold.functional import quantize
+
+
+class Weights(NamedTuple):
+    recipe: str
+    weight: torch.Tensor  # FP8 (N, K), or (G, N, K) for experts
+    scale: torch.Tensor  # fp32, with as many dimensions
+    bias: torch.Tensor | None = None
+    input_scale: torch.Tensor | None = None  # fp32 (), if activation scales are static
+
+
+def require_recipe(recipe: str) -> None:
+    if recipe not in (*RECIPES,):
+        raise ValueError(f"recipe must be one of {', '.join(map(repr, RECIPES))}; got {recipe!r}")
+
+
+def require_invariance(recipe: str, static: bool, batch_invariant: bool) -> None:
+    if batch_invariant and recipe == "tensor" and not static:
+        raise ValueError(
+            "batch_invariant=True cannot hold with the 'tensor' recipe's dynamic scale, which "
+            "depends on the whole batch: use a static activation scale, or another recipe"
+        )
+
+
+def scale_shape(recipe: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    require_recipe(recipe)
+    *experts, n, k = shape
+    forms = {"tensor": (1, 1), "row": (n, 1), "block": (ceil_div(n, BLOCK), ceil_div(k, BLOCK))}
+    return *experts, *forms[recipe]
+
+
+def quantized(
+    recipe: str, weight: torch.Tensor, bias: torch.Tensor | None, input_scale: torch.Tensor | None
+) -> Weights:
+    """On the weight's device. One on the CPU visits the GPU, and one on "meta" needs none."""
+    shape, home = scale_shape(recipe, weight.shape), weight.device
+    if weight.is_meta:
+        data = weight.new_empty(weight.shape, dtype=E4M3)
+        scale = weight.new_empty(shape, dtype=torch.float32)
+    else:
+        require_cuda("quantising a weight")
+        source = weight.detach() if weight.is_cuda else weight.detach().cuda()
+        if recipe == "tensor" and weight.dim() == 3:  # Each expert gets a scale of its own.
+            data, scale = quantize(source.flatten(1), "row")
+        else:
+            data, scale = quantize(source, RECIPES[recipe][1])
+    static = None if input_scale is None else input_scale.to(home)
+    return Weights(
+        recipe, data.view(weight.shape).to(home), scale.view(shape).to(home), bias, static
+    )
