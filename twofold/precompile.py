@@ -36,18 +36,21 @@ def programs_for(
     recipe: str,
     dtype: torch.dtype,
     bias: bool = False,
+    static: bool = False,
     **options: Any,
 ) -> Iterator[Program]:
     """For one weight and every M: the GEMMs, and the quantisers of the weight and activations.
 
     The weight is (N, K), or (G, N, K) for experts. `dtype` is the model's. `options` are those of
-    `scaled_mm`.
+    `scaled_mm`. With `static`, activations have one given scale, whatever the recipe.
     """
     *experts, n, k = weight_shape
     x, weight = (torch.empty(shape, dtype=E4M3, device="meta") for shape in ((1, k), weight_shape))
     if experts and card.arch == BLACKWELL:
         raise ValueError("there is no grouped GEMM for Blackwell, so a weight must be N,K")
     of_x, of_weight = recipes_for(card)[recipe]
+    if static and recipe != "mx":
+        of_x = "tensor"
     scales = empty_scale(x, of_x), empty_scale(weight, of_weight)
     biases = torch.empty(*experts, n, dtype=dtype, device="meta") if bias else None
     args = Arguments(
@@ -69,7 +72,7 @@ def programs_for(
     else:
         yield from map(Gemm, heuristic.menu(describe(args).problem, card).budgets)
     tasks = [Task.packed(granularity, 1, k, dtype) for granularity in (of_x, of_weight)]
-    if recipe == "tensor":  # Static activation scales are per tensor.
+    if of_x == "tensor":
         tasks.append(Task.packed(of_x, 1, k, dtype, given_scale=True))
     yield from map(Quantize().program, tasks)
 

@@ -7,7 +7,7 @@ import torch
 import tvm_ffi
 
 from twofold.common.arith import ceil_div
-from twofold.common.device import BLACKWELL, HOPPER, card_of, current_stream
+from twofold.common.device import BLACKWELL, HOPPER, card_of, current_stream, empty
 from twofold.common.dtypes import E4M3, E8M0
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import BLOCK
@@ -54,7 +54,8 @@ def empty_scale(x: torch.Tensor, granularity: str) -> torch.Tensor:
 
 
 _TYPICAL = Task.packed("row", 4096, 4096, torch.bfloat16)
-_launchers: Memo[tuple[object, ...], tuple[Callable[..., None], object]] = Memo()
+Launch = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
+_launchers: Memo[tuple[object, ...], Launch] = Memo()
 
 
 class Quantize(Kernel):
@@ -75,12 +76,19 @@ class Quantize(Kernel):
         self, task: Task, x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor
     ) -> None:
         """Fills `data`, and `scale` too unless it is given."""
-        device = x.get_device()
-        if (known := _launchers.get(key := (self, task, device))) is None:
-            launch = load(self.program(task), card_of(device).arch, self.fingerprint)
-            known = _launchers.keep(key, (launch, tvm_ffi.convert(task.layout)))
-        launch, layout = known
+        if (launch := _launchers.get(key := (self, task, x.get_device()))) is None:
+            launch = _launchers.keep(key, self.bind(task, key[2]))
+        launch(x, data, scale)
+
+    def bind(self, task: Task, device: int) -> Launch:
+        """A launcher for `task`. `device` must be current when it is called."""
+        kernel = load(self.program(task), card_of(device).arch, self.fingerprint)
+        layout = tvm_ffi.convert(task.layout)
         searches = task.granularity == "tensor" and not task.given_scale
-        partials = scale.new_empty(MAX_PARTIALS) if searches else scale
-        addresses = x.data_ptr(), data.data_ptr(), scale.data_ptr(), partials.data_ptr()
-        launch(*addresses, layout, current_stream(device))
+
+        def launch(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) -> None:
+            partials = empty((MAX_PARTIALS,), (1,), torch.float32) if searches else scale
+            addresses = x.data_ptr(), data.data_ptr(), scale.data_ptr(), partials.data_ptr()
+            kernel(*addresses, layout, current_stream(device))
+
+        return launch

@@ -115,11 +115,9 @@ def contenders(recipes: Collection[str]) -> dict[str, Callable[[nn.Module], obje
 
 
 @torch.no_grad()
-def race(
-    case: str, recipes: Collection[str], window_ms: float, rounds: int, sizes: Sizes = LLAMA_3_70B
-) -> list[Row]:
+def race(case: str, recipes: Collection[str], window_ms: float, rounds: int) -> list[Row]:
     """A row for each contender. Those that agree with bf16 are timed."""
-    step, rng = STEPS[case], generator()
+    step, sizes, rng = STEPS[case], LLAMA_3_70B, generator()
     source, inputs = _random_layer(sizes, rng), _inputs(step, sizes, rng)
     expected = (source(*inputs) - inputs[0]).double()
     torch.compiler.reset()  # Every contender compiles one function again, and Dynamo limits that.

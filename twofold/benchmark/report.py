@@ -18,6 +18,7 @@ from twofold.benchmark.shapes import Shape
 
 FORMAT = "twofold-bench"
 VERSION = 1
+_LISTS = ("rows", "steps")  # of GEMMs, and of layers or models
 _GEMM_FIGURES = ("us", "tflops", "of_floor", "error", "fp32_error")
 _STEP_FIGURES = ("us", "tokens", "weight_bytes")
 
@@ -50,10 +51,11 @@ def new_report(window_ms: float, rounds: int) -> Report:
 
 def save(report: Report, path: Path) -> None:
     """One line to a row. The file is replaced in one step, so it is never seen half written."""
-    head = json.dumps({key: value for key, value in report.items() if key != "rows"})
-    rows = ",\n".join(map(json.dumps, report["rows"]))
+    lists = {key: ",\n".join(map(json.dumps, report[key])) for key in _LISTS if key in report}
+    head = json.dumps({key: value for key, value in report.items() if key not in lists})
+    tail = "".join(f', "{key}": [\n{rows}\n]' for key, rows in lists.items())
     draft = path.with_name(f"{path.name}.part")
-    draft.write_text(f'{head[:-1]}, "rows": [\n{rows}\n]}}\n')
+    draft.write_text(f"{head[:-1]}{tail}}}\n")
     draft.replace(path)
 
 

@@ -68,9 +68,11 @@ def bench(
                     "--load shows a saved report, so it takes no sets, shapes or recipes"
                 )
             report = reports.load(load)
+            _check_plot(plot, "steps" not in report or report["rows"])
         else:
             names = _sets(sets or ([] if mnk else ["square"]))
             shapes = _shapes(names, mnk or [])
+            _check_plot(plot, shapes)
             recipes = [*{choice("--recipe", name, RECIPES): None for name in recipe or RECIPES}]
             if not (0 < window_ms < math.inf and rounds > 0):
                 raise ValueError(
@@ -97,6 +99,11 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
         raise ValueError(f"--plot must end in one of {', '.join(_PICTURES)}; got {plot}")
     if plot and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
+
+
+def _check_plot(plot: Path | None, gemms: object) -> None:
+    if plot and not gemms:
+        raise ValueError("--plot draws only GEMMs, and the sets layer and model have none")
 
 
 def _sets(given: list[str]) -> list[str]:

@@ -35,6 +35,9 @@ def compile_ahead(
         str | None, typer.Option(help="bf16, fp16, fp32 or e4m3. By default, --dtype.")
     ] = None,
     bias: Annotated[bool, typer.Option("--bias", help="The layers have a bias.")] = False,
+    static: Annotated[
+        bool, typer.Option("--static", help="Activations have static scales.")
+    ] = False,
     fast_accum: Annotated[
         bool, typer.Option("--fast-accum", help="As use_fast_accum=True.")
     ] = False,
@@ -58,7 +61,7 @@ def compile_ahead(
             "batch_invariant": batch_invariant,
         }
         groups = (
-            precompile.programs_for(card, shape, name, model_dtype, bias, **options)
+            precompile.programs_for(card, shape, name, model_dtype, bias, static, **options)
             for shape in shapes
             for name in recipes
         )

@@ -22,6 +22,7 @@ _OPS: dict[str, type[Op]] = {
 }
 _EXTRAS = {
     "matplotlib": "twofold bench --plot needs it: pip install matplotlib",
+    "transformers": "from_pretrained needs it: pip install 'twofold[transformers]'",
     "deep_gemm": "install DeepGEMM if twofold bench should time it as a peer",
 }
 

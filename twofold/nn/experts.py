@@ -49,10 +49,10 @@ class Experts(torch.nn.Module):
         experts, order = top_k_index.flatten().sort()
         every = torch.arange(self.num_experts, dtype=experts.dtype, device=experts.device)
         offs = torch.searchsorted(experts, every, right=True, out_int32=True)
-        rows = activate(self.rest, self.up(hidden_states[order // top_k], offs))
+        rows = activate(self.rest, self.up(hidden_states.index_select(0, order // top_k), offs))
         rows = self.down(rows, offs)
         if getattr(self.rest, "has_post_expert_norm", False):
             rows = self.rest._apply_post_expert_norm(rows, experts)
         rows = torch.empty_like(rows).index_copy_(0, order, rows)
-        weighted = rows.view(tokens, top_k, rows.shape[-1]) * top_k_weights[..., None]
+        weighted = rows.view(tokens, top_k, rows.shape[-1]) * top_k_weights.unsqueeze(-1)
         return weighted.sum(1).to(hidden_states.dtype)

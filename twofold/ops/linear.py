@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from twofold.common.device import current_device, empty
+from twofold.common.device import card_of, current_device, empty
 from twofold.common.dtypes import E4M3, FLOATS, require_tensor
 from twofold.common.gemm.call import Arguments
 from twofold.common.gemm.problem import Operands
@@ -27,7 +27,7 @@ from twofold.ops.tracing import traced
 Tensor = torch.Tensor
 
 # These read only the addresses of their tensors. Any other kernel may read their shapes too.
-_BY_ADDRESS = (Quantize, HopperGemm, HopperGroupedGemm)
+_BY_ADDRESS = {Quantize, HopperGemm, HopperGroupedGemm}
 _shortcuts: Memo[object, Callable[..., Tensor] | None] = Memo()
 
 
@@ -99,21 +99,24 @@ def _shortcut(
     args: Arguments,
 ) -> Callable[..., Tensor] | None:
     """The two launches of a call that has just passed its checks, if it needed no copy."""
-    cast, multiply = shared_op(quantize.QuantizeOp, x).kernel, op.kernel
+    quantizer: Any = shared_op(quantize.QuantizeOp, x).kernel
+    kernel: Any = op.kernel
     task, _, direct, data_form, scale_form = quantize.check(rows, granularity, E4M3, input_scale)
     known = gemm.check(args, op._rules)
     in_place = direct and known.direct and rows.data_ptr() == x.data_ptr()
-    if not (in_place and type(cast) in _BY_ADDRESS and type(multiply) in _BY_ADDRESS):
+    if not (in_place and {type(quantizer), type(kernel)} <= _BY_ADDRESS):
         return None
-    problem = known.call.problem
+    problem, device = known.call.problem, known.device
+    cast = quantizer.bind(task, device)
+    multiply = kernel.bind(problem, kernel.plan(problem, card_of(device)), device)
     result = torch.empty(*x.shape[:-1], problem.n, dtype=x.dtype, device="meta")
     result_form = tuple(result.shape), result.stride(), result.dtype
 
     def launch(x: Tensor, b: Tensor, of_b: Tensor, given: Any, bias: Any, offs: Any) -> Tensor:
         a, d = empty(*data_form), empty(*result_form)
         of_a = empty(*scale_form) if given is None else given
-        cast(task, x, a, of_a)
-        multiply(problem, Operands(a, b, d, of_a, of_b, bias, None, offs))
+        cast(x, a, of_a)
+        multiply(Operands(a, b, d, of_a, of_b, bias, None, offs))
         return d
 
     return launch
@@ -134,6 +137,7 @@ torch.library.define(
     "twofold::linear",
     "(Tensor x, Tensor weight, Tensor scale, Tensor? input_scale, Tensor? bias, Tensor? offs, "
     "str granularity, bool batch_invariant) -> Tensor",
+    tags=torch.Tag.flexible_layout,  # or Inductor writes a copy of x for each of q, k and v
 )
 torch.library.impl("twofold::linear", "default", _run)
 torch.library.register_fake(

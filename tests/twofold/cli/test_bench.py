@@ -1,17 +1,19 @@
 import json
+from functools import partial
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 from tests.support import ROOT
-from twofold.benchmark import report
+from twofold.benchmark import decoder, generation, report
 from twofold.benchmark.contenders import Contender, contenders, grouped_contenders
 from twofold.benchmark.race import race
 from twofold.benchmark.shapes import Shape
 from twofold.cli import app
 
 VERSION_1 = ROOT / "tests/twofold/cli/report-v1.json"
+STEPS_1 = ROOT / "tests/twofold/cli/report-v1-steps.json"
 
 
 def bench(*flags):
@@ -88,3 +90,34 @@ def test_a_wrong_result_is_not_timed():
     (row,) = race(Shape(200, 384, 512), [wrong], 2, 1)
     assert row["status"] == "wrong"
     assert "us" not in row
+
+
+def test_a_version_1_report_of_models_opens_whole(tmp_path):
+    result = bench("--load", STEPS_1, "--json", tmp_path / "x.json")
+    assert result.exit_code == 0, result.output
+    assert report.load(tmp_path / "x.json") == json.loads(STEPS_1.read_text())
+    assert "twofold row 245.2 4079 1.802 0.500" in " ".join(result.stdout.split())
+    (tmp_path / "x.json").write_text(STEPS_1.read_text().replace('"tokens"', '"words"'))
+    assert "is damaged" in bench("--load", tmp_path / "x.json").stderr
+
+
+def test_plots_are_of_gemms_only(tmp_path):
+    for flags in (["layer"], ["--load", STEPS_1]):
+        assert "--plot draws only GEMMs" in bench(*flags, "--plot", tmp_path / "x.png").stderr
+
+
+@pytest.mark.L1
+def test_layers_and_models_race(tmp_path, monkeypatch):
+    sizes = {"num_hidden_layers": 1, "vocab_size": 512, "num_experts": 16}
+    kind, whole = generation.MODELS["Qwen3-30B-A3B"]
+    monkeypatch.setattr(generation, "MODELS", {"small": (kind, whole | sizes)})
+    monkeypatch.setattr(decoder, "STEPS", {"decode 1": decoder.STEPS["decode 1"]})
+    monkeypatch.setattr(decoder, "LLAMA_3_70B", decoder.Sizes(512, 1024, 2, 128))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    result = bench("layer", "model", "--recipe", "row", "--window-ms", 2, "--json", tmp_path / "x")
+    assert result.exit_code == 0, result.output
+    steps = report.load(tmp_path / "x")["steps"]
+    assert [(row["set"], row["status"]) for row in steps] == [("layer", "ok")] * 4 + [
+        ("model", "ok")
+    ] * 12
+    assert steps[3]["weight_bytes"] < 0.52 * steps[0]["weight_bytes"]

@@ -7,6 +7,8 @@ from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
 from twofold.cli import app
 from twofold.common.device import CARDS
 from twofold.common.gemm.call import Arguments, describe
+from twofold.common.kernel.quantize import Quantize, Task
+from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.precompile import programs_for
 
 SERVE = """
@@ -56,6 +58,15 @@ def test_fills_the_cache_once(empty_cache):
 def test_experts_get_the_grouped_kernels():
     programs = programs_for(CARDS["H100"], (8, 256, 512), "block", torch.bfloat16, bias=True)
     assert {type(program).__name__ for program in programs} == {"GroupedGemm", "QuantizeProgram"}
+
+
+@pytest.mark.parametrize("weight", ["row", "128x128"])
+def test_static_scales_get_their_kernels(weight):
+    card, recipe = CARDS["H100"], "row" if weight == "row" else "block"
+    programs = set(programs_for(card, (384, 512), recipe, torch.bfloat16, static=True))
+    problem = describe(Arguments(*operands(200, 384, 512, ("tensor", weight), device="cpu"))).problem
+    assert HopperGemm().plan(problem, card).program(problem) in programs
+    assert Quantize().program(Task.packed("tensor", 200, 512, torch.bfloat16, True)) in programs
 
 
 @pytest.mark.parametrize("recipe", ["tensor", "row", "block", "mx"])

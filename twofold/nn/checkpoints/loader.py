@@ -27,8 +27,8 @@ def load(source: Any, batch_invariant: bool, keywords: dict[str, Any]) -> Any:
         if keywords.get(name) is not None:
             raise ValueError(f"twofold.from_pretrained does not take {name}")
     config, keywords = _config(source, keywords)
-    text = config.get_text_config(decoder=True)
-    settings = getattr(config, "quantization_config", getattr(text, "quantization_config", None))
+    holders = config, config.get_text_config(decoder=True)
+    settings = next(filter(None, (getattr(x, "quantization_config", None) for x in holders)), None)
     if not settings:
         raise ValueError(
             f"{source} has no quantization_config, so it is not an FP8 checkpoint: "
