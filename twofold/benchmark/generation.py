@@ -1,6 +1,7 @@
 """The set `model`: greedy decoding with transformers' whole models, before and after `convert`."""
 
 import importlib
+import inspect
 import statistics
 import time
 from collections.abc import Collection, Iterator
@@ -40,7 +41,9 @@ class Decoding:
 
     def __init__(self, model: Any, sequences: int) -> None:
         self.model = model
-        self.cache = importlib.import_module("transformers").StaticCache(model.config, _SLOTS)
+        cache = importlib.import_module("transformers").StaticCache(model.config, _SLOTS)
+        renamed = "cache" in inspect.signature(model.forward).parameters  # in later releases
+        self.cache = {"cache" if renamed else "past_key_values": cache}
         self.ids = torch.arange(sequences, device=model.device)[:, None]
         self.positions = torch.zeros_like(self.ids)
         self.slots = torch.arange(_SLOTS, device=model.device)
@@ -49,7 +52,7 @@ class Decoding:
     def __call__(self) -> torch.Tensor:
         mask = (self.slots <= self.positions)[:, None, None]
         logits: torch.Tensor = self.model(
-            self.ids, attention_mask=mask, position_ids=self.positions, past_key_values=self.cache
+            self.ids, attention_mask=mask, position_ids=self.positions, **self.cache
         ).logits
         self.ids.copy_(logits.argmax(-1))
         self.positions += 1

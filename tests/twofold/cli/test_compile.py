@@ -64,7 +64,9 @@ def test_experts_get_the_grouped_kernels():
 def test_static_scales_get_their_kernels(weight):
     card, recipe = CARDS["H100"], "row" if weight == "row" else "block"
     programs = set(programs_for(card, (384, 512), recipe, torch.bfloat16, static=True))
-    problem = describe(Arguments(*operands(200, 384, 512, ("tensor", weight), device="cpu"))).problem
+    problem = describe(
+        Arguments(*operands(200, 384, 512, ("tensor", weight), device="cpu"))
+    ).problem
     assert HopperGemm().plan(problem, card).program(problem) in programs
     assert Quantize().program(Task.packed("tensor", 200, 512, torch.bfloat16, True)) in programs
 

@@ -9,6 +9,7 @@ import copy
 import sys
 from functools import partial
 from pathlib import Path
+from types import MethodType
 
 import torch
 
@@ -64,6 +65,12 @@ def emulated(model, names, recipe, scales=None):
     return model
 
 
+def _summed_in_fp32(layer, x):
+    """As a bf16 GEMM does it, but many times faster on a CPU that lacks one."""
+    bias = None if layer.bias is None else layer.bias.float()
+    return torch.nn.functional.linear(x.float(), layer.weight.float(), bias).to(x.dtype)
+
+
 @torch.no_grad()
 def perplexities(name, text, windows=8, length=512):
     """Over the text's first windows. Static scales are calibrated on the two after them."""
@@ -72,6 +79,8 @@ def perplexities(name, text, windows=8, length=512):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.split(length, 1)
     names = [name for name, _ in model.named_modules() if name.endswith("_proj")]
+    for layer in (x for x in model.modules() if isinstance(x, torch.nn.Linear)):
+        layer.forward = MethodType(_summed_in_fp32, layer)
     static = input_scales(model, names, ids[windows : windows + 2])
 
     def perplexity(model):
