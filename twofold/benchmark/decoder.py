@@ -19,6 +19,7 @@ from twofold.common.dtypes import E4M3
 from twofold.common.gemm.inputs import generator
 
 _LIMIT = 0.12  # of the error in what a layer adds to its input: each FP8 GEMM has nearly 4%
+_PREFILL_WINDOWS = 4  # At the power limit, one window leaves ratios 10% apart between runs.
 
 
 class Sizes(NamedTuple):
@@ -132,7 +133,9 @@ def race(case: str, recipes: Collection[str], window_ms: float, rounds: int) -> 
         else:
             row = {"status": "wrong", "reason": f"relative error {error:.1e} against bf16"}
         rows.append({"case": case, "name": name, "tokens": step.sequences * step.tokens, **row})
-    times = timing.sustained(calls, window_ms, rounds)
+    times = timing.sustained(
+        calls, window_ms * (_PREFILL_WINDOWS if step.tokens > 1 else 1), rounds
+    )
     return [row | {"us": times[row["name"]]} if row["name"] in times else row for row in rows]
 
 

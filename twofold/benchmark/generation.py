@@ -63,7 +63,7 @@ def race(name: str, recipes: Collection[str]) -> list[Row]:
     """One model at a time is on the card, so each recipe builds it again."""
     rows: list[Row] = []
     for recipe in recipes:
-        model = _random_model(name)
+        model = random_model(name)
         if not rows and hasattr(model.config, "num_experts"):
             for way in ("grouped_mm", "batched_mm"):  # transformers' two ways to run experts
                 model.set_experts_implementation(way)
@@ -77,11 +77,11 @@ def race(name: str, recipes: Collection[str]) -> list[Row]:
     return sorted(rows, key=lambda row: row["case"])
 
 
-def _random_model(name: str) -> Any:
+def random_model(name: str, **changes: int) -> Any:
     transformers, (kind, sizes) = importlib.import_module("transformers"), MODELS[name]
     with torch.random.fork_rng([torch.cuda.current_device()]), torch.device("cuda"):
         torch.manual_seed(0)
-        config = getattr(transformers, kind)(**sizes)
+        config = getattr(transformers, kind)(**sizes | changes)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
