@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from accelerate import init_empty_weights
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -132,6 +133,19 @@ def test_nothing_keeps_a_float_weight(kind):
         assert not any(weight() is not None for weight in weights)
     finally:
         gc.enable()
+
+
+def test_a_state_fills_an_empty_model():
+    with init_empty_weights():
+        model = small("qwen3_moe")
+    twofold.convert(model, "block")
+    state = {
+        key: torch.ones(x.shape).to(x.dtype) if x.is_meta else x
+        for key, x in model.state_dict().items()
+    }
+    model.load_state_dict(state, assign=True)
+    assert not any(x.is_meta for x in (*model.parameters(), *model.buffers()))
+    assert model.model.layers[1].mlp.experts.up.weight_scale.tolist() == [[[1, 1], [1, 1]]] * 12
 
 
 @pytest.mark.parametrize("grad", [False, True])

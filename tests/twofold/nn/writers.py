@@ -92,7 +92,7 @@ def _as_linear_layers(state):
         for part in path:
             if not hasattr(parent, part):
                 is_linear = part.endswith(_LINEAR)
-                weight = state[".".join([*path, "weight"])]
+                weight = state.get(".".join([*path, "weight"]))
                 parent.add_module(
                     part,
                     torch.nn.Linear(*weight.shape[::-1], False) if is_linear else torch.nn.Module(),

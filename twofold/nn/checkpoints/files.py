@@ -42,7 +42,8 @@ class Files:
     def scaled(self) -> list[str]:
         """The keys of the weights that have a scale, whether or not they are there."""
         suffix = self._scheme.scale_suffix
-        return [key.removesuffix(suffix) for key in self._files if key.endswith(suffix)]
+        ends = f"weight{suffix}", f"_proj{suffix}"
+        return [key.removesuffix(suffix) for key in self._files if key.endswith(ends)]
 
     def stored(self, key: str) -> Stored:
         header = self._headers.get(key)
