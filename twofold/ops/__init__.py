@@ -3,18 +3,32 @@
 from twofold.common.device import get_sm_version
 from twofold.common.kernel_base import Kernel
 from twofold.ops.base import Op, use_kernels
+from twofold.ops.elementwise import ElementwiseOp
+from twofold.ops.matmul import MatmulOp
+from twofold.ops.matvec import MatvecOp
+from twofold.ops.norms import BatchNormOp, GroupNormOp, InstanceNormOp, LayerNormOp, NormalizeOp
 from twofold.ops.quantize import QuantizeOp
 from twofold.ops.relu import ReluFwdOp
 from twofold.ops.scaled_grouped_mm import ScaledGroupedMmOp
 from twofold.ops.scaled_mm import ScaledMmOp
+from twofold.ops.softmax import SoftmaxOp
 
 __all__ = [
+    "BatchNormOp",
+    "ElementwiseOp",
+    "GroupNormOp",
+    "InstanceNormOp",
     "Kernel",
+    "LayerNormOp",
+    "MatmulOp",
+    "MatvecOp",
+    "NormalizeOp",
     "Op",
     "QuantizeOp",
     "ReluFwdOp",
     "ScaledGroupedMmOp",
     "ScaledMmOp",
+    "SoftmaxOp",
     "get_sm_version",
     "use_kernels",
 ]
