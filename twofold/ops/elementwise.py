@@ -10,12 +10,13 @@ from twofold.common.kernel.stream.functions import FUNCTIONS, require_function
 from twofold.common.kernel.stream.mapping import Elementwise, MapTask
 from twofold.common.kernel.stream.vectors import full_width
 from twofold.ops.base import KernelMap
-from twofold.ops.streaming import StreamingOp, starts_aligned
+from twofold.ops.eager import EagerOp
+from twofold.ops.streaming import starts_aligned
 
 Operand = torch.Tensor | float | None
 
 
-class ElementwiseOp(StreamingOp):
+class ElementwiseOp(EagerOp):
     """Applies `function` to each element, in fp32. Its one role is "elementwise"."""
 
     def __init__(

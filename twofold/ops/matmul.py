@@ -4,18 +4,18 @@ from typing import Any, cast
 
 import torch
 
-from twofold.common.device import HOPPER, require_cuda
+from twofold.common.device import HOPPER
 from twofold.common.gemm.matmul_call import Side, check_triangle, describe, result_shape
 from twofold.common.gemm.problem import Operands
 from twofold.common.kernel.repack import Repack
 from twofold.common.memory import empty_aligned
 from twofold.hopper.kernel.dense_gemm.trial import card_at_hand
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
-from twofold.ops.base import KernelMap, Op
-from twofold.ops.checks import common_device, refuse_gradients
+from twofold.ops.base import KernelMap
+from twofold.ops.eager import EagerOp
 
 
-class MatmulOp(Op):
+class MatmulOp(EagerOp):
     """`torch.matmul` of matrices, or of batches of them. Its roles are "gemm" and "repack".
 
     With `triangle`, "upper" or "lower", a and b must both hold zeros outside that triangle.
@@ -33,26 +33,29 @@ class MatmulOp(Op):
         return {"gemm": HopperMatmul, "repack": Repack}
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        shape = result_shape(a, b, self.triangle)
-        require_cuda("MatmulOp")
-        refuse_gradients("MatmulOp", {"a": a, "b": b})
-        with torch.cuda.device(common_device({"a": a, "b": b})):
-            if not (a.numel() and b.numel()):
-                return a.new_zeros(shape)
-            p, of_a, of_b = describe(a, b, shape, self.triangle)
-            d = empty_aligned((p.batches, p.m, p.n), a.dtype, a.device)
-            self.kernels["gemm"](p, Operands(self._aligned(of_a), self._aligned(of_b), d, 1.0, 1.0))
-            return (d if p.d.row == p.n else self._repacked(d, d.new_empty(d.shape))).view(shape)
+        return self._run({"a": a, "b": b})
 
     def compile_for(self, a: torch.Tensor, b: torch.Tensor) -> None:
-        """Fills the cache with what a call on such tensors launches. Needs no GPU."""
-        shape = result_shape(a, b, self.triangle)
+        """Fills the cache for a call with these arguments, which may be CPU or meta tensors."""
+        shape = self._task(a, b)
         if a.numel() and b.numel():
             p, of_a, of_b = describe(a, b, shape, self.triangle)
             kernels = cast(dict[str, Any], self.kernels)
             kernels["gemm"].compile(HOPPER, p, card_at_hand())
             if not (of_a.in_place and of_b.in_place and p.d.row == p.n):
                 kernels["repack"].compile(HOPPER, a.dtype)
+
+    def _task(self, a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
+        return result_shape(a, b, self.triangle)
+
+    def _launch(self, shape: tuple[int, ...], *args: torch.Tensor) -> torch.Tensor:
+        a, b = args
+        if not (a.numel() and b.numel()):
+            return a.new_zeros(shape)
+        p, of_a, of_b = describe(a, b, shape, self.triangle)
+        d = empty_aligned((p.batches, p.m, p.n), a.dtype, a.device)
+        self.kernels["gemm"](p, Operands(self._aligned(of_a), self._aligned(of_b), d, 1.0, 1.0))
+        return (d if p.d.row == p.n else self._repacked(d, d.new_empty(d.shape))).view(shape)
 
     def _aligned(self, side: Side) -> torch.Tensor:
         x = side.lines

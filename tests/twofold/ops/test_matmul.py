@@ -159,6 +159,13 @@ def test_slices_give_the_same_bits_in_a_graph_and_on_another_stream():
 
 
 @pytest.mark.L1
+def test_it_runs_inside_a_compiled_function():
+    a, b, op = randn(128, 64), randn(64, 128, seed=1), MatmulOp()
+    compiled = torch.compile(lambda a, b: -op(-a, b), backend="eager")
+    assert same_bits(compiled(a, b), op(a, b))
+
+
+@pytest.mark.L1
 def test_offsets_pass_two_to_the_31():
     a, b = randn(2**16 + 8, 16), randn(16, 2**15 + 1, seed=1)
     assert_matmul(MatmulOp()(a, b)[-16:], a[-16:], b)
