@@ -11,6 +11,7 @@ from cuda.bindings import driver
 
 HOPPER = 90
 BLACKWELL = 100
+MOST_SMEM = 227 << 10  # bytes that a CTA can have, on either
 
 _GPU_NAMES = {
     HOPPER: "a Hopper GPU (sm_90, such as an H100)",
@@ -53,6 +54,13 @@ def get_sm_version() -> int | None:
     return card_of(torch.cuda.current_device()).arch if torch.cuda.is_available() else None
 
 
+def card_at_hand(arch: int) -> Card:
+    """The current device if it has that architecture, or else the first of `CARDS` that does."""
+    if get_sm_version() == arch:
+        return card_of(torch.cuda.current_device())
+    return next(card for card in CARDS.values() if card.arch == arch)
+
+
 def require_cuda(what: str) -> None:
     if not torch.cuda.is_available():
         raise RuntimeError(f"{what} needs a CUDA GPU, and torch {torch.__version__} finds none")
@@ -74,6 +82,14 @@ def current_device() -> int:
 def current_stream(device: int) -> int:
     # Triton and Inductor launch with this. The public call builds a Stream object each time.
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+def join_streams() -> None:
+    """Makes the current stream wait for all that is queued on the others. The host goes on."""
+    everything = torch.cuda.Event()
+    everything.record()  # Until then it has no handle.
+    _checked(driver.cuCtxRecordEvent(driver.cuCtxGetCurrent()[1], everything.cuda_event))
+    everything.wait()
 
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

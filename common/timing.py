@@ -14,7 +14,6 @@ from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 import torch
-from cuda.bindings import driver
 
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.kernel.probes.clock import Gate, Spin
@@ -89,16 +88,6 @@ def l2_flusher() -> Call:
     """A call that leaves nothing else in L2."""
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     return torch.empty(max(_COLD_BYTES, 2 * l2_bytes), dtype=torch.uint8, device="cuda").zero_
-
-
-def join_streams() -> None:
-    """Makes the current stream wait for all that is queued on the others. The host goes on."""
-    everything = torch.cuda.Event()
-    everything.record()  # Until then it has no handle.
-    (status,) = driver.cuCtxRecordEvent(driver.cuCtxGetCurrent()[1], everything.cuda_event)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the CUDA driver answered {status.name}")
-    everything.wait()
 
 
 def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:

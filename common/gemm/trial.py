@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from twofold.common.device import Card, card_of, get_sm_version
+from twofold.common.device import Card, card_at_hand
 from twofold.common.gemm.harness import OUTPUT_TYPES, Case, Launch
 from twofold.common.gemm.kernel import Plan
 from twofold.common.gemm.problem import MMAS_PER_BLOCK, Problem
@@ -21,20 +21,19 @@ Pair = tuple[int, int]
 class Rig:
     """Tries one architecture's plans."""
 
-    usual_card: Card  # for a machine that has none of this architecture
+    arch: int
     bind: Callable[[Problem, Any, int], Launch]
 
     def card_at_hand(self) -> Card:
-        present = get_sm_version() == self.usual_card.arch
-        return card_of(torch.cuda.current_device()) if present else self.usual_card
+        return card_at_hand(self.arch)
 
     def try_plan(self, case: Case, plan: Plan, trial: Trial) -> float:
         def launcher() -> Launch:
             return self.bind(case.problem, plan, torch.cuda.current_device())
 
         return trial.run(
-            self.usual_card.arch,
-            build=lambda: build(plan.program(case.problem), self.usual_card.arch),
+            self.arch,
+            build=lambda: build(plan.program(case.problem), self.arch),
             check=lambda tolerance: case.check(launcher(), tolerance),
             make_call=lambda: case.timed_call(launcher()),
         )

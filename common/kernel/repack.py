@@ -17,6 +17,7 @@ from twofold.common.device import card_of, current_stream
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.gemm.arguments import global_pointer, symbolic
 from twofold.common.gemm.epilogue import WARP
+from twofold.common.kernel.quantize_program import follow_previous_kernel
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
 
@@ -68,8 +69,7 @@ class RepackProgram(Program):
         batch, row = Int32(line // rows), Int32(line % rows)
         first = piece * (WARP * self.per_lane) + cute.arch.lane_idx()
         columns = [first + WARP * i for i in range(self.per_lane)]
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        follow_previous_kernel()
         if batch < batches:
             values = [self.read(mX[batch, None, row, min(j, width - 1)], slices) for j in columns]
             for i in cutlass.range_constexpr(self.per_lane):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from twofold.common import timing
+from twofold.common.device import join_streams
 from twofold.kernelbench.checks import WrongError
 from twofold.measure.timer import summarise
 
@@ -48,6 +49,6 @@ class Stopwatch:
         began = time.perf_counter()
         start.record()
         yield
-        timing.join_streams()
+        join_streams()
         stop.record()
         self._joins.append((start, stop, 1e6 * (time.perf_counter() - began)))

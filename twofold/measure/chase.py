@@ -2,12 +2,11 @@
 
 import torch
 
-from twofold.common.device import require_cuda
+from twofold.common.device import MOST_SMEM, require_cuda
 from twofold.common.kernel.probes.memory import ChaseShared
 from twofold.measure.checks import require_count
 
 _MOST = 2**31 - 1
-_MOST_SMEM_BYTES = 227 << 10  # of any card
 
 
 def sattolo_ring(n: int, device: torch.device | str) -> torch.Tensor:
@@ -24,7 +23,7 @@ def chase_shared(ring: torch.Tensor, hops: int, out: torch.Tensor) -> None:
     """Follows `ring` from slot 0 in shared memory. out[0] gets the cycles, out[1] the last slot."""
     if not isinstance(ring, torch.Tensor) or ring.dtype != torch.int32 or ring.dim() != 1:
         raise ValueError("ring must be a 1-D int32 tensor, as sattolo_ring makes")
-    _require_room(ring, _MOST_SMEM_BYTES)
+    _require_room(ring, MOST_SMEM)
     if not len(ring) or ring.min() < 0 or ring.max() >= len(ring):
         raise ValueError(f"ring must hold indices of its own {len(ring)} slots")
     require_count("hops", hops, 0, _MOST)

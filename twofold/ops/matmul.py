@@ -4,12 +4,11 @@ from typing import Any, cast
 
 import torch
 
-from twofold.common.device import HOPPER
+from twofold.common.device import HOPPER, card_at_hand
 from twofold.common.gemm.matmul_call import Side, check_triangle, describe, result_shape
 from twofold.common.gemm.problem import Operands
 from twofold.common.kernel.repack import Repack
 from twofold.common.memory import empty_aligned
-from twofold.hopper.kernel.dense_gemm.trial import card_at_hand
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
 from twofold.ops.base import KernelMap
 from twofold.ops.eager import EagerOp
@@ -41,7 +40,7 @@ class MatmulOp(EagerOp):
         if a.numel() and b.numel():
             p, of_a, of_b = describe(a, b, shape, self.triangle)
             kernels = cast(dict[str, Any], self.kernels)
-            kernels["gemm"].compile(HOPPER, p, card_at_hand())
+            kernels["gemm"].compile(HOPPER, p, card_at_hand(HOPPER))
             if not (of_a.in_place and of_b.in_place and p.d.row == p.n):
                 kernels["repack"].compile(HOPPER, a.dtype)
 

@@ -27,7 +27,7 @@ from twofold.blackwell.kernel.dense_gemm.config import (
     Config,
 )
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
-from twofold.common.device import CARDS
+from twofold.common.device import BLACKWELL
 from twofold.common.gemm.harness import Case
 from twofold.common.gemm.problem import MMAS_PER_BLOCK, Problem
 from twofold.common.gemm.sample import Sample
@@ -42,7 +42,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "block": {"a_blocks": True, "b_blocks": True},
     "mx": {"mx": True},
 }
-_RIG = Rig(CARDS["B200"], bind)
+_RIG = Rig(BLACKWELL, bind)
 
 
 def run(

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from twofold.common.arith import ceil_div, round_up
-from twofold.common.device import Card
+from twofold.common.device import MOST_SMEM, Card
 from twofold.common.kernel.stream.exchange import MAX_CLUSTER
 from twofold.common.kernel.stream.held import HeldProgram
 from twofold.common.kernel.stream.passes import PassesProgram, Splits
@@ -14,7 +14,6 @@ from twofold.common.kernel.stream.task import CHANNEL, ELEMENT, FACTOR, POOLED, 
 from twofold.common.kernel.stream.team import slot_of
 from twofold.common.kernel.stream.vectors import LINE, full_width
 
-_SMEM = 227 << 10  # the most that a CTA can have
 _STASH = 32 << 10  # what a CTA of a cluster likes to hold
 _MOST_STASH = 110 << 10  # so that two CTAs fit an SM, and one loads while the other stores
 _PORTABLE_CLUSTER = 8
@@ -65,10 +64,10 @@ def rounds(task: Task, variant: Variant, card: Card) -> Plan | None:
     """One CTA to an SM, and as many rows at once as fit: a round has a fixed cost."""
     size = _vectors(task, variant) * variant.vector.size
     for program in () if variant.columns else _rounds_programs(replace(variant, yields=True)):
-        threads, most = program.variant.threads, card.sms * _SMEM // (program.stages * size)
+        threads, most = program.variant.threads, card.sms * MOST_SMEM // (program.stages * size)
         for rows in range(min(most, task.outer, card.sms), 0, -1):
             split = deal(task, program.variant, threads, min(card.sms // rows, threads))
-            if program.smem_bytes(split) <= _SMEM:
+            if program.smem_bytes(split) <= MOST_SMEM:
                 # The last round's CTAs post for rows that do not exist.
                 board = (task.outer + rows) * split.parts * slot_of(variant.summary).size
                 return Plan(program, split._replace(ctas=rows * split.parts), board, zeroed=True)

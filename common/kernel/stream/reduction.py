@@ -7,12 +7,11 @@ import tvm_ffi
 
 from twofold.common.device import (
     BLACKWELL,
-    CARDS,
     HOPPER,
     Card,
+    card_at_hand,
     card_of,
     current_stream,
-    get_sm_version,
 )
 from twofold.common.kernel.stream.plan import Plan, choose
 from twofold.common.kernel.stream.task import Geometry, Operands, Task
@@ -49,9 +48,7 @@ class Reduction(Kernel):
 
     def compile(self, arch: int, task: Task = _TYPICAL) -> None:
         self.require_arch(arch)
-        usual = next(card for card in CARDS.values() if card.arch == arch)
-        card = card_of(torch.cuda.current_device()) if get_sm_version() == arch else usual
-        build(self.plan(task, card).program, arch, self.fingerprint)
+        build(self.plan(task, card_at_hand(arch)).program, arch, self.fingerprint)
 
     def __call__(self, task: Task, operands: Operands) -> None:
         device = operands.x.get_device()

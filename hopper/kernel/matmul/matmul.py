@@ -14,6 +14,7 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
 
 import torch
 
+from twofold.common.device import HOPPER
 from twofold.common.dtypes import FLOATS, require_dtype
 from twofold.common.gemm.harness import Case
 from twofold.common.gemm.matmul_call import TRIANGLES, check_triangle, variant_of
@@ -25,7 +26,7 @@ from twofold.hopper.kernel.matmul import heuristic
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
 from twofold.hopper.kernel.matmul.parts import MatmulPlan
 
-_RIG = Rig(HopperMatmul.usual_card, HopperMatmul().bind)
+_RIG = Rig(HOPPER, HopperMatmul().bind)
 
 
 def run(
