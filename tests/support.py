@@ -128,10 +128,12 @@ def launches(call):
 
 
 def clean_sass(program, arch=90):
-    """Compiles `program`, and refuses spills and ptxas's warnings."""
+    """Compiles `program`, and refuses spills, ptxas's warnings, and shuffles in a split warp."""
     found = inspect_program(program, arch)
     assert (found.local_bytes, found.warnings) == (0, ())
-    return found.sass()
+    sass = found.sass()
+    assert "BRA.DIV" not in sass  # the way to a shuffle's slow form
+    return sass
 
 
 def python(*args, wait=True, **env):

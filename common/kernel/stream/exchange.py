@@ -87,7 +87,8 @@ class Board:
     @cute.jit
     def read(self, row: Int32, words: list[Int32]) -> Values:
         """Goes on from a `peek`, until the state has come."""
-        while _incomplete(words):
+        # Lanes that left the loop apart would stay apart, and make every later shuffle slow.
+        while cute.arch.vote_any_sync(_incomplete(words)):
             words = self.peek(row)
         return slot_of(self.summary).unpack([~word for word in words])
 

@@ -5,7 +5,7 @@ They stay, and take one row in each round. A CTA always has the same part of its
 that part's weights in its registers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -54,7 +54,7 @@ class RoundsProgram(Program):
         variant, cta = self.variant, cute.arch.block_idx()[0]
         # The team is always the whole CTA. Known here, that makes the steps' offsets constants.
         split = split._replace(lane_bits=Int32(variant.threads.bit_length() - 1))
-        team = variant.team(split, cutlass.memory.SmemAllocator())
+        team = replace(variant.team(split, cutlass.memory.SmemAllocator()), fixed=True)
         first, part, stride = cta // split.parts, cta % split.parts, split.ctas // split.parts
         board = Board(variant.summary, at.workspace, split.parts)
         seat = variant, geometry, split, team
@@ -78,6 +78,7 @@ class RoundsProgram(Program):
                 seen, following = board.peek(row), Share.of(*seat, row + stride, part)
                 next_stash = self._stash(team.scratch, split, turn + 1)
                 states = following.measure(at, next_stash, pending=1)
+                refill.prefetch(at.x)  # to keep memory busy while we merge
                 totals.put(0, board.read(row, seen))
                 totals.put(1, states.get(0))
                 team.reduce(totals)

@@ -68,6 +68,7 @@ class Team:
     lane_bits: Int32
     across_bits: Int32
     scratch: Int32  # an address in shared memory, with room for (warp, across, span) states
+    fixed: Constexpr[bool] = False  # whether the bits are constants, so that merges can be unrolled
 
     @property
     def lanes(self) -> Int32:
@@ -90,7 +91,7 @@ class Team:
     def reduce(self, states: States) -> None:
         """Gives every thread the merger of its team's states. The whole CTA must call it."""
         top = self.across_bits + self.lane_bits
-        reduce_in_warp(states, self.across_bits, min(top, WARP_BITS))
+        reduce_in_warp(states, self.across_bits, min(top, WARP_BITS), unrolled=self.fixed)
         if top > WARP_BITS:
             slot = slot_of(states.summary)
             warp, warps = cute.arch.thread_idx()[0] >> WARP_BITS, Int32(1) << (top - WARP_BITS)
@@ -99,14 +100,18 @@ class Team:
                 for span in cutlass.range_constexpr(states.count):
                     slot.store(self._place(states, warp, span), states.get(span), SHARED)
             cute.arch.sync_threads()
-            states.clear()
-            for other in cutlass.range(lane, warps, Int32(WARP) >> self.across_bits, unroll=1):
+            # Lanes past the last warp's number repeat the others' work, and so get their result.
+            first, lanes = warp & -warps, Int32(WARP) >> self.across_bits
+            for span in cutlass.range_constexpr(states.count):
+                place = self._place(states, first + (lane & (warps - 1)), span)
+                states.put(span, slot.load(place, SHARED))
+            for other in cutlass.range(lanes, warps, lanes, unroll=1):
                 for span in cutlass.range_constexpr(states.count):
-                    place = self._place(states, (warp & -warps) + other, span)
+                    place = self._place(states, first + lane + other, span)
                     states.absorb(span, slot.load(place, SHARED))
             cute.arch.sync_threads()  # The scratch may be used again.
             used = min(self.across_bits + top - WARP_BITS, WARP_BITS)
-            reduce_in_warp(states, self.across_bits, used, WARP_BITS)
+            reduce_in_warp(states, self.across_bits, used, unrolled=self.fixed)
 
     def _place(self, states: States, warp: Int32, span: int) -> Int32:
         index = ((warp * states.count + span) << self.across_bits) + self.across
@@ -114,10 +119,16 @@ class Team:
 
 
 @cute.jit
-def reduce_in_warp(states: States, low: Int32, high: Int32, reach: Constexpr[int] = 0) -> None:
+def reduce_in_warp(
+    states: States,
+    low: Int32,
+    high: Int32,
+    reach: Constexpr[int] = 0,
+    unrolled: Constexpr[bool] = False,
+) -> None:
     """Merges over the lane numbers' bits from `low` up to `high`, and tells those up to `reach`."""
     lane = cute.arch.lane_idx()
-    for bit in cutlass.range(low, high, unroll=1):
+    for bit in cutlass.range(low, high, unroll=WARP_BITS if unrolled else 1):
         states.absorb_lane(lane ^ (Int32(1) << bit))
     # Merging is not symmetric to the last bit, so all adopt the first lane's result.
     states.adopt_lane(lane & ~((Int32(1) << max(high, reach)) - (Int32(1) << low)))
