@@ -3,114 +3,20 @@
 `sums` is (value, piece): a consumer's share of the tile, in pieces of one MMA's size.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, const_expr, cute
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
-from cutlass.utils import hopper_helpers
+from cutlass import Float32, Int32, const_expr, cute
+from cutlass.cute.nvgpu import warpgroup
 
-from twofold.common.dtypes import DSL_TYPE
 from twofold.common.gemm.scheduler import BAND
 from twofold.common.ring import Cursor
-from twofold.hopper.kernel.dense_gemm.config import WARP_ROWS, Budget
-from twofold.hopper.kernel.dense_gemm.fragments import fragment, staged
+from twofold.hopper.kernel.dense_gemm.config import WARP_ROWS, WARPGROUP, Budget
+from twofold.hopper.kernel.dense_gemm.fragments import fragment
 from twofold.hopper.kernel.dense_gemm.stages import Stages
+from twofold.hopper.kernel.dense_gemm.tensor_cores import TensorCores
 
-
-def make_mma(budget: Budget) -> cute.TiledMma:
-    types = (DSL_TYPE[dtype] for dtype in budget.mma_types)
-    sides = budget.variant.a_transposed, budget.variant.b_transposed
-    majors = (OperandMajorMode.MN if transposed else OperandMajorMode.K for transposed in sides)
-    tile = BAND, budget.mma_n
-    return hopper_helpers.make_trivial_tiled_mma(*types, *majors, Float32, (1, 1, 1), tile)
-
-
-@dataclass(frozen=True)
-class TensorCores:
-    """One consumer's MMAs on the ring of stages."""
-
-    budget: Constexpr[Budget]
-    stages: Stages
-    tCrA: cute.Tensor  # (MMA, band, K step, plane and slot) of descriptors
-    tCrB: cute.Tensor  # (MMA, half, K step, plane and slot)
-
-    @staticmethod
-    def create(stages: Stages, consumer: Int32) -> "TensorCores":
-        budget, variant = stages.budget, stages.budget.variant
-
-        def operand(sX: cute.Tensor, first: Int32, rows: int, transposed: bool) -> cute.Tensor:
-            layout = cute.append(staged(rows, variant.depth, transposed), sX[0, 0, None].layout)
-            return cute.make_tensor(sX.iterator + first * variant.depth, layout)
-
-        # Under a tile of 16 or 32 rows, the MMA reads on into whatever follows in shared memory.
-        # That spoils only rows that are never stored.
-        rows = max(budget.consumer_rows, BAND)
-        sA = operand(stages.sA, consumer * rows, rows, variant.a_transposed)
-        sB = operand(stages.sB, 0, budget.config.tile[1], variant.b_transposed)
-        mma = make_mma(budget)
-        share = mma.get_slice(0)
-        tCrA = mma.make_fragment_A(share.partition_A(sA))
-        return TensorCores(budget, stages, tCrA, mma.make_fragment_B(share.partition_B(sB)))
-
-    def issue(self, targets: dict[int, cute.Tensor], at: Cursor, overwrite: bool) -> None:
-        """Starts one stage's MMAs. `targets` maps pieces to the registers that sum them."""
-        atom = cute.make_mma_atom(make_mma(self.budget).op)
-        first = at.slot * self.budget.planes
-        warpgroup.fence()
-        for i, (of_a, of_b, k) in enumerate(self.budget.mmas):
-            atom.set(warpgroup.Field.ACCUMULATE, i > 0 or not overwrite)
-            for piece, target in targets.items():
-                band, half = self.budget.pieces[piece]
-                a, b = (
-                    self.tCrA[None, band, k, first + of_a],
-                    self.tCrB[None, half, k, first + of_b],
-                )
-                a, b, c = (
-                    cute.append_ones(a, 2),
-                    cute.append_ones(b, 2),
-                    cute.append_ones(target, 3),
-                )
-                cute.gemm(atom, c, a, b, c)
-        warpgroup.commit_group()
-
-    @cute.jit
-    def chain(
-        self,
-        targets: dict[int, cute.Tensor],
-        at: Cursor,
-        blocks: Int32,
-        first: Constexpr[bool],
-        last: Constexpr[bool],
-    ) -> Cursor:
-        """Sums `blocks` stages on the tensor cores alone, and returns the cursor after them.
-
-        Of chains that read the same stages, the `first` waits for them and the `last` frees them.
-        """
-        if const_expr(first):
-            self.stages.ring.wait_full(at)
-        self.issue(targets, at, overwrite=True)
-        for _ in cutlass.range(blocks - 1, unroll=1):
-            previous, at = at, at.next()
-            if const_expr(first):
-                self.stages.ring.wait_full(at)
-            self.issue(targets, at, overwrite=False)
-            if const_expr(last):
-                warpgroup.wait_group(1)
-                self.stages.release(previous)
-        warpgroup.wait_group(0)
-        if const_expr(last):
-            self.stages.release(at)
-        return at.next()
-
-    @cute.jit
-    def skip(self, at: Cursor, blocks: Int32) -> Cursor:
-        """Keeps step with the ring through a tile in which this consumer has no rows."""
-        for _ in cutlass.range(blocks, unroll=1):
-            self.stages.ring.wait_full(at)
-            self.stages.release(at)
-            at = at.next()
-        return at
+Pick = Callable[[cute.Tensor], cute.Tensor]  # from a whole tile to this thread's elements of it
 
 
 def accumulate(
@@ -122,6 +28,8 @@ def accumulate(
         targets = {piece: sums[None, piece] for piece in range(len(budget.pieces))}
         return cores.chain(targets, at, blocks, first=True, last=True)
     sums.fill(0.0)
+    if budget.swaps:
+        return _promote_swapped(cores, sums, at, blocks, warp)
     if budget.held_blocks > 1:
         return _promote_by_interval(cores, sums, at, blocks)
     return _promote_by_block(cores, sums, at, blocks, warp)
@@ -157,7 +65,7 @@ def _promote_by_block(
         following = at.next()
         for piece in cutlass.range_constexpr(pieces):
             cores.issue({piece: partial}, at, overwrite=True)
-            scales = _block_scales(stages, at, piece, warp)  # before the slot is freed
+            scales = _block_scales(stages, at, _pick(cores.budget, warp, piece))  # before release
             if const_expr(piece == pieces - 1):
                 if block < blocks - 1:
                     stages.ring.wait_full(following)
@@ -169,6 +77,60 @@ def _promote_by_block(
     return at
 
 
+@cute.jit
+def _promote_swapped(
+    cores: TensorCores, sums: cute.Tensor, at: Cursor, blocks: Int32, warp: Int32
+) -> Cursor:
+    """For few rows, the transposed product: it has less to multiply, and less to promote."""
+    stages, budget = cores.stages, cores.budget
+    rows, pieces = budget.config.tile[0], budget.swapped_pieces
+    total = cute.make_rmem_tensor(((2, 2, rows // 8), pieces), Float32)
+    partial, last = cute.make_rmem_tensor_like(total), at
+    total.fill(0.0)
+    stages.ring.wait_full(at)
+    for block in cutlass.range(blocks, unroll=1):
+        cores.issue({i: partial[None, i] for i in range(pieces)}, at, overwrite=True)
+        scales = [_block_scales(stages, at, _pick_swapped(budget, warp, i)) for i in range(pieces)]
+        last, at = at, at.next()
+        if block < blocks - 1:
+            stages.ring.wait_full(at)
+        warpgroup.wait_group(0)
+        if block < blocks - 1:
+            stages.release(last)
+        for i in cutlass.range_constexpr(pieces):
+            _promote(total[None, i], partial[None, i], scales[i])
+    _transpose(stages, last, total, sums, warp)
+    stages.release(last)
+    return at
+
+
+@cute.jit
+def _transpose(
+    stages: Stages, at: Cursor, total: cute.Tensor, sums: cute.Tensor, warp: Int32
+) -> None:
+    """From a swapped `total` to `sums`, by way of the place in a stage where B was."""
+    budget = stages.budget
+    rows, columns = budget.config.tile
+    start = cute.recast_ptr(stages.sB[None, None, at.slot].iterator, dtype=Float32)
+    # In squares of 8x8, which a warp reaches with few bank conflicts either way.
+    layout = cute.make_ordered_layout(((8, rows // 8), (8, columns // 8)), ((1, 2), (0, 3)))
+    sTile = cute.make_tensor(start, layout)
+    cute.arch.barrier(barrier_id=1, number_of_threads=WARPGROUP)  # No MMA still reads it.
+    for piece in cutlass.range_constexpr(total.shape[1]):
+        if _swapped_patch(budget, warp, piece) >= 0:
+            _copy(total[None, piece], _pick_swapped(budget, warp, piece)(sTile))
+    cute.arch.fence_proxy("async.shared", space="cta")  # TMA writes there next.
+    cute.arch.barrier(barrier_id=1, number_of_threads=WARPGROUP)
+    if warp < budget.storing_warps:
+        for piece in cutlass.range_constexpr(len(budget.pieces)):
+            _copy(_pick(budget, warp, piece)(sTile), sums[None, piece])
+    cute.arch.sync_warp()
+
+
+def _copy(source: cute.Tensor, target: cute.Tensor) -> None:
+    target.store(source.load().reshape(target.shape))
+
+
 def _promote(total: cute.Tensor, partial: cute.Tensor, scales: cute.TensorSSA | None) -> None:
     if scales is None:
         total.store(total.load() + partial.load())
@@ -176,28 +138,45 @@ def _promote(total: cute.Tensor, partial: cute.Tensor, scales: cute.TensorSSA | 
         total.store(cute.math.fma(partial.load(), scales.reshape(total.shape), total.load()))
 
 
-def _block_scales(stages: Stages, at: Cursor, piece: int, warp: Int32) -> cute.TensorSSA | None:
+def _block_scales(stages: Stages, at: Cursor, pick: Pick) -> cute.TensorSSA | None:
     """The scale of each of a piece's sums in this stage. The compiler folds the repeats."""
     budget = stages.budget
     rows, columns = budget.config.tile
-    band, half = budget.pieces[piece]
-    place = warp_row(budget, warp, band) % (rows // WARP_ROWS), half
 
-    def spread(
-        sScale: cute.Tensor, layout: cute.Layout, patch: tuple[Int32, Int32]
-    ) -> cute.TensorSSA:
-        tile = cute.make_tensor(sScale[None, at.slot].iterator, layout)
-        return fragment(tile, budget.mma_n, patch).load().reshape((budget.piece_registers,))
+    def spread(sScale: cute.Tensor, layout: cute.Layout) -> cute.TensorSSA:
+        picked = pick(cute.make_tensor(sScale[None, at.slot].iterator, layout))
+        return picked.load().reshape((cute.size(picked),))
 
     scales = None
     if stages.sScaleA is not None:
-        scales = spread(stages.sScaleA, cute.make_layout((rows, columns), stride=(1, 0)), place)
+        scales = spread(stages.sScaleA, cute.make_layout((rows, columns), stride=(1, 0)))
     if stages.sScaleB is not None:
         group = budget.scale_b_columns
         layout = cute.make_layout((rows, (group, columns // group)), stride=(0, (0, 1)))
-        of_b = spread(stages.sScaleB, layout, place)
+        of_b = spread(stages.sScaleB, layout)
         scales = of_b if scales is None else scales * of_b
     return scales
+
+
+def _pick(budget: Budget, warp: Int32, piece: int) -> Pick:
+    band, half = budget.pieces[piece]
+    place = warp_row(budget, warp, band) % (budget.config.tile[0] // WARP_ROWS), half
+    return lambda tile: fragment(tile, budget.mma_n, place)
+
+
+def _pick_swapped(budget: Budget, warp: Int32, piece: int) -> Pick:
+    place = cutlass.max(_swapped_patch(budget, warp, piece), 0), 0
+
+    def pick(tile: cute.Tensor) -> cute.Tensor:
+        transposed = cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
+        return fragment(transposed, budget.config.tile[0], place)
+
+    return pick
+
+
+def _swapped_patch(budget: Budget, warp: Int32, piece: int) -> Int32:
+    """Which 16 columns of the tile a warp holds in a swapped piece. Under 0, it holds none."""
+    return warp + (piece * BAND - budget.overhang) // WARP_ROWS
 
 
 def warp_row(budget: Budget, warp: Int32, band: int) -> Int32:

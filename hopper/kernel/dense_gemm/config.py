@@ -36,7 +36,7 @@ _TERMS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
 
 @dataclass(frozen=True)
 class Config(Tiling):
-    """Tiles of under 64 rows still use the 64-row MMA, but stage and store only their own rows."""
+    """Tiles of under 64 rows have a whole warpgroup, but stage and store only their own rows."""
 
     ctas_per_sm: int = 1  # with 2, the next kernel can start beside this one
 
@@ -200,6 +200,26 @@ class Budget:
         """A consumer's share of the tile, as (band, half) pairs of one MMA's size each."""
         bands, halves = ceil_div(self.consumer_rows, BAND), self.config.tile[1] // self.mma_n
         return [(band, half) for band in range(bands) for half in range(halves)]
+
+    @property
+    def overhang(self) -> int:
+        """What the tile's columns lack of whole MMAs, if they are the MMAs' rows."""
+        return -self.config.tile[1] % BAND
+
+    @property
+    def swaps(self) -> bool:
+        """Whether the MMAs take B as their 64-row side, and the tile's 16 rows as the narrow one.
+
+        With 32 rows that is slower. The overhang is read from before a stage of B, where A's
+        stages must leave it room.
+        """
+        rows, fp8 = self.config.tile[0], self.variant.a_dtype.itemsize == 1
+        suits = fp8 and rows == WARP_ROWS and self.held_blocks == 1
+        return suits and self.overhang <= self.stages * rows
+
+    @property
+    def swapped_pieces(self) -> int:
+        return ceil_div(self.config.tile[1], BAND)
 
     @property
     def takes_turns(self) -> bool:

@@ -75,8 +75,9 @@ class CostModel:
         facts = [
             (
                 *(*b.config.tile, *b.config.cluster, b.config.split_k, b.config.ctas_per_sm),
-                *(resident_clusters(b.config, card), b.consumer_rows, len(b.pieces), b.mma_n),
-                *(b.stages + b.landing_slots, b.output_chunks[0], b.scale_b_columns),
+                *(resident_clusters(b.config, card), b.consumer_rows),
+                *((b.swapped_pieces, WARP_ROWS) if b.swaps else (len(b.pieces), b.mma_n)),
+                *(b.stages + b.landing_slots, b.output_chunks[0], b.scale_b_columns, b.swaps),
             )
             for b in budgets
         ]
@@ -84,8 +85,8 @@ class CostModel:
 
     def estimate_us(self, m: Array, n: int, k: Array, batches: Array, r: Rates = RATES) -> Array:
         """For each budget. With a column of Ms, a row of estimates for each."""
-        rows, columns, along_m, along_n, split_k, per_sm = self._facts[:6]
-        resident, consumer_rows, pieces, mma_n, stages, chunk, scale_columns = self._facts[6:]
+        rows, columns, along_m, along_n, split_k, per_sm, resident = self._facts[:7]
+        consumer_rows, pieces, mma_n, stages, chunk, scale_columns, swaps = self._facts[7:]
         variant, blocks, ctas = self.variant, np.ceil(k / BLOCK), along_m * along_n * split_k
         grid_m, grid_n = np.ceil(m / (rows * along_m)), np.ceil(n / (columns * along_n))
         steps = grid_m * grid_n * batches
@@ -95,11 +96,12 @@ class CostModel:
 
         # The busiest SM
         consumers = np.minimum(rows, busy_rows) / consumer_rows
-        run = MMAS_PER_BLOCK * np.maximum(mma_n / 2, 16 + mma_n / 4)
+        run = MMAS_PER_BLOCK * np.maximum(mma_n / 2, 16 + np.maximum(mma_n, 32) / 4)
         pause = r.mma_latency + r.promotion_per_column * mma_n
         pause += variant.block_scaled * r.scaling_latency
         pause += variant.b_blocks * r.scaling_per_group * mma_n / scale_columns
         pause = pause / (variant.interval / MMAS_PER_BLOCK if variant.interval else blocks)
+        pause = pause / np.where(swaps, pieces, 1)  # Swapped pieces share one.
         # Only another consumer's MMAs can cover a pause.
         exposed = np.where(sharing * consumers > 1, r.exposed_share, 1)
         block = _smooth_max(
@@ -111,19 +113,20 @@ class CostModel:
         )
         tile_kib = np.minimum(rows, np.ceil(m / WARP_ROWS) * WARP_ROWS) * columns / 1024
         finish = r.tile_latency + r.store_per_kib * tile_kib * variant.d_dtype.itemsize
-        finish += r.store_per_chunk * pieces * mma_n / chunk
+        finish += r.store_per_chunk * np.ceil(consumer_rows / BAND) * columns / chunk
         sm_us = rounds * (np.ceil(blocks / split_k) * block + finish) / r.cycles_per_us
 
         # Power and memory
         gb, padded_n = batches * k / 1e9, grid_n * along_n * columns
         mma_rows = busy_rows * np.maximum(BAND / consumer_rows, 1)
+        a_reads = np.where(swaps, busy_rows * pieces / columns, mma_rows / mma_n)  # for each column
         a_gb, b_gb = np.ceil(m / 8) * 8 * grid_n * along_n * gb, grid_m * along_m * n * gb
         l2_gb = a_gb / along_n + b_gb / along_m
         hbm_gb = (m + n) * gb + m * n * batches * variant.d_dtype.itemsize / 1e9
         busy = np.minimum(steps * ctas / (rounds * sharing * self.card.sms), 1)
         power_us = (1 + r.idle_share * (1 / busy - 1)) * (
             (r.tflop_us + r.scaled_tflop_us * variant.block_scaled) * m * n * gb / 500
-            + r.a_gb_us * mma_rows * padded_n / mma_n * gb
+            + r.a_gb_us * a_reads * padded_n * gb
             + r.smem_gb_us * (a_gb + b_gb)
             + r.l2_gb_us * l2_gb
             + r.hbm_gb_us * hbm_gb

@@ -36,7 +36,7 @@ from twofold.common.gemm.scale_loader import load_block_scales
 from twofold.common.gemm.scheduler import Schedule, Scheduler, Sweep
 from twofold.common.program import Program
 from twofold.common.stamps import stamp
-from twofold.hopper.kernel.dense_gemm.accumulator import TensorCores, accumulate, make_mma, warp_row
+from twofold.hopper.kernel.dense_gemm.accumulator import accumulate, warp_row
 from twofold.hopper.kernel.dense_gemm.config import WARP_ROWS, WARPGROUP, Budget
 from twofold.hopper.kernel.dense_gemm.fragments import swizzled
 from twofold.hopper.kernel.dense_gemm.loader import Loader
@@ -44,6 +44,7 @@ from twofold.hopper.kernel.dense_gemm.split_k import Inboxes
 from twofold.hopper.kernel.dense_gemm.splitter import split_operands
 from twofold.hopper.kernel.dense_gemm.stages import Stages
 from twofold.hopper.kernel.dense_gemm.store import Store
+from twofold.hopper.kernel.dense_gemm.tensor_cores import TensorCores
 
 PHASES = ("set up", "wait for data", "multiply the first tile", "store it", "all other tiles")
 
@@ -215,8 +216,7 @@ class Gemm(Program):
         budget, epilogue = self.budget, shared.epilogue
         consumer = warp // 4
         cores = TensorCores.create(shared.stages, consumer)
-        piece = make_mma(budget).partition_shape_C((64, budget.mma_n))[0]
-        sums = cute.make_rmem_tensor((piece, len(budget.pieces)), Float32)
+        sums = cute.make_rmem_tensor(((2, 2, budget.mma_n // 8), len(budget.pieces)), Float32)
         stage, factors = shared.stages.ring.start(), epilogue.ring.start()
         cute.arch.griddepcontrol_wait()
         self.mark(stamps, 1)

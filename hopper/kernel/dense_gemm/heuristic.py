@@ -49,7 +49,9 @@ def configs(variant: Variant) -> tuple[Budget, ...]:
     product, alone, pairs = itertools.product, [(1, 1)], [(2, 1), (1, 2)]
     narrow, wide = range(32, 129, 16), (*range(64, 209, 16), 256)
     families = (  # tiles, clusters, splits of K, CTAs on an SM
-        product(product((16, 32, 64), narrow), alone, (1, 2, 4, 8), (1, 2)),
+        # Half an SM holds enough 16-row stages, and lets the next kernel start early.
+        product(product([16], narrow), alone, (1, 2, 4, 8), [2]),
+        product(product((32, 64), narrow), alone, (1, 2, 4, 8), (1, 2)),
         product(product([64], (*narrow, 144, 160)), [(1, 1), (1, 2)], [1], (1, 2)),
         product(product([128], (*narrow, 144, 160)), alone, (1, 2, 4), [1]),
         product(product((128, 256), wide), alone + pairs, [1], [1]),

@@ -29,6 +29,7 @@ PLANS = [
     Plan(Config((192, 128), (1, 2)), TileOrder(False, 2)),
     Plan(Config((256, 128), (1, 2))),
 ]
+SWAPPED = [Config((16, 80), ctas_per_sm=2), Config((16, 32), (2, 1)), Config((16, 256), (1, 2))]
 WHOLE_EPILOGUE = {"bias_dtype": torch.float32, "accumulate": True}
 CROWDED = {
     "unpromoted": Variant(interval=None, b_columns=True, **WHOLE_EPILOGUE),
@@ -88,14 +89,35 @@ def test_a_tile_takes_each_bands_own_scale(plan):
 
 
 @pytest.mark.L0
+@pytest.mark.parametrize("config", SWAPPED, ids=label)
+def test_few_rows_are_the_narrow_side_of_the_mma(config):
+    assert "QGMMA.64x16x32" in clean_sass(Plan(config).program(HopperGemm.typical))
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize("config", SWAPPED, ids=label)
+@every_recipe
+def test_swapped_operands_give_the_same_bits(recipe, config):
+    # Each CTA takes several tiles, so that stages come round again after a transposition.
+    for mnk in ((1, 40, 16), (300, 4104, 128), (421, 3000, 1200)):
+        a, *others = operands(*mnk, recipe)
+        inputs = a.float().to(torch.float8_e5m2), *others
+        swapped, plain = (
+            op_with(Plan(each))(*inputs, out_dtype=torch.float32)
+            for each in (config, Config((64, 64)))
+        )
+        assert_right(swapped, *inputs)
+        assert torch.equal(swapped, plain)
+
+
+@pytest.mark.L0
 @pytest.mark.parametrize("variant", CROWDED.values(), ids=CROWDED)
 def test_the_heuristics_tightest_budgets_compile_cleanly(variant):
     tightest = {}
     for budget in sorted(heuristic.configs(variant), key=lambda budget: budget.register_need):
         tightest[budget.config.tile[0], budget.config.ctas_per_sm] = budget
     for budget in tightest.values():
-        if budget.config.tile[0] >= 64:
-            assert "QGMMA" in clean_sass(Gemm(budget))
+        assert "QGMMA" in clean_sass(Gemm(budget))
 
 
 @pytest.mark.L0
