@@ -69,7 +69,9 @@ def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[Budget, ...
         with contextlib.suppress(ValueError):
             budget = Budget.fit(config, variant)
             deep_enough = budget.stages + budget.landing_slots >= 3
-            budgets += [budget] * (budget.config == config and deep_enough)
+            # With no register to spare, the inboxes' addresses may spill.
+            spills = config.split_k > 1 and budget.register_need == budget.consumer_registers
+            budgets += [budget] * (budget.config == config and deep_enough and not spills)
     return tuple(budgets)
 
 
