@@ -5,13 +5,16 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
+import cutlass
 import pytest
 import torch
+from cutlass import cute
 
 import twofold
 from twofold.common import reference
-from twofold.common.arith import ceil_div
+from twofold.common.arith import ceil_div, round_up
 from twofold.common.dtypes import E4M3, FP8
 from twofold.common.gemm import mx
 from twofold.common.gemm.inputs import gaussian, generator, random_mx_scale, random_scale
@@ -133,6 +136,24 @@ def clean_sass(program, arch=90):
     assert (found.local_bytes, found.warnings) == (0, ())
     sass = found.sass()
     assert "BRA.DIV" not in sass  # the way to a shuffle's slow form
+    return sass
+
+
+def clean_gemm_sass(program, arch=90):
+    """As `clean_sass`, and the GEMM must allocate the shared memory that it launches with.
+
+    The DSL notices too little only at launch, so this counts what the kernel takes.
+    """
+    allocate, used = cutlass.memory.SmemAllocator._smem_alloca, 0
+
+    def counting(self, layout, dtype, byte_alignment, *rest, **options):
+        nonlocal used
+        used = round_up(used, max(byte_alignment, 8)) + cute.size_in_bytes(dtype, layout)
+        return allocate(self, layout, dtype, byte_alignment, *rest, **options)
+
+    with patch.object(cutlass.memory.SmemAllocator, "_smem_alloca", counting):
+        sass = clean_sass(program, arch)
+    assert program.budget.smem_bytes - 512 < used <= program.budget.smem_bytes
     return sass
 
 

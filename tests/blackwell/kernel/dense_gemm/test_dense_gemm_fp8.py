@@ -2,21 +2,18 @@
 
 import math
 from dataclasses import replace
-from unittest.mock import patch
 
-import cutlass
 import pytest
 import torch
-from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, cute
+from cutlass import BFloat16, Float8E4M3FN, Float16, Float32
 
 from blackwell.kernel.dense_gemm.dense_gemm_fp8 import RECIPES, run
-from tests.support import clean_sass, label, python
+from tests.support import clean_gemm_sass, label, python
 from twofold.blackwell.kernel.dense_gemm import heuristic
 from twofold.blackwell.kernel.dense_gemm.config import CLUSTERS, Budget, Config
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.blackwell.kernel.dense_gemm.first_use import sample_for
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
-from twofold.common.arith import round_up
 from twofold.common.dtypes import E4M3, E5M2
 from twofold.common.gemm.harness import OUTPUT_TYPES
 from twofold.common.gemm.problem import Variant
@@ -104,17 +101,7 @@ def test_a_bad_flag_gives_one_line():
 
 def assert_compiles(config, variant):
     budget = Budget.fit(config, variant)
-    # The DSL notices too little shared memory only at launch, so count what the kernel takes.
-    allocate, used = cutlass.memory.SmemAllocator._smem_alloca, 0
-
-    def counting(self, layout, dtype, byte_alignment, *rest, **options):
-        nonlocal used
-        used = round_up(used, max(byte_alignment, 8)) + cute.size_in_bytes(dtype, layout)
-        return allocate(self, layout, dtype, byte_alignment, *rest, **options)
-
-    with patch.object(cutlass.memory.SmemAllocator, "_smem_alloca", counting):
-        sass, paired = clean_sass(Tcgen05Gemm(budget), 100), config.tile[0] == 256
-    assert budget.smem_bytes - 512 < used <= budget.smem_bytes
+    sass, paired = clean_gemm_sass(Tcgen05Gemm(budget), 100), config.tile[0] == 256
     assert all(each in sass for each in ("UTMALDG", "UTCBAR", "LDTM.x32", "UTMASTG"))
     assert sass.count("UTCQMMA") == 4
     assert ("UTCQMMA.2CTA" in sass) == paired

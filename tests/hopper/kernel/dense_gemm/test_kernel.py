@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import twofold
-from tests.support import CUDA, RECIPES, assert_right, clean_sass, label, operands, randn
+from tests.support import CUDA, RECIPES, assert_right, clean_gemm_sass, label, operands, randn
 from twofold.common.gemm.call import Arguments, describe
 from twofold.common.gemm.problem import Variant
 from twofold.common.gemm.scheduler import TileOrder
@@ -55,7 +55,7 @@ def op_with(plan):
 @every_recipe
 def test_compiles_cleanly(recipe, plan):
     problem = describe(Arguments(*operands(256, 256, 1024, recipe, device="cpu"))).problem
-    assert "QGMMA" in clean_sass(plan.program(problem))
+    assert "QGMMA" in clean_gemm_sass(plan.program(problem))
 
 
 @pytest.mark.L1
@@ -91,7 +91,7 @@ def test_a_tile_takes_each_bands_own_scale(plan):
 @pytest.mark.L0
 @pytest.mark.parametrize("config", SWAPPED, ids=label)
 def test_few_rows_are_the_narrow_side_of_the_mma(config):
-    assert "QGMMA.64x16x32" in clean_sass(Plan(config).program(HopperGemm.typical))
+    assert "QGMMA.64x16x32" in clean_gemm_sass(Plan(config).program(HopperGemm.typical))
 
 
 @pytest.mark.L1
@@ -117,14 +117,14 @@ def test_the_heuristics_tightest_budgets_compile_cleanly(variant):
     for budget in sorted(heuristic.configs(variant), key=lambda budget: budget.register_need):
         tightest[budget.config.tile[0], budget.config.ctas_per_sm] = budget
     for budget in tightest.values():
-        assert "QGMMA" in clean_sass(Gemm(budget))
+        assert "QGMMA" in clean_gemm_sass(Gemm(budget))
 
 
 @pytest.mark.L0
 def test_only_a_stamped_build_reads_the_clock():
     program = PLANS[0].program(HopperGemm.typical)
-    assert "SR_CLOCKLO" not in clean_sass(program)
-    assert "SR_CLOCKLO" in clean_sass(replace(program, stamped=True))
+    assert "SR_CLOCKLO" not in clean_gemm_sass(program)
+    assert "SR_CLOCKLO" in clean_gemm_sass(replace(program, stamped=True))
 
 
 @pytest.mark.L1

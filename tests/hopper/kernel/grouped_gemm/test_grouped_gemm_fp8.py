@@ -6,7 +6,7 @@ import pytest
 from cutlass import BFloat16, Float8E4M3FN, Float16, Float32
 
 from hopper.kernel.grouped_gemm.grouped_gemm_fp8 import run
-from tests.support import clean_sass, label, python
+from tests.support import clean_gemm_sass, label, python
 from twofold.common.gemm.inputs import uneven_sizes
 from twofold.common.gemm.problem import Variant
 from twofold.hopper.kernel.grouped_gemm import heuristic
@@ -43,7 +43,7 @@ def test_bad_arguments(arguments, words):
 @pytest.mark.L0
 @pytest.mark.parametrize("name", BUDGETS)
 def test_compiles_cleanly(name):
-    sass = clean_sass(GroupedGemm(BUDGETS[name]))
+    sass = clean_gemm_sass(GroupedGemm(BUDGETS[name]))
     assert all(instruction in sass for instruction in ("QGMMA", "UTMASTG", "STG.E.128"))
 
 
