@@ -7,12 +7,12 @@ import torch
 
 from twofold import measure
 from twofold.common.device import card_of
-from twofold.common.gemm.inputs import stand_in
 from twofold.common.gemm.problem import Problem, Variant
+from twofold.common.gemm.testing.inputs import stand_in
 from twofold.common.harness import integers
 from twofold.hopper.kernel.dense_gemm import heuristic
-from twofold.hopper.kernel.dense_gemm.driver import PHASES
-from twofold.hopper.kernel.dense_gemm.launch import bind
+from twofold.hopper.kernel.gemm.driver import PHASES
+from twofold.hopper.kernel.gemm.launch import bind
 
 
 def investigate(m: int, n: int, k: int) -> None:

@@ -17,7 +17,7 @@ from twofold.common import reference
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.dtypes import E4M3, FP8
 from twofold.common.gemm import mx
-from twofold.common.gemm.inputs import gaussian, generator, random_mx_scale, random_scale
+from twofold.common.gemm.testing.inputs import gaussian, generator, random_mx_scale, random_scale
 from twofold.common.inspection import inspect_program
 
 CUDA = "cuda"

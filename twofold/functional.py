@@ -4,9 +4,9 @@ import torch
 
 from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype, require_tensor
 from twofold.common.gemm import mx
-from twofold.common.gemm.call import Arguments
 from twofold.common.gemm.scales import oriented, require_scale, spread
-from twofold.ops.gemm import multiply
+from twofold.ops.gemm.dense import Arguments
+from twofold.ops.gemm.op import multiply
 from twofold.ops.quantize import cast
 from twofold.ops.scaled_grouped_mm import ScaledGroupedMmOp
 from twofold.ops.scaled_mm import ScaledMmOp

@@ -14,16 +14,16 @@ from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.common import cache
 from twofold.common.device import BLACKWELL, Card
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm import grouped_call
-from twofold.common.gemm.call import Arguments, describe
-from twofold.common.gemm.inputs import RECIPES
 from twofold.common.gemm.problem import MMAS_PER_BLOCK
+from twofold.common.gemm.scales import RECIPES
 from twofold.common.kernel.quantize import Quantize, Task, empty_scale
 from twofold.common.program import Program, build, entry_name
 from twofold.hopper.kernel.dense_gemm import heuristic
-from twofold.hopper.kernel.dense_gemm.driver import Gemm
+from twofold.hopper.kernel.gemm.driver import Gemm
 from twofold.hopper.kernel.grouped_gemm import heuristic as grouped_heuristic
 from twofold.hopper.kernel.grouped_gemm.parts import GroupedGemm
+from twofold.ops.gemm import grouped
+from twofold.ops.gemm.dense import Arguments, describe
 
 
 def recipes_for(card: Card) -> dict[str, tuple[str, str]]:
@@ -64,9 +64,7 @@ def programs_for(
     if experts:
         offs = torch.empty(experts, dtype=torch.int32, device="meta")
         args = args._replace(offs=offs, use_fast_accum=False, promotion_interval=MMAS_PER_BLOCK)
-        yield from map(
-            GroupedGemm, grouped_heuristic.menu(grouped_call.describe(args).problem.variant)
-        )
+        yield from map(GroupedGemm, grouped_heuristic.menu(grouped.describe(args).problem.variant))
     elif card.arch == BLACKWELL:
         yield from map(Tcgen05Gemm, blackwell_heuristic.menu(describe(args).problem.variant))
     else:

@@ -11,13 +11,12 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.arith import ceil_div, round_up
+from twofold.common.dsl.pipeline import Cursor, Ring
+from twofold.common.dsl.utils import WARP, global_pointer
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.gemm.arguments import Scale, global_pointer
+from twofold.common.gemm.params import Scale
 from twofold.common.gemm.problem import Variant
-from twofold.common.gemm.scheduler import Schedule, Tile
-from twofold.common.ring import Cursor, Ring
-
-WARP = 32
+from twofold.common.gemm.schedulers.base import Schedule, Tile
 
 # From a tensor shaped like the tile to the elements that one thread is finishing.
 Partition = Callable[[cute.Tensor], cute.Tensor]

@@ -16,6 +16,11 @@ BLOCK = 128  # the side of a scale block, and the bytes of K in one pipeline sta
 BLOCK_SHIFT = 7
 MMAS_PER_BLOCK = 4  # an MMA covers 32 bytes of K
 MAX_SIZE = 2**31 - 2**16  # coordinates are 32-bit, and a last tile may overhang
+TRIANGLES = "upper", "lower"
+# The tensor cores cut each addition off at fp32's last bit. Over this much of K, the drift can
+# reach half of what rounding to fp16 costs, so longer sums of 16-bit operands are promoted too.
+_LONG_K = 2**15
+_LONG_INTERVAL = 64
 
 
 @dataclass(frozen=True)
@@ -150,3 +155,27 @@ def check_sizes(m: int, n: int, k: int, batches: int) -> None:
             f"M={m}, N={n}, K={k} in {batches} batches is too large: each may be at most "
             f"{MAX_SIZE}, and the output must be fewer than 2^30 pieces of 16 x 32"
         )
+
+
+def check_triangle(triangle: object, m: int = 0, n: int = 0, k: int = 0) -> None:
+    if triangle not in (None, *TRIANGLES):
+        raise ValueError(f'triangle must be None, "upper" or "lower"; got {triangle!r}')
+    if triangle and not m == n == k:
+        raise ValueError(f"triangular matrices must be square; got M={m}, N={n}, K={k}")
+
+
+def interval_of(dtype: torch.dtype, k: int) -> int | None:
+    """For a sum over that much of K."""
+    return MMAS_PER_BLOCK if dtype == torch.float32 else _LONG_INTERVAL if k > _LONG_K else None
+
+
+def variant_of(
+    dtype: torch.dtype, k: int, a_transposed: bool, b_transposed: bool, triangle: str | None = None
+) -> Variant:
+    return Variant(
+        *(dtype, dtype, dtype),
+        interval_of(dtype, k),
+        a_transposed=a_transposed,
+        b_transposed=b_transposed,
+        triangle=triangle,
+    )

@@ -7,10 +7,10 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
-from twofold.common.gemm.arguments import Scale
-from twofold.common.gemm.epilogue import WARP
-from twofold.common.gemm.scheduler import Schedule, Tile
-from twofold.common.ring import Cursor, Ring
+from twofold.common.dsl.pipeline import Cursor, Ring
+from twofold.common.dsl.utils import WARP
+from twofold.common.gemm.params import Scale
+from twofold.common.gemm.schedulers.base import Schedule, Tile
 
 
 class ScaleSlots(Protocol):

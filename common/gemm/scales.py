@@ -14,6 +14,9 @@ from twofold.common.dtypes import E8M0, SCALES, require_dtype
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import BLOCK, BLOCK_SHIFT, ScaleStrides
 
+# What each recipe calls the granularities of the activations and of the weight.
+RECIPES = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("1x128", "128x128")}
+
 
 @dataclass(frozen=True)
 class ScaleForm:

@@ -14,10 +14,8 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import card_of, current_stream
+from twofold.common.dsl.utils import WARP, follow_previous_kernel, global_pointer, symbolic
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.gemm.arguments import global_pointer, symbolic
-from twofold.common.gemm.epilogue import WARP
-from twofold.common.kernel.quantize_program import follow_previous_kernel
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
 

@@ -1,7 +1,7 @@
 import pytest
 
 from examples.where_time_goes import investigate
-from twofold.hopper.kernel.dense_gemm.driver import PHASES
+from twofold.hopper.kernel.gemm.driver import PHASES
 
 
 @pytest.mark.L1

@@ -11,8 +11,8 @@ from twofold.benchmark.shapes import Shape
 from twofold.common import reference, timing
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.inputs import ends_of, gaussian, generator, random_scale
 from twofold.common.gemm.problem import BLOCK
+from twofold.common.gemm.testing.inputs import ends_of, gaussian, generator, random_scale
 from twofold.measure import roofline
 
 # Of an error, relative to the result: rounding to bf16, or the drift of sums that never promote.

@@ -20,8 +20,8 @@ from twofold.benchmark.report import Report, Row, is_ours, shape_of
 from twofold.benchmark.shapes import SETS, Shape
 from twofold.cli.console import choice, err, out, refusals, require_savable, sizes, table
 from twofold.common.device import HOPPER, require_arch
-from twofold.common.gemm.inputs import RECIPES
 from twofold.common.gemm.problem import check_sizes
+from twofold.common.gemm.scales import RECIPES
 
 _PICTURES = (".png", ".svg", ".pdf")
 _ALL = (*SETS, "layer")  # Not "model", which needs transformers and 65 GB.

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from twofold.common.gemm.inputs import RECIPES
+from twofold.common.gemm.scales import RECIPES
 from twofold.nn.weights import Weights, require_invariance
 from twofold.ops.linear import linear
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from twofold.common.dtypes import FLOATS
-from twofold.common.gemm.groups import MAX_GROUPS
+from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.nn.experts import Experts
 from twofold.nn.linear import Linear
 from twofold.nn.swapping import projections

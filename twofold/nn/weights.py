@@ -7,8 +7,8 @@ import torch
 from twofold.common.arith import ceil_div
 from twofold.common.device import require_cuda
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.inputs import RECIPES
 from twofold.common.gemm.problem import BLOCK
+from twofold.common.gemm.scales import RECIPES
 from twofold.functional import quantize
 
 

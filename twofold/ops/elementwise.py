@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from twofold.common.dsl.math import FUNCTIONS, require_function
 from twofold.common.dtypes import FLOATS, require_tensor
-from twofold.common.kernel.stream.functions import FUNCTIONS, require_function
 from twofold.common.kernel.stream.mapping import Elementwise, MapTask
 from twofold.common.kernel.stream.vectors import full_width
 from twofold.ops.base import KernelMap

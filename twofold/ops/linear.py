@@ -11,15 +11,16 @@ import torch
 
 from twofold.common.device import card_of, current_device, empty
 from twofold.common.dtypes import E4M3, FLOATS, require_tensor
-from twofold.common.gemm.call import Arguments
 from twofold.common.gemm.problem import Operands
 from twofold.common.kernel.quantize import Quantize
 from twofold.common.memo import Memo
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.hopper.kernel.grouped_gemm.kernel import HopperGroupedGemm
-from twofold.ops import gemm, quantize
+from twofold.ops import quantize
 from twofold.ops.base import shared_op
 from twofold.ops.checks import common_device, description
+from twofold.ops.gemm import op as gemm
+from twofold.ops.gemm.dense import Arguments
 from twofold.ops.scaled_grouped_mm import ScaledGroupedMmOp
 from twofold.ops.scaled_mm import ScaledMmOp
 from twofold.ops.tracing import traced

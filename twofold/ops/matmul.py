@@ -5,13 +5,13 @@ from typing import Any, cast
 import torch
 
 from twofold.common.device import HOPPER, card_at_hand
-from twofold.common.gemm.matmul_call import Side, check_triangle, describe, result_shape
-from twofold.common.gemm.problem import Operands
+from twofold.common.gemm.problem import Operands, check_triangle
 from twofold.common.kernel.repack import Repack
 from twofold.common.memory import empty_aligned
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
 from twofold.ops.base import KernelMap
 from twofold.ops.eager import EagerOp
+from twofold.ops.gemm.matmul import Side, describe, result_shape
 
 
 class MatmulOp(EagerOp):

@@ -10,7 +10,7 @@ from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype, require_tens
 from twofold.common.gemm.problem import BLOCK, MAX_SIZE
 from twofold.common.gemm.scales import require_scale
 from twofold.common.kernel.quantize import GRANULARITIES, Quantize, Task, empty_scale
-from twofold.common.kernel.quantize_program import TINY, Layout
+from twofold.common.kernel.quantize.program import TINY, Layout
 from twofold.common.memo import Memo
 from twofold.common.memory import ALIGNMENT
 from twofold.ops.base import KernelMap, shared_op

@@ -2,11 +2,11 @@
 
 import torch
 
-from twofold.common.gemm.call import Arguments
-from twofold.common.gemm.grouped_call import describe, result_of
 from twofold.hopper.kernel.grouped_gemm.kernel import HopperGroupedGemm
 from twofold.ops.base import KernelMap
-from twofold.ops.gemm import GemmOp, Rules, multiply, register
+from twofold.ops.gemm.dense import Arguments
+from twofold.ops.gemm.grouped import describe, result_of
+from twofold.ops.gemm.op import GemmOp, Rules, multiply, register
 
 
 class ScaledGroupedMmOp(GemmOp):

@@ -4,10 +4,10 @@ import torch
 
 from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
 from twofold.common.device import BLACKWELL, HOPPER, get_sm_version
-from twofold.common.gemm.call import Arguments, describe, result_of
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.ops.base import KernelMap
-from twofold.ops.gemm import GemmOp, Rules, Scale, multiply, register
+from twofold.ops.gemm.dense import Arguments, describe, result_of
+from twofold.ops.gemm.op import GemmOp, Rules, Scale, multiply, register
 
 
 class ScaledMmOp(GemmOp):

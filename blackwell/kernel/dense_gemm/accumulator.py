@@ -11,8 +11,8 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from twofold.blackwell.kernel.dense_gemm.config import CHUNK, CTA_ROWS, SCALE_SLOTS, Budget
 from twofold.blackwell.kernel.dense_gemm.tensor_memory import Sums
-from twofold.common.gemm.epilogue import WARP
-from twofold.common.ring import Cursor, Ring
+from twofold.common.dsl.pipeline import Cursor, Ring
+from twofold.common.dsl.utils import WARP
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ Plain Python. A wrong count compiles and then hangs, so they are all here, where
 from dataclasses import dataclass, replace
 
 from twofold.common.arith import round_up
+from twofold.common.dsl.utils import WARP
 from twofold.common.gemm import mx
-from twofold.common.gemm.epilogue import WARP, factor_counts
+from twofold.common.gemm.epilogue import factor_counts
 from twofold.common.gemm.problem import BLOCK, Variant
-from twofold.common.gemm.scheduler import Tiling
+from twofold.common.gemm.schedulers.base import Tiling
 
 CTA_ROWS = 128  # a CTA has one row of sums in each lane of its tensor memory
 CONSUMER_WARPS = CTA_ROWS // WARP  # a warp can read only its own 32 lanes

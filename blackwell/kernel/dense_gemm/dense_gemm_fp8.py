@@ -28,11 +28,11 @@ from twofold.blackwell.kernel.dense_gemm.config import (
 )
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
 from twofold.common.device import BLACKWELL
-from twofold.common.gemm.harness import Case
 from twofold.common.gemm.problem import MMAS_PER_BLOCK, Problem
-from twofold.common.gemm.sample import Sample
-from twofold.common.gemm.scheduler import TileOrder
-from twofold.common.gemm.trial import Pair, Rig, case_of, gemm_script
+from twofold.common.gemm.schedulers.dense import TileOrder
+from twofold.common.gemm.testing.case import Case
+from twofold.common.gemm.testing.runner import Pair, Rig, case_of, gemm_script
+from twofold.common.gemm.testing.sample import Sample
 from twofold.common.harness import Trial, integers, require_integer, require_integers
 
 # What each sets in the variant.

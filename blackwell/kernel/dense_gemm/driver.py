@@ -24,8 +24,8 @@ from twofold.blackwell.kernel.dense_gemm.accumulator import (
     Promoted,
 )
 from twofold.blackwell.kernel.dense_gemm.config import CONSUMER_WARPS, THREADS, Budget
-from twofold.blackwell.kernel.dense_gemm.issuer import Issuer
 from twofold.blackwell.kernel.dense_gemm.loader import Feed, Loader, Stages
+from twofold.blackwell.kernel.dense_gemm.mma_warp import Issuer
 from twofold.blackwell.kernel.dense_gemm.store import Store
 from twofold.blackwell.kernel.dense_gemm.tensor_cores import (
     cta_rank,
@@ -34,14 +34,16 @@ from twofold.blackwell.kernel.dense_gemm.tensor_cores import (
 )
 from twofold.blackwell.kernel.dense_gemm.tensor_memory import Allocation, Sums
 from twofold.common.arith import ceil_div
-from twofold.common.gemm import boxes
-from twofold.common.gemm.arguments import Addresses, Geometry, Scale, matrix, symbolic
+from twofold.common.dsl import tma
+from twofold.common.dsl.pipeline import Ring
+from twofold.common.dsl.utils import symbolic
 from twofold.common.gemm.epilogue import Epilogue, EpilogueInputs
+from twofold.common.gemm.params import Addresses, Geometry, Scale, matrix
 from twofold.common.gemm.problem import BLOCK
 from twofold.common.gemm.scale_loader import load_block_scales
-from twofold.common.gemm.scheduler import Schedule, Scheduler, Sweep
+from twofold.common.gemm.schedulers.base import Schedule
+from twofold.common.gemm.schedulers.dense import Scheduler, Sweep
 from twofold.common.program import Program
-from twofold.common.ring import Ring
 
 LOAD_WARP, MMA_WARP, SCALE_WARP, FACTOR_WARP = range(CONSUMER_WARPS, CONSUMER_WARPS + 4)
 
@@ -168,7 +170,7 @@ class Tcgen05Gemm(Program):
             store.write(accumulator, epilogue, tile, shared.sD, warp)
             epilogue.release(factors)
             accumulator, factors = accumulator.release(), factors.next()
-        boxes.drain()
+        tma.store_wait()
 
     def meet(self) -> None:
         """A barrier for all threads of the cluster, which orders tensor memory too."""

@@ -9,9 +9,9 @@ from twofold.blackwell.kernel.dense_gemm.config import MAX_STAGES, SCALE_SLOTS, 
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
 from twofold.common import cache
 from twofold.common.device import BLACKWELL
-from twofold.common.gemm.harness import Launch
+from twofold.common.gemm.kernel import Launch
 from twofold.common.gemm.problem import BLOCK, Operands, Problem
-from twofold.common.gemm.sample import Sample
+from twofold.common.gemm.testing.sample import Sample
 from twofold.common.program import entry_name
 
 _RIGHT = b"right"

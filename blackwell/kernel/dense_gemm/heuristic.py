@@ -9,7 +9,7 @@ from twofold.blackwell.kernel.dense_gemm.launch import Plan
 from twofold.common.arith import ceil_div
 from twofold.common.device import Card
 from twofold.common.gemm.problem import Problem, Variant
-from twofold.common.gemm.scheduler import TileOrder
+from twofold.common.gemm.schedulers.dense import TileOrder
 
 _CONFIGS = (
     Config((128, 64)),

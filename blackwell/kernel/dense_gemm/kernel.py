@@ -4,8 +4,7 @@ from twofold.blackwell.kernel.dense_gemm import heuristic
 from twofold.blackwell.kernel.dense_gemm.first_use import bind_checked
 from twofold.blackwell.kernel.dense_gemm.launch import Plan
 from twofold.common.device import BLACKWELL, CARDS, Card
-from twofold.common.gemm.harness import Launch
-from twofold.common.gemm.kernel import GemmKernel
+from twofold.common.gemm.kernel import GemmKernel, Launch
 from twofold.common.gemm.problem import Problem
 
 

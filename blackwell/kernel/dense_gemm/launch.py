@@ -7,10 +7,10 @@ import tvm_ffi
 from twofold.blackwell.kernel.dense_gemm.config import Budget, Config
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.common.device import BLACKWELL, card_of, current_stream, resident_clusters
-from twofold.common.gemm.arguments import Addresses, Geometry
-from twofold.common.gemm.harness import Launch
+from twofold.common.gemm.kernel import Launch
+from twofold.common.gemm.params import Addresses, Geometry
 from twofold.common.gemm.problem import Operands, Problem
-from twofold.common.gemm.scheduler import Sweep, TileOrder
+from twofold.common.gemm.schedulers.dense import Sweep, TileOrder
 from twofold.common.program import load
 
 

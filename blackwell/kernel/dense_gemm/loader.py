@@ -10,13 +10,14 @@ from cutlass.utils import blackwell_helpers, blockscaled_layout
 
 from twofold.blackwell.kernel.dense_gemm.config import CTA_ROWS, Budget
 from twofold.blackwell.kernel.dense_gemm.tensor_cores import cta_rank, make_mma
+from twofold.common.dsl.pipeline import Cursor, Ring
+from twofold.common.dsl.utils import global_pointer
 from twofold.common.dtypes import DSL_TYPE, E8M0
 from twofold.common.gemm import mx
-from twofold.common.gemm.arguments import Addresses, Geometry, global_pointer, matrix
+from twofold.common.gemm.params import Addresses, Geometry, matrix
 from twofold.common.gemm.problem import BLOCK
-from twofold.common.gemm.scheduler import Schedule, Tile
+from twofold.common.gemm.schedulers.base import Schedule, Tile
 from twofold.common.memory import ALIGNMENT
-from twofold.common.ring import Cursor, Ring
 
 
 @dataclass(frozen=True)

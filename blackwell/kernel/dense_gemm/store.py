@@ -11,10 +11,11 @@ from cutlass.utils import blackwell_helpers
 
 from twofold.blackwell.kernel.dense_gemm.accumulator import Accumulator
 from twofold.blackwell.kernel.dense_gemm.config import CHUNK, CONSUMER_WARPS, OUTPUT_BUFFERS, Budget
+from twofold.common.dsl import tma
+from twofold.common.dsl.utils import WARP
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.gemm import boxes
-from twofold.common.gemm.epilogue import WARP, Epilogue
-from twofold.common.gemm.scheduler import Tile
+from twofold.common.gemm.epilogue import Epilogue
+from twofold.common.gemm.schedulers.base import Tile
 
 _BOX = WARP, CHUNK
 
@@ -52,17 +53,17 @@ class Store:
                 self._write_chunk(sums, epilogue, tile, sD, (warp, i))
 
     def _write_chunk(
-        self, sums: Accumulator, epilogue: Epilogue, tile: Tile, sD: cute.Tensor, place: boxes.Place
+        self, sums: Accumulator, epilogue: Epilogue, tile: Tile, sD: cute.Tensor, place: tma.Place
     ) -> None:
         warp, chunk = place
         values = cute.make_rmem_tensor(CHUNK, sD.element_type)
         values.store(epilogue.apply(sums.read(chunk), tile, partial(_our_part, chunk=chunk)))
-        boxes.drain(keep=OUTPUT_BUFFERS - 1)  # TMA must have read what the buffer held.
+        tma.store_wait(keep=OUTPUT_BUFFERS - 1)  # TMA must have read what the buffer held.
         sBox = sD[None, None, warp * OUTPUT_BUFFERS + chunk % OUTPUT_BUFFERS]
         cute.autovec_copy(values, cute.coalesce(sBox[cute.arch.lane_idx(), None]))
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()
-        boxes.send(self.atom, self.mPlaces, sBox, tile, place)
+        tma.store(self.atom, self.mPlaces, sBox, tile.origin, place)
         cute.arch.cp_async_bulk_commit_group()
 
 

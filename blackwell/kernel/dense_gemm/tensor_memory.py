@@ -14,7 +14,7 @@ from twofold.blackwell.kernel.dense_gemm.tensor_cores import (
     fence_before_sync,
     make_mma,
 )
-from twofold.common.ring import Cursor, Ring
+from twofold.common.dsl.pipeline import Cursor, Ring
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, cute
 
 from twofold.common.device import card_of, current_stream
-from twofold.common.gemm.arguments import global_pointer
+from twofold.common.dsl.utils import global_pointer
 from twofold.common.program import Program, load
 
 

@@ -12,8 +12,8 @@ import torch
 if __name__ == "__main__":  # So that it runs from a checkout that was never installed.
     sys.path.append(str(Path(__file__).resolve().parents[3]))
 
+from twofold.common.dsl.math import FUNCTIONS, require_function
 from twofold.common.harness import Trial
-from twofold.common.kernel.stream.functions import FUNCTIONS, require_function
 from twofold.common.kernel.stream.mapping import Elementwise, MapTask
 from twofold.common.kernel.stream.trial import (
     TRIAL,

@@ -11,7 +11,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
-from twofold.common.gemm.arguments import symbolic
+from twofold.common.dsl.utils import symbolic
 from twofold.common.kernel.stream.exchange import Inbox
 from twofold.common.kernel.stream.share import Share, Variant
 from twofold.common.kernel.stream.task import Addresses, Geometry, Split

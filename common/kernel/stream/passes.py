@@ -10,8 +10,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
-from twofold.common.gemm.arguments import symbolic
-from twofold.common.kernel.quantize_program import follow_previous_kernel
+from twofold.common.dsl.utils import follow_previous_kernel, symbolic
 from twofold.common.kernel.stream.share import Share, Variant
 from twofold.common.kernel.stream.task import FACTOR, POOLED, Addresses, Geometry, Split
 from twofold.common.kernel.stream.team import States, slot_of

@@ -9,7 +9,7 @@ import torch
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import round_up
-from twofold.common.gemm.epilogue import WARP
+from twofold.common.dsl.utils import WARP
 from twofold.common.kernel.stream.exchange import INBOX_BYTES
 from twofold.common.kernel.stream.summaries import SUMMARIES, Summary
 from twofold.common.kernel.stream.task import CHANNEL, ELEMENT, FACTOR, Addresses, Geometry, Split

@@ -12,7 +12,7 @@ from operator import add
 import torch
 from cutlass import Float32, cute
 
-from twofold.common.kernel.stream.functions import choose, exp, reciprocal
+from twofold.common.dsl.math import choose, exp, reciprocal
 from twofold.common.kernel.stream.vectors import Values
 
 

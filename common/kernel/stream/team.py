@@ -9,7 +9,7 @@ import cutlass
 import torch
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
-from twofold.common.gemm.epilogue import WARP
+from twofold.common.dsl.utils import WARP
 from twofold.common.kernel.stream.summaries import Summary
 from twofold.common.kernel.stream.vectors import SHARED, Values, Vector
 

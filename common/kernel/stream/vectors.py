@@ -8,8 +8,8 @@ import cutlass
 import torch
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
 
+from twofold.common.dsl.tma import evict_first_if
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.l2 import evict_first_if
 from twofold.common.memory import ALIGNMENT
 
 Values = list[Float32]

@@ -16,15 +16,16 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
     sys.path.append(str(Path(__file__).resolve().parents[3]))
 
 
-from twofold.common.gemm.harness import Case
 from twofold.common.gemm.problem import Problem
-from twofold.common.gemm.scheduler import TileOrder
-from twofold.common.gemm.trial import Pair, case_of, gemm_script
+from twofold.common.gemm.schedulers.dense import TileOrder
+from twofold.common.gemm.testing.case import Case
+from twofold.common.gemm.testing.runner import Pair, case_of, gemm_script
 from twofold.common.harness import Trial, integers, require_integer, require_integers
 from twofold.hopper.kernel.dense_gemm import heuristic
-from twofold.hopper.kernel.dense_gemm.config import CLUSTERS, Budget, Config
-from twofold.hopper.kernel.dense_gemm.launch import Plan
 from twofold.hopper.kernel.dense_gemm.trial import card_at_hand, report, try_plan
+from twofold.hopper.kernel.gemm.config import CLUSTERS, Config
+from twofold.hopper.kernel.gemm.launch import Plan
+from twofold.hopper.kernel.gemm.traits import Budget
 
 
 def run(

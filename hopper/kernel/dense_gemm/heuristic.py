@@ -15,10 +15,11 @@ import numpy as np
 from twofold.common.arith import ceil_div
 from twofold.common.device import Card
 from twofold.common.gemm.problem import Problem, Variant
-from twofold.common.gemm.scheduler import TileOrder
-from twofold.hopper.kernel.dense_gemm.config import Budget, Config
-from twofold.hopper.kernel.dense_gemm.cost import CostModel, resident_clusters
-from twofold.hopper.kernel.dense_gemm.launch import Plan
+from twofold.common.gemm.schedulers.dense import TileOrder
+from twofold.hopper.kernel.gemm.config import Config
+from twofold.hopper.kernel.gemm.cost import CostModel, resident_clusters
+from twofold.hopper.kernel.gemm.launch import Plan
+from twofold.hopper.kernel.gemm.traits import Budget
 
 MENU_SIZE = 11  # with the quantiser, 12 kernels for one weight
 # The cost changes in steps at multiples of a tile's height, which crowd together as M grows.

@@ -1,11 +1,10 @@
 """The Hopper GEMM as `ScaledMmOp` sees it."""
 
 from twofold.common.device import CARDS, HOPPER, Card
-from twofold.common.gemm.harness import Launch
-from twofold.common.gemm.kernel import GemmKernel
+from twofold.common.gemm.kernel import GemmKernel, Launch
 from twofold.common.gemm.problem import Problem
 from twofold.hopper.kernel.dense_gemm import heuristic
-from twofold.hopper.kernel.dense_gemm.launch import Plan, bind
+from twofold.hopper.kernel.gemm.launch import Plan, bind
 
 
 class HopperGemm(GemmKernel[Plan]):

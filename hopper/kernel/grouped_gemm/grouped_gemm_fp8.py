@@ -12,14 +12,14 @@ from typing import Any
 if __name__ == "__main__":  # So that it runs from a checkout that was never installed.
     sys.path.append(str(Path(__file__).resolve().parents[3]))
 
-from twofold.common.gemm.groups import MAX_GROUPS
-from twofold.common.gemm.harness import Case
 from twofold.common.gemm.problem import Problem
-from twofold.common.gemm.trial import Pair, case_of, gemm_script
+from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
+from twofold.common.gemm.testing.case import Case
+from twofold.common.gemm.testing.runner import Pair, case_of, gemm_script
 from twofold.common.harness import Trial, integers, require_integer, require_integers
-from twofold.hopper.kernel.dense_gemm.config import Config
-from twofold.hopper.kernel.dense_gemm.launch import Plan
 from twofold.hopper.kernel.dense_gemm.trial import card_at_hand, report, try_plan
+from twofold.hopper.kernel.gemm.config import Config
+from twofold.hopper.kernel.gemm.launch import Plan
 from twofold.hopper.kernel.grouped_gemm import heuristic
 from twofold.hopper.kernel.grouped_gemm.parts import GroupedPlan
 

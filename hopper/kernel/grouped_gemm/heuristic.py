@@ -5,9 +5,10 @@ import math
 
 from twofold.common.device import Card
 from twofold.common.gemm.problem import Problem, Variant
-from twofold.hopper.kernel.dense_gemm.config import Budget, Config
 from twofold.hopper.kernel.dense_gemm.heuristic import fitting
-from twofold.hopper.kernel.dense_gemm.launch import Plan
+from twofold.hopper.kernel.gemm.config import Config
+from twofold.hopper.kernel.gemm.launch import Plan
+from twofold.hopper.kernel.gemm.traits import Budget
 from twofold.hopper.kernel.grouped_gemm.parts import GroupedPlan
 
 # Each with the average size from which it is the best. Uneven routing makes the large groups about

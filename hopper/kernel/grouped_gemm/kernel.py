@@ -5,7 +5,7 @@ from dataclasses import replace
 from twofold.common.device import Card
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
-from twofold.hopper.kernel.dense_gemm.launch import Plan
+from twofold.hopper.kernel.gemm.launch import Plan
 from twofold.hopper.kernel.grouped_gemm import heuristic
 
 

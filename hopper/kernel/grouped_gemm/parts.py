@@ -6,17 +6,18 @@ from typing import Any
 import cutlass
 from cutlass import Int64, cute
 
-from twofold.common.gemm import boxes
-from twofold.common.gemm.arguments import Addresses, Geometry
-from twofold.common.gemm.epilogue import WARP
-from twofold.common.gemm.groups import GroupScheduler, GroupSweep
+from twofold.common.dsl import tma
+from twofold.common.dsl.utils import WARP
+from twofold.common.gemm.params import Addresses, Geometry
 from twofold.common.gemm.problem import Problem
-from twofold.common.gemm.scheduler import Schedule, Tile
+from twofold.common.gemm.schedulers.base import Schedule, Tile
+from twofold.common.gemm.schedulers.grouped import GroupScheduler, GroupSweep
 from twofold.common.memory import ALIGNMENT
-from twofold.hopper.kernel.dense_gemm.config import WARP_ROWS, Budget, Config
-from twofold.hopper.kernel.dense_gemm.driver import Gemm
-from twofold.hopper.kernel.dense_gemm.launch import Plan
-from twofold.hopper.kernel.dense_gemm.store import Store
+from twofold.hopper.kernel.gemm.config import WARP_ROWS, Config
+from twofold.hopper.kernel.gemm.driver import Gemm
+from twofold.hopper.kernel.gemm.launch import Plan
+from twofold.hopper.kernel.gemm.store import Store
+from twofold.hopper.kernel.gemm.traits import Budget
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class RaggedStore(Store):
     """TMA cannot stop at a group's last row, so the warp that holds it stores lane by lane."""
 
     @cute.jit
-    def send(self, sChunk: cute.Tensor, tile: Tile, place: boxes.Place) -> None:
+    def send(self, sChunk: cute.Tensor, tile: Tile, place: tma.Place) -> None:
         rows = tile.rows - place[0] * WARP_ROWS
         if rows >= WARP_ROWS:
             Store.send(self, sChunk, tile, place)

@@ -9,11 +9,11 @@ import numpy as np
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import Card
-from twofold.common.gemm.matmul_call import interval_of
-from twofold.common.gemm.problem import BLOCK, MMAS_PER_BLOCK, Problem, Variant
-from twofold.hopper.kernel.dense_gemm.config import Budget, Config
-from twofold.hopper.kernel.dense_gemm.cost import Array, CostModel, resident_clusters
+from twofold.common.gemm.problem import BLOCK, MMAS_PER_BLOCK, Problem, Variant, interval_of
 from twofold.hopper.kernel.dense_gemm.heuristic import fitting, tile_order
+from twofold.hopper.kernel.gemm.config import Config
+from twofold.hopper.kernel.gemm.cost import Array, CostModel, resident_clusters
+from twofold.hopper.kernel.gemm.traits import Budget
 from twofold.hopper.kernel.matmul.parts import MatmulPlan, is_square
 
 # A pair of CTAs shares its wider operand.

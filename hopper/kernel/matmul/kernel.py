@@ -3,10 +3,8 @@
 import torch
 
 from twofold.common.device import CARDS, HOPPER, Card
-from twofold.common.gemm.harness import Launch
-from twofold.common.gemm.kernel import GemmKernel
-from twofold.common.gemm.matmul_call import variant_of
-from twofold.common.gemm.problem import Operands, Problem
+from twofold.common.gemm.kernel import GemmKernel, Launch
+from twofold.common.gemm.problem import Operands, Problem, variant_of
 from twofold.common.kernel.repack import Repack
 from twofold.common.memory import empty_aligned
 from twofold.hopper.kernel.dense_gemm import launch

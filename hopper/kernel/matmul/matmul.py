@@ -16,12 +16,11 @@ import torch
 
 from twofold.common.device import HOPPER
 from twofold.common.dtypes import FLOATS, require_dtype
-from twofold.common.gemm.harness import Case
-from twofold.common.gemm.matmul_call import TRIANGLES, check_triangle, variant_of
-from twofold.common.gemm.problem import Problem, check_sizes
-from twofold.common.gemm.trial import Pair, Rig
+from twofold.common.gemm.problem import TRIANGLES, Problem, check_sizes, check_triangle, variant_of
+from twofold.common.gemm.testing.case import Case
+from twofold.common.gemm.testing.runner import Pair, Rig
 from twofold.common.harness import Script, Trial, integers, require_integer, require_integers
-from twofold.hopper.kernel.dense_gemm.config import Config
+from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.matmul import heuristic
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
 from twofold.hopper.kernel.matmul.parts import MatmulPlan

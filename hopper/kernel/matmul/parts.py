@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from twofold.common.arith import ceil_div
-from twofold.common.gemm.arguments import Addresses, Geometry
-from twofold.common.gemm.matmul_call import interval_of
-from twofold.common.gemm.problem import Problem, Strides
-from twofold.common.gemm.scheduler import Schedule
-from twofold.common.gemm.slices import SlicedScheduler, SlicedSweep
-from twofold.common.gemm.triangle import TriangleScheduler, TriangleSweep
-from twofold.hopper.kernel.dense_gemm.config import Budget, Config
-from twofold.hopper.kernel.dense_gemm.driver import Gemm
-from twofold.hopper.kernel.dense_gemm.launch import Plan
+from twofold.common.gemm.params import Addresses, Geometry
+from twofold.common.gemm.problem import Problem, Strides, interval_of
+from twofold.common.gemm.schedulers.base import Schedule
+from twofold.common.gemm.schedulers.split_k import SlicedScheduler, SlicedSweep
+from twofold.common.gemm.schedulers.triangular import TriangleScheduler, TriangleSweep
+from twofold.hopper.kernel.gemm.config import Config
+from twofold.hopper.kernel.gemm.driver import Gemm
+from twofold.hopper.kernel.gemm.launch import Plan
+from twofold.hopper.kernel.gemm.traits import Budget
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from twofold import dequantize, scaled_mm
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3, E8M0
 from twofold.common.gemm import mx
-from twofold.common.gemm.call import Arguments, describe
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
+from twofold.ops.gemm.dense import Arguments, describe
 
 every_shape = pytest.mark.parametrize("shape", [(1, 16), (128, 128), (300, 1040)], ids=label)
 

@@ -6,9 +6,9 @@ from tests.support import operands, python
 from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
 from twofold.cli import app
 from twofold.common.device import CARDS
-from twofold.common.gemm.call import Arguments, describe
 from twofold.common.kernel.quantize import Quantize, Task
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
+from twofold.ops.gemm.dense import Arguments, describe
 from twofold.precompile import programs_for
 
 SERVE = """

@@ -4,7 +4,7 @@ from torch.nn import functional
 
 from tests.streaming import BF16, FP32, assert_rounded, both_sizes, every_dtype, meta, shifted
 from tests.support import CUDA, label, launches, randn, same_bits
-from twofold.common.kernel.stream.functions import FUNCTIONS
+from twofold.common.dsl.math import FUNCTIONS
 from twofold.ops.elementwise import ElementwiseOp
 
 

@@ -5,8 +5,8 @@ import torch
 
 from tests.support import CUDA, assert_matmul, label, launches, randn, same_bits
 from twofold.common import reference
-from twofold.common.gemm.matmul_call import describe, result_shape
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
+from twofold.ops.gemm.matmul import describe, result_shape
 from twofold.ops.matmul import MatmulOp
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

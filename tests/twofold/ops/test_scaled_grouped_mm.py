@@ -7,7 +7,7 @@ from tests.support import CUDA, FORMS, RECIPES, assert_right, launches, randn, s
 from twofold import quantize, scaled_grouped_mm, scaled_mm
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, FLOATS
-from twofold.common.gemm.inputs import ends_of, gaussian, generator, random_scale
+from twofold.common.gemm.testing.inputs import ends_of, gaussian, generator, random_scale
 from twofold.hopper.kernel.grouped_gemm.kernel import HopperGroupedGemm
 from twofold.ops import ScaledGroupedMmOp
 

@@ -15,8 +15,8 @@ from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.blackwell.kernel.dense_gemm.first_use import sample_for
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
 from twofold.common.dtypes import E4M3, E5M2
-from twofold.common.gemm.harness import OUTPUT_TYPES
 from twofold.common.gemm.problem import Variant
+from twofold.common.gemm.testing.case import OUTPUT_TYPES
 
 pytestmark = pytest.mark.needs_blackwell
 

@@ -14,8 +14,8 @@ from twofold.blackwell.kernel.dense_gemm.launch import Plan
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, E5M2
 from twofold.common.gemm import inputs, sample
-from twofold.common.gemm.call import Arguments, describe
 from twofold.common.gemm.problem import Problem, Variant
+from twofold.ops.gemm.dense import Arguments, describe
 
 pytestmark = pytest.mark.filterwarnings("ignore:twofold's Blackwell")
 PROBLEM, PLAN = Problem.packed(8, 16, 16, 1, Variant()), Plan(Config((128, 64)))

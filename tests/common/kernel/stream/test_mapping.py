@@ -4,7 +4,7 @@ import pytest
 
 from tests.streaming import BF16, FP32
 from tests.support import clean_sass
-from twofold.common.kernel.stream.functions import FUNCTIONS
+from twofold.common.dsl.math import FUNCTIONS
 from twofold.common.kernel.stream.mapping import Elementwise, MapTask
 
 pytestmark = pytest.mark.L0

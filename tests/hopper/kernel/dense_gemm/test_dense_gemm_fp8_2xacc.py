@@ -12,11 +12,11 @@ from tests.support import CUDA, clean_sass, label, operands, python
 from twofold.common import reference, timing
 from twofold.common.device import CARDS, card_of
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.harness import OUTPUT_TYPES
 from twofold.common.gemm.problem import Operands, Problem, Variant
+from twofold.common.gemm.testing.case import OUTPUT_TYPES
 from twofold.hopper.kernel.dense_gemm import heuristic
-from twofold.hopper.kernel.dense_gemm.config import Config
-from twofold.hopper.kernel.dense_gemm.launch import Plan, bind
+from twofold.hopper.kernel.gemm.config import Config
+from twofold.hopper.kernel.gemm.launch import Plan, bind
 
 TILES = [(64, 64), (128, 64), (128, 128), (128, 256), (192, 128), (256, 128), (128, 208), (16, 80)]
 CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2)]

@@ -7,8 +7,8 @@ import pytest
 from twofold.common.device import CARDS
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.hopper.kernel.dense_gemm import heuristic
-from twofold.hopper.kernel.dense_gemm.config import Budget
-from twofold.hopper.kernel.dense_gemm.cost import CostModel
+from twofold.hopper.kernel.gemm.cost import CostModel
+from twofold.hopper.kernel.gemm.traits import Budget
 
 H100 = CARDS["H100"]
 BLOCK = Variant(a_blocks=True, b_blocks=True)

@@ -7,15 +7,15 @@ import torch
 
 import twofold
 from tests.support import CUDA, RECIPES, assert_right, clean_gemm_sass, label, operands, randn
-from twofold.common.gemm.call import Arguments, describe
 from twofold.common.gemm.problem import Variant
-from twofold.common.gemm.scheduler import TileOrder
+from twofold.common.gemm.schedulers.dense import TileOrder
 from twofold.hopper.kernel.dense_gemm import heuristic
-from twofold.hopper.kernel.dense_gemm.config import Config
-from twofold.hopper.kernel.dense_gemm.driver import Gemm
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
-from twofold.hopper.kernel.dense_gemm.launch import Plan
+from twofold.hopper.kernel.gemm.config import Config
+from twofold.hopper.kernel.gemm.driver import Gemm
+from twofold.hopper.kernel.gemm.launch import Plan
 from twofold.ops import ScaledMmOp
+from twofold.ops.gemm.dense import Arguments, describe
 
 PLANS = [
     Plan(Config((16, 32), split_k=4, ctas_per_sm=2)),

@@ -10,10 +10,9 @@ import torch
 from tests.support import assert_matmul, clean_gemm_sass, clean_sass, label, python, randn
 from twofold.common import timing
 from twofold.common.device import CARDS
-from twofold.common.gemm.matmul_call import variant_of
-from twofold.common.gemm.problem import Problem
+from twofold.common.gemm.problem import Problem, variant_of
 from twofold.common.kernel.repack import RepackProgram
-from twofold.hopper.kernel.dense_gemm.config import Config
+from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.matmul import heuristic
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
 from twofold.hopper.kernel.matmul.matmul import run

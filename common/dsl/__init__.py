@@ -1,0 +1,1 @@
+"""Device-side helpers that any kernel may use."""

@@ -1,0 +1,43 @@
+"""amax, the largest magnitude: of a thread's values, and across threads. A NaN always wins."""
+
+import functools
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+
+def nan_max(a: Float32, b: Float32) -> Float32:
+    return cute.arch.fmax(a, b, nan=True)  # A NaN must reach the scale.
+
+
+def largest_of(values: cute.Tensor) -> Float32:
+    """The largest magnitude. 16-bit values are compared in pairs, and never widened."""
+    if values.element_type is Float32:
+        return functools.reduce(nan_max, _elements(cute.math.absf(values.load())))
+    kind = "bf16x2" if values.element_type is cutlass.BFloat16 else "f16x2"
+    ptx = f"max.NaN.xorsign.abs.{kind} {{$w0}}, {{$r0}}, {{$r1}};"
+    pair = cute.make_rmem_tensor(1, Int32)
+    pair[0] = functools.reduce(
+        lambda a, b: cute.arch.inline_ptx(ptx, write_only_types=[Int32], read_only_args=[a, b]),
+        _elements(cute.recast_tensor(values, Int32).load()),
+    )
+    halves = cute.make_tensor(cute.recast_ptr(pair.iterator, dtype=values.element_type), 2)
+    return nan_max(*_elements(cute.math.absf(halves.load().to(Float32))))
+
+
+def _elements(values: cute.TensorSSA) -> list[Any]:
+    return [values[i] for i in range(cute.size(values.shape))]
+
+
+def largest_among(value: Float32, threads: int) -> Float32:
+    """The maximum over each run of `threads` threads: part of a warp, or the whole CTA."""
+    value = cute.arch.warp_reduction(value, nan_max, threads_in_group=min(threads, 32))
+    if threads <= 32:
+        return value
+    sLargest = cutlass.memory.SmemAllocator().allocate_tensor(
+        Float32, cute.make_layout(threads // 32), 16
+    )
+    sLargest[cute.arch.warp_idx()] = value
+    cute.arch.sync_threads()
+    return largest_of(sLargest)

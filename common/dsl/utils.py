@@ -1,0 +1,29 @@
+"""Warp size, kernel arguments and programmatic dependent launch: what nearly every kernel needs."""
+
+from typing import Any
+
+import torch
+from cutlass import Int64, cute
+
+from twofold.common.dtypes import DSL_TYPE
+
+WARP = 32
+
+
+def symbolic(record: Any) -> Any:
+    """A stand-in for a named tuple of DSL numbers, to compile against."""
+    if hasattr(record, "_fields"):
+        return record(*map(symbolic, record.__annotations__.values()))
+    if hasattr(record, "__args__"):
+        return tuple(map(symbolic, record.__args__))
+    return record(0)
+
+
+def global_pointer(dtype: torch.dtype, address: Int64, align: int | None = None) -> cute.Pointer:
+    return cute.make_ptr(DSL_TYPE[dtype], address, cute.AddressSpace.gmem, assumed_align=align)
+
+
+def follow_previous_kernel() -> None:
+    """Waits for the previous kernel in the stream to end, and lets the next one start early."""
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()

@@ -1,0 +1,1 @@
+"""Tile schedulers: each gives a persistent CTA its next work tile."""

@@ -1,0 +1,1 @@
+"""Operands, checks and runners for the GEMMs' entry points, tuning and tests."""

@@ -1,0 +1,116 @@
+"""Random operands with their scales, for timing and testing."""
+
+import itertools
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from twofold.common import timing
+from twofold.common.arith import ceil_div
+from twofold.common.dtypes import E8M0, FP8
+from twofold.common.gemm import mx
+from twofold.common.gemm.problem import BLOCK, Operands, Problem, ScaleStrides
+from twofold.common.gemm.scales import scale_form
+from twofold.common.memory import aligned_copy, empty_aligned
+
+Draw = Callable[[Sequence[int], torch.dtype, torch.Generator], torch.Tensor]
+
+
+def generator(seed: int = 0, device: str = "cuda") -> torch.Generator:
+    """Our own stream of random numbers, so that the user's is left as it was."""
+    return torch.Generator(device).manual_seed(seed)
+
+
+def gaussian(shape: Sequence[int], dtype: torch.dtype, rng: torch.Generator) -> torch.Tensor:
+    """FP8 fills its range, as quantised data does. Zeros and small integers would run faster."""
+    top, drawn = (torch.finfo(dtype).max, torch.bfloat16) if dtype in FP8 else (4.0, dtype)
+    x = torch.randn(*shape, dtype=drawn, device=rng.device, generator=rng)
+    return aligned_copy(x.mul_(top / 4).clamp_(-top, top).to(dtype))
+
+
+def small_integers(shape: Sequence[int], dtype: torch.dtype, rng: torch.Generator) -> torch.Tensor:
+    """Their sums are exact, so any difference from the reference is a fault."""
+    x = torch.randint(-2, 3, tuple(shape), dtype=torch.float16, device=rng.device, generator=rng)
+    return aligned_copy(x.to(dtype))
+
+
+def operands_of(
+    p: Problem, draw: Draw, weights: int, rng: torch.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A as (L, M, K) and B as (weights, N, K), laid out as in `Problem.packed`."""
+    v = p.variant
+    sides = (p.batches, p.m, v.a_dtype, v.a_transposed), (weights, p.n, v.b_dtype, v.b_transposed)
+    a, b = (
+        draw((count, p.k, rows), dtype, rng).mT
+        if transposed
+        else draw((count, rows, p.k), dtype, rng)
+        for count, rows, dtype, transposed in sides
+    )
+    if v.triangle:
+        for x in (a, b.mT):
+            x.triu_() if v.triangle == "upper" else x.tril_()
+    return a, b
+
+
+def random_scale(shape: Sequence[int], rng: torch.Generator) -> torch.Tensor:
+    """Brings Gaussian E4M3 data back to about 1."""
+    return (0.5 + torch.rand(tuple(shape), device=rng.device, generator=rng)) / 100
+
+
+def random_mx_scale(shape: Sequence[int], rng: torch.Generator) -> torch.Tensor:
+    """1/2, 1 or 2 for each run of an operand of that shape."""
+    size = mx.shape_for(shape)
+    exponents = torch.randint(126, 129, size, dtype=torch.uint8, device=rng.device, generator=rng)
+    return exponents.view(E8M0)
+
+
+def uneven_sizes(groups: int, rows: int, seed: int = 0) -> list[int]:
+    """Routing as it is in practice: a group's share is the square of a uniform random number."""
+    rng = random.Random(seed)
+    shares = list(itertools.accumulate(rng.random() ** 2 for _ in range(groups)))
+    ends = [round(rows * share / shares[-1]) for share in shares]
+    return [end - start for start, end in itertools.pairwise([0, *ends])]
+
+
+def ends_of(sizes: Sequence[int], device: torch.device | str) -> torch.Tensor:
+    return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
+
+
+def finest_scales(p: Problem) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The shapes of the finest fp32 scales that the variant can apply to a batch of A and of B."""
+    v = p.variant
+    columns = p.n if v.b_columns else ceil_div(p.n, BLOCK) if v.b_blocks else 1
+    return (p.m, p.k_blocks if v.a_blocks else 1), (p.k_blocks if v.b_blocks else 1, columns)
+
+
+def stand_in(p: Problem) -> tuple[Problem, list[Operands]]:
+    """A problem of the same size and variant on Gaussian data, in enough copies for a cold L2."""
+    v, rng, weights = p.variant, generator(), p.groups or (p.batches if p.b.batch else 1)
+    of_a, of_b = finest_scales(p)
+    scale_a, scale_b = random_scale(of_a[::-1], rng).t(), random_scale(of_b, rng)
+    strides = (
+        scale_form("scale_a", scale_a, 1, p.m, p.k, k_first=False).strides,
+        scale_form("scale_b", scale_b, 1, p.n, p.k, k_first=True).strides,
+    )
+    if v.mx:
+        scale_a, scale_b = (random_mx_scale((rows, p.k), rng) for rows in (p.m, p.n))
+        strides = ScaleStrides(), ScaleStrides()
+    bias = None
+    if v.bias_dtype is not None:
+        bias = torch.zeros(weights, p.n, dtype=v.bias_dtype, device=rng.device)
+    rows = ends_of(uneven_sizes(p.groups, p.m), rng.device) if p.offsets else None
+    copies = []
+    for _ in range(timing.cold_copies((p.batches * p.m + weights * p.n) * p.k_blocks * BLOCK)):
+        a, b = operands_of(p, gaussian, weights, rng)
+        d = empty_aligned((p.batches, p.m, p.n), v.d_dtype, rng.device).zero_()
+        copies.append(Operands(a, b, d, scale_a, scale_b, bias, None, rows))
+    packed = Problem.packed(p.m, p.n, p.k, p.batches, v)
+    twin = replace(
+        packed,
+        b=packed.b if weights > 1 else packed.b._replace(batch=0),
+        scale_a=strides[0],
+        scale_b=strides[1],
+    )
+    return replace(twin, groups=p.groups, offsets=p.offsets), copies

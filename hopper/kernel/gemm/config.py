@@ -1,0 +1,42 @@
+"""A GEMM's compile-time tile and cluster shape, and the facts about wgmma that constrain it."""
+
+from dataclasses import dataclass
+
+from twofold.common.gemm.schedulers.base import Tiling
+
+BAND = 64
+WARPGROUP = 128
+WARP_ROWS = 16  # each warp of a warpgroup holds this many of a band's rows
+
+TILE_ROWS = (16, 32, 64, 128, 192, 256)
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1))
+MAX_CLUSTER_CTAS = 8
+
+
+@dataclass(frozen=True)
+class Config(Tiling):
+    """Tiles of under 64 rows have a whole warpgroup, but stage and store only their own rows."""
+
+    ctas_per_sm: int = 1  # with 2, the next kernel can start beside this one
+
+    def __post_init__(self) -> None:
+        rows, columns = self.tile
+        if rows not in TILE_ROWS or columns not in range(32, 257, 16):
+            raise ValueError(
+                f"tile {self.tile} is not allowed: its M must be one of {TILE_ROWS}, "
+                "and its N a multiple of 16 from 32 to 256"
+            )
+        if self.cluster not in CLUSTERS:
+            raise ValueError(f"cluster {self.cluster} is not allowed: choose from {CLUSTERS}")
+        if not 1 <= self.ctas <= MAX_CLUSTER_CTAS:
+            raise ValueError(
+                f"split_k={self.split_k} is not allowed: with cluster {self.cluster} it must make "
+                f"1 to {MAX_CLUSTER_CTAS} CTAs"
+            )
+        if self.ctas_per_sm not in (1, 2):
+            raise ValueError(f"ctas_per_sm must be 1 or 2; got {self.ctas_per_sm}")
+
+    def __str__(self) -> str:
+        text = "{}x{}, cluster {}x{}".format(*self.tile, *self.cluster)
+        text += f", K split {self.split_k}" * (self.split_k > 1)
+        return text + ", 2 CTAs an SM" * (self.ctas_per_sm > 1)

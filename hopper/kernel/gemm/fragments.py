@@ -1,0 +1,41 @@
+"""Which elements of a tile a thread holds, and how tiles lie in shared memory."""
+
+import torch
+from cutlass import Int32, cute
+from cutlass.cute.nvgpu import warpgroup
+from cutlass.tensor_utils import LayoutEnum
+from cutlass.utils import hopper_helpers
+
+from twofold.common.dtypes import DSL_TYPE
+from twofold.hopper.kernel.gemm.config import WARP_ROWS
+
+
+def warp_layout(columns: int) -> cute.Layout:
+    """(lane, value) -> place in a warp's 16 x columns of wgmma sums, counted down the columns.
+
+    Of every 8 columns a lane holds two neighbours, in row lane // 4 and again 8 rows below.
+    """
+    return cute.make_layout(((4, 8), (2, 2, columns // 8)), stride=((32, 1), (16, 8, 128)))
+
+
+def fragment(tensor: cute.Tensor, columns: int, place: tuple[Int32, Int32]) -> cute.Tensor:
+    """This thread's elements of the 16 x columns patch with index `place` in `tensor`."""
+    patch = cute.local_tile(tensor, (WARP_ROWS, columns), place)
+    return cute.composition(patch, warp_layout(columns))[cute.arch.lane_idx(), None]
+
+
+def swizzled(dtype: torch.dtype, shape: tuple[int, ...]) -> cute.ComposedLayout:
+    """Row-major (rows, width, ...) in the widest swizzle that the width allows."""
+    kind = hopper_helpers.get_smem_layout_atom(LayoutEnum.ROW_MAJOR, DSL_TYPE[dtype], shape[1])
+    atom = warpgroup.make_smem_layout_atom(kind, DSL_TYPE[dtype])
+    return cute.tile_to_shape(atom, shape, order=tuple(range(len(shape))))
+
+
+def staged(rows: int, depth: int, transposed: bool) -> cute.Layout:
+    """(rows, K) of an operand in a stage, before the swizzle.
+
+    Either way it is `rows` lines of `depth` elements. Transposed, each square lies on its side.
+    """
+    if not transposed:
+        return cute.make_layout((rows, depth), stride=(depth, 1))
+    return cute.make_layout(((depth, rows // depth), depth), stride=((1, depth * depth), depth))

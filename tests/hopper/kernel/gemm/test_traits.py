@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from twofold.common.gemm.problem import Variant
+from twofold.hopper.kernel.dense_gemm import heuristic
+from twofold.hopper.kernel.gemm.config import Config
+from twofold.hopper.kernel.gemm.traits import Budget
+
+VARIANTS = [
+    Variant(),
+    Variant(interval=None),
+    Variant(interval=64, d_dtype=torch.float32, bias_dtype=torch.float32, b_columns=True),
+    Variant(a_blocks=True, b_blocks=True, b_columns=True, d_dtype=torch.float8_e4m3fn),
+]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_budget_fits_an_sm(variant):
+    for budget in heuristic.configs(variant):
+        ctas = budget.config.ctas_per_sm
+        assert ctas * (budget.smem_bytes + 1024) <= 228 * 1024
+        assert budget.output_chunks[1] >= 1
+        if budget.moves_registers:
+            registers = budget.consumers * budget.consumer_registers + budget.producer_registers
+            assert ctas * 128 * registers <= 65536
+            assert budget.producer_registers >= 24
+
+
+def test_an_interval_longer_than_the_ring_cannot_hang():
+    budget = Budget.fit(Config((128, 256)), Variant(interval=64))
+    assert not budget.takes_turns
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"tile": (100, 128)}, r"tile \(100, 128\) is not allowed: its M must be one of"),
+        ({"tile": (128, 264)}, "a multiple of 16 from 32 to 256"),
+        ({"tile": (256, 256)}, "registers"),
+        ({"tile": (128, 128), "cluster": (3, 1)}, r"cluster \(3, 1\) is not allowed: choose"),
+        ({"tile": (64, 64), "cluster": (2, 2), "split_k": 4}, "1 to 8 CTAs"),
+    ],
+)
+def test_an_impossible_config_says_what_is_allowed(fields, words):
+    with pytest.raises(ValueError, match=words):
+        Budget.fit(Config(**fields), Variant())

@@ -1,0 +1,70 @@
+"""From the arguments of `scaled_grouped_mm` to a kernel's `Problem`. No value is read."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from twofold.common.dtypes import FLOATS, FP8, require_tensor
+from twofold.common.gemm.problem import check_sizes
+from twofold.common.gemm.scales import scale_form
+from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
+from twofold.ops.gemm.dense import Arguments, Call, assemble, output_type
+
+
+def describe(args: Arguments) -> Call:
+    """Checks the arguments, all but their devices."""
+    shape, dtype = result_of(args)
+    (groups, k, n), m, offsets = args.b.shape, shape[-2], args.offs is not None
+    if groups > MAX_GROUPS:
+        raise ValueError(f"b may have at most {MAX_GROUPS} groups; it has {groups}")
+    # Each group may end in a tile of its own.
+    check_sizes(*((m + 16 * groups, n, k, 1) if offsets else (m, n, k, groups)))
+    for name, x, allowed, wanted in (
+        ("offs", args.offs, (torch.int32,), (groups,)),
+        ("live_rows", args.live_rows, (torch.int32,), (groups,)),
+        ("bias", args.bias, FLOATS, (groups, n)),
+    ):
+        if x is not None:
+            require_tensor(name, x, allowed)
+            if x.shape != wanted:
+                raise ValueError(
+                    f"with G={groups}, {name} must have shape {wanted}; got {tuple(x.shape)}"
+                )
+
+    of_a = args.scale_a if offsets else _with_k(args.scale_a, (groups, m), dim=2)
+    scale_a = scale_form("scale_a", of_a, groups, m, k, k_first=False)
+    of_b = _with_k(args.scale_b, (groups, n), dim=1)
+    call = assemble(args, shape, dtype, scale_a, scale_form("scale_b", of_b, groups, n, k, True))
+    variant = replace(call.problem.variant, grouped=True)
+    return replace(
+        call, problem=replace(call.problem, variant=variant, groups=groups, offsets=offsets)
+    )
+
+
+def result_of(args: Arguments) -> tuple[tuple[int, ...], torch.dtype]:
+    """The result's shape and type."""
+    a, b = args.a, args.b
+    require_tensor("a", a, FP8)
+    require_tensor("b", b, FP8)
+    shapes = f"got a of shape {tuple(a.shape)} and b of shape {tuple(b.shape)}"
+    if a.dim() in (2, 3) and b.dim() == 2:
+        cut = "K" if a.dim() == 2 else "N"
+        raise ValueError(
+            f"groups that cut {cut} are not supported, so b must be (G, K, N); {shapes}"
+        )
+    if a.dim() not in (2, 3) or b.dim() != 3 or (a.dim() == 3 and a.shape[0] != b.shape[0]):
+        raise ValueError(f"a must be (M, K) or (G, M, K), and b (G, K, N); {shapes}")
+    if a.shape[-1] != b.shape[1]:
+        raise ValueError(f"a and b (G, K, N) must agree on K, so weights need .mT; {shapes}")
+    if (a.dim() == 2) != (args.offs is not None):
+        raise ValueError(f"a of (M, K) needs offs, and a of (G, M, K) takes none; {shapes}")
+    if a.dim() == 2 and args.live_rows is not None:
+        raise ValueError("live_rows is for a of (G, M, K); with a of (M, K), offs gives the rows")
+    return (*a.shape[:-1], b.shape[-1]), output_type(args.out_dtype, args.out)
+
+
+def _with_k(scale: Any, torchs_shape: tuple[int, int], dim: int) -> Any:
+    """torch's row scales leave out the dimension of K."""
+    is_torchs = isinstance(scale, torch.Tensor) and scale.shape == torchs_shape
+    return scale.unsqueeze(dim) if is_torchs else scale
