@@ -24,7 +24,7 @@ _empty_strided_cuda: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceInfo:
     """All that a heuristic may know, so that a machine with no GPU picks what the server will."""
 
     arch: int
@@ -32,21 +32,21 @@ class Card:
 
 
 CARDS = {
-    "H100": Card(HOPPER, 132),
-    "H100-PCIe": Card(HOPPER, 114),
-    "H100-NVL": Card(HOPPER, 132),
-    "H200": Card(HOPPER, 132),
-    "H800": Card(HOPPER, 132),
-    "GH200": Card(HOPPER, 132),
-    "H20": Card(HOPPER, 78),
-    "B200": Card(BLACKWELL, 148),
+    "H100": DeviceInfo(HOPPER, 132),
+    "H100-PCIe": DeviceInfo(HOPPER, 114),
+    "H100-NVL": DeviceInfo(HOPPER, 132),
+    "H200": DeviceInfo(HOPPER, 132),
+    "H800": DeviceInfo(HOPPER, 132),
+    "GH200": DeviceInfo(HOPPER, 132),
+    "H20": DeviceInfo(HOPPER, 78),
+    "B200": DeviceInfo(BLACKWELL, 148),
 }
 
 
 @functools.cache
-def card_of(device: int) -> Card:
+def card_of(device: int) -> DeviceInfo:
     facts = torch.cuda.get_device_properties(device)
-    return Card(10 * facts.major + facts.minor, facts.multi_processor_count)
+    return DeviceInfo(10 * facts.major + facts.minor, facts.multi_processor_count)
 
 
 def get_sm_version() -> int | None:
@@ -54,7 +54,7 @@ def get_sm_version() -> int | None:
     return card_of(torch.cuda.current_device()).arch if torch.cuda.is_available() else None
 
 
-def card_at_hand(arch: int) -> Card:
+def card_at_hand(arch: int) -> DeviceInfo:
     """The current device if it has that architecture, or else the first of `CARDS` that does."""
     if get_sm_version() == arch:
         return card_of(torch.cuda.current_device())

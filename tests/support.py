@@ -153,7 +153,7 @@ def clean_gemm_sass(program, arch=90):
 
     with patch.object(cutlass.memory.SmemAllocator, "_smem_alloca", counting):
         sass = clean_sass(program, arch)
-    assert program.budget.smem_bytes - 512 < used <= program.budget.smem_bytes
+    assert program.traits.smem_bytes - 512 < used <= program.traits.smem_bytes
     return sass
 
 

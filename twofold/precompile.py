@@ -12,9 +12,9 @@ import torch
 from twofold.blackwell.kernel.dense_gemm import heuristic as blackwell_heuristic
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.common import cache
-from twofold.common.device import BLACKWELL, Card
+from twofold.common.device import BLACKWELL, DeviceInfo
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.problem import MMAS_PER_BLOCK
+from twofold.common.gemm.problem import MMAS_PER_STAGE
 from twofold.common.gemm.scales import RECIPES
 from twofold.common.kernel.quantize import Quantize, Task, empty_scale
 from twofold.common.program import Program, build, entry_name
@@ -26,12 +26,12 @@ from twofold.ops.gemm import grouped
 from twofold.ops.gemm.dense import Arguments, describe
 
 
-def recipes_for(card: Card) -> dict[str, tuple[str, str]]:
+def recipes_for(card: DeviceInfo) -> dict[str, tuple[str, str]]:
     return RECIPES | ({"mx": ("mx", "mx")} if card.arch == BLACKWELL else {})
 
 
 def programs_for(
-    card: Card,
+    card: DeviceInfo,
     weight_shape: Sequence[int],
     recipe: str,
     dtype: torch.dtype,
@@ -63,12 +63,12 @@ def programs_for(
     )
     if experts:
         offs = torch.empty(experts, dtype=torch.int32, device="meta")
-        args = args._replace(offs=offs, use_fast_accum=False, promotion_interval=MMAS_PER_BLOCK)
+        args = args._replace(offs=offs, use_fast_accum=False, promotion_interval=MMAS_PER_STAGE)
         yield from map(GroupedGemm, grouped_heuristic.menu(grouped.describe(args).problem.variant))
     elif card.arch == BLACKWELL:
         yield from map(Tcgen05Gemm, blackwell_heuristic.menu(describe(args).problem.variant))
     else:
-        yield from map(Gemm, heuristic.menu(describe(args).problem, card).budgets)
+        yield from map(Gemm, heuristic.menu(describe(args).problem, card).all_traits)
     tasks = [Task.packed(granularity, 1, k, dtype) for granularity in (of_x, of_weight)]
     if of_x == "tensor":
         tasks.append(Task.packed(of_x, 1, k, dtype, given_scale=True))

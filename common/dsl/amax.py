@@ -11,7 +11,7 @@ def nan_max(a: Float32, b: Float32) -> Float32:
     return cute.arch.fmax(a, b, nan=True)  # A NaN must reach the scale.
 
 
-def largest_of(values: cute.Tensor) -> Float32:
+def amax(values: cute.Tensor) -> Float32:
     """The largest magnitude. 16-bit values are compared in pairs, and never widened."""
     if values.element_type is Float32:
         return functools.reduce(nan_max, _elements(cute.math.absf(values.load())))
@@ -30,7 +30,7 @@ def _elements(values: cute.TensorSSA) -> list[Any]:
     return [values[i] for i in range(cute.size(values.shape))]
 
 
-def largest_among(value: Float32, threads: int) -> Float32:
+def amax_across(value: Float32, threads: int) -> Float32:
     """The maximum over each run of `threads` threads: part of a warp, or the whole CTA."""
     value = cute.arch.warp_reduction(value, nan_max, threads_in_group=min(threads, 32))
     if threads <= 32:
@@ -40,4 +40,4 @@ def largest_among(value: Float32, threads: int) -> Float32:
     )
     sLargest[cute.arch.warp_idx()] = value
     cute.arch.sync_threads()
-    return largest_of(sLargest)
+    return amax(sLargest)

@@ -1,7 +1,7 @@
-"""A ring of shared-memory slots, handed between producers and consumers by mbarriers.
+"""A pipeline of shared-memory slots, handed between producers and consumers by mbarriers.
 
 The DSL's `PipelineState` advances in place, and the DSL silently drops that update when it
-happens inside a helper. Our kernels are made of helpers, so a `Cursor` is a value instead.
+happens inside a helper. Our kernels are made of helpers, so a `PipelineState` is a value instead.
 """
 
 from dataclasses import dataclass
@@ -15,54 +15,54 @@ AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [{$r0}], {$r1};
 
 
 @dataclass(frozen=True)
-class Cursor:
-    """A slot, and whether this is an even or an odd lap of the ring."""
+class PipelineState:
+    """A slot, and whether this is an even or an odd lap of the pipeline."""
 
-    slot: Int32
-    lap: Int32
-    slots: Constexpr[int]
+    index: Int32
+    phase: Int32
+    stages: Constexpr[int]
 
-    def next(self) -> "Cursor":
-        wraps = self.slot == self.slots - 1
-        slot = Int32(cutlass.select_(wraps, Int32(0), self.slot + 1))
-        return Cursor(slot, self.lap ^ Int32(wraps), self.slots)
+    def next(self) -> "PipelineState":
+        wraps = self.index == self.stages - 1
+        index = Int32(cutlass.select_(wraps, Int32(0), self.index + 1))
+        return PipelineState(index, self.phase ^ Int32(wraps), self.stages)
 
 
 @dataclass(frozen=True)
-class Ring:
+class Pipeline:
     barriers: cute.Pointer  # a "full" barrier for each slot, then an "empty" one for each
-    slots: Constexpr[int]
+    stages: Constexpr[int]
 
     @staticmethod
-    def allocate(smem: cutlass.memory.SmemAllocator, slots: int) -> "Ring":
-        return Ring(smem.allocate_array(cutlass.Int64, 2 * slots), slots)
+    def allocate(smem: cutlass.memory.SmemAllocator, stages: int) -> "Pipeline":
+        return Pipeline(smem.allocate_array(cutlass.Int64, 2 * stages), stages)
 
     def initialize(self, fills: int, releases: int) -> None:
         """From one thread: how many arrivals fill a slot, and how many empty it."""
-        for slot in range(self.slots):
-            cute.arch.mbarrier_init(self.barriers + slot, fills)
-            cute.arch.mbarrier_init(self.barriers + self.slots + slot, releases)
+        for index in range(self.stages):
+            cute.arch.mbarrier_init(self.barriers + index, fills)
+            cute.arch.mbarrier_init(self.barriers + self.stages + index, releases)
 
-    def start(self) -> Cursor:
-        return Cursor(Int32(0), Int32(0), self.slots)
+    def start(self) -> PipelineState:
+        return PipelineState(Int32(0), Int32(0), self.stages)
 
-    def full(self, at: Cursor) -> cute.Pointer:
-        return self.barriers + at.slot
+    def full(self, state: PipelineState) -> cute.Pointer:
+        return self.barriers + state.index
 
-    def empty(self, at: Cursor) -> cute.Pointer:
-        return self.barriers + self.slots + at.slot
+    def empty(self, state: PipelineState) -> cute.Pointer:
+        return self.barriers + self.stages + state.index
 
-    def wait_full(self, at: Cursor) -> None:
+    def consumer_wait(self, state: PipelineState) -> None:
         # The DSL's wait sleeps, and ptxas may inline the sleep into the consumers' shortest path.
-        cute.arch.inline_ptx(_SPIN, read_only_args=[Int32(self.full(at).toint()), at.lap])
+        cute.arch.inline_ptx(_SPIN, read_only_args=[Int32(self.full(state).toint()), state.phase])
 
-    def wait_empty(self, at: Cursor) -> None:
+    def producer_acquire(self, state: PipelineState) -> None:
         # It asks about the previous lap, which a fresh barrier reports as complete.
-        cute.arch.mbarrier_wait(self.empty(at), at.lap ^ 1)
+        cute.arch.mbarrier_wait(self.empty(state), state.phase ^ 1)
 
     @cute.jit
-    def wait_all_empty(self, at: Cursor) -> None:
-        """Waits for a whole lap from `at`, after which no release is on its way."""
-        for _ in cutlass.range(self.slots, unroll=1):
-            self.wait_empty(at)
-            at = at.next()
+    def producer_tail(self, state: PipelineState) -> None:
+        """Waits for a whole lap from `state`, after which no release is on its way."""
+        for _ in cutlass.range(self.stages, unroll=1):
+            self.producer_acquire(state)
+            state = state.next()

@@ -7,7 +7,7 @@ from cutlass import Int64, cute
 
 from twofold.common.dtypes import DSL_TYPE
 
-WARP = 32
+WARP_SIZE = 32
 
 
 def symbolic(record: Any) -> Any:
@@ -23,7 +23,7 @@ def global_pointer(dtype: torch.dtype, address: Int64, align: int | None = None)
     return cute.make_ptr(DSL_TYPE[dtype], address, cute.AddressSpace.gmem, assumed_align=align)
 
 
-def follow_previous_kernel() -> None:
+def pdl_wait_and_launch() -> None:
     """Waits for the previous kernel in the stream to end, and lets the next one start early."""
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 from twofold.common import timing, tuning
-from twofold.common.device import Card, card_of
+from twofold.common.device import DeviceInfo, card_of
 from twofold.common.gemm.problem import Operands, Problem, Variant
 from twofold.common.gemm.testing.inputs import stand_in
 from twofold.common.kernel_base import Kernel
@@ -30,20 +30,22 @@ _launchers: Memo[tuple[object, ...], Launch] = Memo()
 class GemmKernel(Generic[APlan], Kernel):
     # What `compile` builds, and for which card, unless it is told.
     typical = Problem.packed(4096, 4096, 4096, 1, Variant())
-    usual_card: ClassVar[Card]
+    usual_card: ClassVar[DeviceInfo]
 
     @abstractmethod
-    def plan(self, problem: Problem, card: Card) -> APlan: ...
+    def plan(self, problem: Problem, card: DeviceInfo) -> APlan: ...
 
     @abstractmethod
-    def contenders(self, problem: Problem, card: Card) -> list[APlan]:
+    def contenders(self, problem: Problem, card: DeviceInfo) -> list[APlan]:
         """What `tune=True` times, beside `plan`."""
 
     @abstractmethod
     def bind(self, problem: Problem, plan: APlan, device: int) -> Launch:
         """A launcher for `problem`. `device` is current, now and when it is called."""
 
-    def compile(self, arch: int, problem: Problem | None = None, card: Card | None = None) -> None:
+    def compile(
+        self, arch: int, problem: Problem | None = None, card: DeviceInfo | None = None
+    ) -> None:
         self.require_arch(arch)
         problem = problem or self.typical
         build(self.plan(problem, card or self.usual_card).program(problem), arch, self.fingerprint)

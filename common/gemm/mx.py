@@ -14,15 +14,15 @@ import torch
 from twofold.common.arith import ceil_div
 from twofold.common.device import BLACKWELL
 from twofold.common.dtypes import E8M0
-from twofold.common.gemm.problem import BLOCK, MAX_SIZE, ScaleStrides
+from twofold.common.gemm.problem import MAX_SIZE, SCALE_BLOCK, ScaleStrides
 
 RUN = 32
-CHUNK_BYTES = BLOCK * BLOCK // RUN
+CHUNK_BYTES = SCALE_BLOCK * SCALE_BLOCK // RUN
 
 
 def count(rows: int, k: int) -> int:
     """The scales of one matrix, with their padding."""
-    return ceil_div(rows, BLOCK) * ceil_div(k, BLOCK) * CHUNK_BYTES
+    return ceil_div(rows, SCALE_BLOCK) * ceil_div(k, SCALE_BLOCK) * CHUNK_BYTES
 
 
 def shape_for(shape: Sequence[int]) -> tuple[int, ...]:
@@ -32,8 +32,8 @@ def shape_for(shape: Sequence[int]) -> tuple[int, ...]:
 
 def offset(row: Any, run: Any, k: Any) -> Any:
     """Where a scale is among those of its matrix. Takes ints, tensors or the DSL's numbers."""
-    chunk = row // BLOCK * ceil_div(k, BLOCK) + run // 4
-    return chunk * CHUNK_BYTES + row % 32 * 16 + row % BLOCK // 32 * 4 + run % 4
+    chunk = row // SCALE_BLOCK * ceil_div(k, SCALE_BLOCK) + run // 4
+    return chunk * CHUNK_BYTES + row % 32 * 16 + row % SCALE_BLOCK // 32 * 4 + run % 4
 
 
 def fits(scale: object, shape: Sequence[int]) -> TypeGuard[torch.Tensor]:

@@ -16,7 +16,7 @@ from twofold.common.gemm.problem import Operands, Problem
 from twofold.common.memory import ALIGNMENT
 
 
-class Addresses(NamedTuple):
+class GemmPointers(NamedTuple):
     """What changes from call to call. A scale is the tensor at its address, or else its number."""
 
     a: Int64
@@ -50,7 +50,7 @@ def _address(scale: torch.Tensor | float) -> tuple[int, float]:
     return (scale.data_ptr(), 1.0) if isinstance(scale, torch.Tensor) else (0, float(scale))
 
 
-class Geometry(NamedTuple):
+class GemmShape(NamedTuple):
     """A `Problem`'s sizes and strides."""
 
     m: Int32
@@ -65,10 +65,10 @@ class Geometry(NamedTuple):
     scale_b: tuple[Int64, Int64, Int64, Int32]
 
     @staticmethod
-    def of(p: Problem) -> "Geometry":
+    def of(p: Problem) -> "GemmShape":
         alone = p.b._replace(batch=p.b.row * (p.k if p.variant.b_transposed else p.n))
         b_batches, b = (p.groups or p.batches, p.b) if p.b.batch else (1, alone)
-        return Geometry(p.m, p.n, p.k, p.batches, b_batches, p.a, b, p.d, p.scale_a, p.scale_b)
+        return GemmShape(p.m, p.n, p.k, p.batches, b_batches, p.a, b, p.d, p.scale_a, p.scale_b)
 
 
 def matrix(

@@ -12,9 +12,10 @@ from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3, FP8
 from twofold.common.memory import pitch_of
 
-BLOCK = 128  # the side of a scale block, and the bytes of K in one pipeline stage
-BLOCK_SHIFT = 7
-MMAS_PER_BLOCK = 4  # an MMA covers 32 bytes of K
+SCALE_BLOCK = 128  # the side of a scale block, in elements
+SCALE_BLOCK_SHIFT = 7
+STAGE_K_BYTES = 128  # of each row of A and B in one pipeline stage
+MMAS_PER_STAGE = 4  # an MMA covers 32 bytes of K
 MAX_SIZE = 2**31 - 2**16  # coordinates are 32-bit, and a last tile may overhang
 TRIANGLES = "upper", "lower"
 # The tensor cores cut each addition off at fp32's last bit. Over this much of K, the drift can
@@ -30,7 +31,7 @@ class Variant:
     a_dtype: torch.dtype = E4M3
     b_dtype: torch.dtype = E4M3
     d_dtype: torch.dtype = torch.bfloat16
-    interval: int | None = MMAS_PER_BLOCK  # MMAs between promotions; None never promotes
+    interval: int | None = MMAS_PER_STAGE  # MMAs between promotions; None never promotes
     a_blocks: bool = False  # A's scale changes along K
     b_blocks: bool = False  # B's scale changes along K
     b_columns: bool = False  # B's scale may differ between columns of D in one block of 128
@@ -43,24 +44,27 @@ class Variant:
     triangle: str | None = None  # "upper" or "lower": A, B^T and D are zero outside it
 
     @property
-    def depth(self) -> int:
+    def tile_k(self) -> int:
         """The K of one pipeline stage."""
-        return BLOCK // self.a_dtype.itemsize
+        return STAGE_K_BYTES // self.a_dtype.itemsize
 
     @property
     def block_scaled(self) -> bool:
         return self.a_blocks or self.b_blocks
 
     @property
-    def column_factors(self) -> bool:
+    def has_column_scales(self) -> bool:
         """Whether the epilogue multiplies each column by its own scale."""
         return self.b_columns and not self.b_blocks
 
     @property
-    def has_factors(self) -> bool:
+    def has_epilogue_vectors(self) -> bool:
         """Whether the epilogue has any scale or bias to apply."""
         none_left = self.mx or (self.a_blocks and self.b_blocks) or self.a_dtype not in FP8
         return not none_left or self.bias_dtype is not None or self.d_dtype.itemsize == 1
+
+    # Earlier names, which users' kernels may read.
+    depth, column_factors, has_factors = tile_k, has_column_scales, has_epilogue_vectors
 
 
 class Strides(NamedTuple):
@@ -121,8 +125,10 @@ class Problem:
         return Problem(m, n, k, batches, a, b, Strides.packed(m, n, variant.d_dtype), variant)
 
     @property
-    def k_blocks(self) -> int:
-        return ceil_div(self.k, self.variant.depth)
+    def k_tiles(self) -> int:
+        return ceil_div(self.k, self.variant.tile_k)
+
+    k_blocks = k_tiles  # an earlier name, which users' kernels may read
 
     @property
     def flops(self) -> int:
@@ -145,7 +151,7 @@ class Operands(NamedTuple):
 def check_interval(name: str, interval: object) -> None:
     if not isinstance(interval, int) or isinstance(interval, bool):
         raise TypeError(f"{name} must be an int, a positive multiple of 4; got {interval!r}")
-    if interval <= 0 or interval % MMAS_PER_BLOCK:
+    if interval <= 0 or interval % MMAS_PER_STAGE:
         raise ValueError(f"{name} must be a positive multiple of 4 (4, 8, 16...); got {interval}")
 
 
@@ -166,7 +172,7 @@ def check_triangle(triangle: object, m: int = 0, n: int = 0, k: int = 0) -> None
 
 def interval_of(dtype: torch.dtype, k: int) -> int | None:
     """For a sum over that much of K."""
-    return MMAS_PER_BLOCK if dtype == torch.float32 else _LONG_INTERVAL if k > _LONG_K else None
+    return MMAS_PER_STAGE if dtype == torch.float32 else _LONG_INTERVAL if k > _LONG_K else None
 
 
 def variant_of(

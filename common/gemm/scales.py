@@ -12,7 +12,7 @@ import torch
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.dtypes import E8M0, SCALES, require_dtype
 from twofold.common.gemm import mx
-from twofold.common.gemm.problem import BLOCK, BLOCK_SHIFT, ScaleStrides
+from twofold.common.gemm.problem import SCALE_BLOCK, SCALE_BLOCK_SHIFT, ScaleStrides
 
 # What each recipe calls the granularities of the activations and of the weight.
 RECIPES = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("1x128", "128x128")}
@@ -41,7 +41,7 @@ def scale_form(name: str, scale: Any, batches: int, rows: int, k: int, k_first: 
     dims = [(1, 0)] * (3 - len(dims)) + [(size, stride * (size > 1)) for size, stride in dims]
     (copies, batch_stride), (down, row_stride), (along, block_stride) = dims[-3:]
 
-    bands, blocks = ceil_div(rows, BLOCK), ceil_div(k, BLOCK)
+    bands, blocks = ceil_div(rows, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)
     # For a short K, a count of blocks padded to 4 looks like one of these finer scales.
     is_mx = scale.dtype == E8M0 and along == ceil_div(k, mx.RUN)
     too_fine = along > max(blocks, 1) and (along == k or is_mx)
@@ -57,7 +57,7 @@ def scale_form(name: str, scale: Any, batches: int, rows: int, k: int, k_first: 
         raise ValueError(f"{name} of shape {tuple(scale.shape)} {fault}. {advice}")
     per_band, per_block = down not in (1, rows), along > 1 and blocks > 1
     strides = ScaleStrides(
-        batch_stride, row_stride, block_stride * per_block, BLOCK_SHIFT * per_band
+        batch_stride, row_stride, block_stride * per_block, SCALE_BLOCK_SHIFT * per_band
     )
     return ScaleForm(strides, down > 1 and not per_band, per_band, per_block)
 
@@ -70,7 +70,11 @@ def require_scale(name: str, scale: object) -> None:
 
 
 def _shapes(batches: int, rows: int, k: int, k_first: bool) -> str:
-    bands, blocks, order = ceil_div(rows, BLOCK), ceil_div(k, BLOCK), -1 if k_first else 1
+    bands, blocks, order = (
+        ceil_div(rows, SCALE_BLOCK),
+        ceil_div(k, SCALE_BLOCK),
+        -1 if k_first else 1,
+    )
     shapes = dict.fromkeys(
         (down, along)[::order] for along in (1, blocks) for down in (1, rows, bands)
     )
@@ -87,7 +91,9 @@ def spread(scale: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """Repeats a scale's blocks of 128 until it broadcasts against `shape`."""
     for dim in range(-1, -min(scale.dim(), len(shape), 2) - 1, -1):
         if scale.shape[dim] not in (1, shape[dim]):
-            scale = scale.index_select(dim, torch.arange(shape[dim], device=scale.device) // BLOCK)
+            scale = scale.index_select(
+                dim, torch.arange(shape[dim], device=scale.device) // SCALE_BLOCK
+            )
     return scale
 
 
@@ -99,7 +105,7 @@ def oriented(scale: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         scale = scale[:, None]
     fits = scale.dim() <= len(shape)
     for dim, (count, size) in enumerate(zip(reversed(scale.shape), reversed(shape), strict=False)):
-        blocks = ceil_div(size, BLOCK)
+        blocks = ceil_div(size, SCALE_BLOCK)
         fits &= count in ((1, size, blocks, round_up(blocks, 4)) if dim < 2 else (1, size))
     if not fits:
         raise ValueError(

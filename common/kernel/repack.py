@@ -14,7 +14,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import card_of, current_stream
-from twofold.common.dsl.utils import WARP, follow_previous_kernel, global_pointer, symbolic
+from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
@@ -48,10 +48,10 @@ class RepackProgram(Program):
     @cute.jit
     def __call__(self, ends: _Ends, stream: CUstream) -> None:
         batches, _, rows, width = ends.shape
-        pieces = ceil_div(width, WARP * self.per_lane)
+        pieces = ceil_div(width, WARP_SIZE * self.per_lane)
         ctas = Int32(ceil_div(Int64(batches) * rows * pieces, _WARPS))
         self.kernel(ends, pieces).launch(
-            grid=(ctas, 1, 1), block=(_WARPS * WARP, 1, 1), use_pdl=True, stream=stream
+            grid=(ctas, 1, 1), block=(_WARPS * WARP_SIZE, 1, 1), use_pdl=True, stream=stream
         )
 
     @cute.kernel
@@ -65,9 +65,9 @@ class RepackProgram(Program):
         unit = Int64(cute.arch.block_idx()[0]) * _WARPS + cute.arch.warp_idx()
         line, piece = unit // pieces, Int32(unit % pieces)
         batch, row = Int32(line // rows), Int32(line % rows)
-        first = piece * (WARP * self.per_lane) + cute.arch.lane_idx()
-        columns = [first + WARP * i for i in range(self.per_lane)]
-        follow_previous_kernel()
+        first = piece * (WARP_SIZE * self.per_lane) + cute.arch.lane_idx()
+        columns = [first + WARP_SIZE * i for i in range(self.per_lane)]
+        pdl_wait_and_launch()
         if batch < batches:
             values = [self.read(mX[batch, None, row, min(j, width - 1)], slices) for j in columns]
             for i in cutlass.range_constexpr(self.per_lane):

@@ -11,7 +11,7 @@ from twofold.benchmark.shapes import Shape
 from twofold.common import reference, timing
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.problem import BLOCK
+from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.gemm.testing.inputs import ends_of, gaussian, generator, random_scale
 from twofold.measure import roofline
 
@@ -66,7 +66,7 @@ def _scales(recipe: str, shape: Shape, rng: torch.Generator) -> tuple[torch.Tens
     stack = (shape.experts,) * (shape.experts > 0)
     if recipe == "row":
         return random_scale((shape.m, 1), rng), random_scale((*stack, 1, shape.n), rng)
-    blocks, bands = ceil_div(shape.k, BLOCK), ceil_div(shape.n, BLOCK)
+    blocks, bands = ceil_div(shape.k, SCALE_BLOCK), ceil_div(shape.n, SCALE_BLOCK)
     return random_scale((blocks, shape.m), rng).t(), random_scale((*stack, bands, blocks), rng).mT
 
 

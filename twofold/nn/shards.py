@@ -5,7 +5,7 @@ Their shapes can be those of a whole weight, so only their place in memory gives
 
 import torch
 
-from twofold.common.gemm.problem import BLOCK
+from twofold.common.gemm.problem import SCALE_BLOCK
 
 _CURES = (
     "give each row its own scales, as scale.repeat_interleave(128, 0)[start:stop]",
@@ -18,16 +18,16 @@ def require_whole_blocks(weight: torch.Tensor, scale: torch.Tensor) -> None:
     for dim, line in enumerate(("row", "column")):
         if scale.shape[dim] == weight.shape[dim]:
             continue
-        if starts[dim] % BLOCK:
+        if starts[dim] % SCALE_BLOCK:
             fault = f"starts at {line} {starts[dim]} of a larger one, inside"
-        elif not starts[dim] and scale_starts[dim] and weight.shape[dim] % BLOCK:
+        elif not starts[dim] and scale_starts[dim] and weight.shape[dim] % SCALE_BLOCK:
             fault = (
                 f"has {weight.shape[dim]} {line}s and a slice of a scale, so it may start inside"
             )
         else:
             continue
         raise ValueError(
-            f"the weight {fault} a scale block of {BLOCK}: {_CURES[dim]}. "
+            f"the weight {fault} a scale block of {SCALE_BLOCK}: {_CURES[dim]}. "
             "If its blocks do start where it starts, pass copies of the weight and the scale"
         )
 

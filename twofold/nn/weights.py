@@ -7,7 +7,7 @@ import torch
 from twofold.common.arith import ceil_div
 from twofold.common.device import require_cuda
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.problem import BLOCK
+from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.gemm.scales import RECIPES
 from twofold.functional import quantize
 
@@ -36,7 +36,11 @@ def require_invariance(recipe: str, static: bool, batch_invariant: bool) -> None
 def scale_shape(recipe: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     require_recipe(recipe)
     *experts, n, k = shape
-    forms = {"tensor": (1, 1), "row": (n, 1), "block": (ceil_div(n, BLOCK), ceil_div(k, BLOCK))}
+    forms = {
+        "tensor": (1, 1),
+        "row": (n, 1),
+        "block": (ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)),
+    }
     return *experts, *forms[recipe]
 
 

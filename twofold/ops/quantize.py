@@ -7,10 +7,10 @@ import torch
 from twofold.common.arith import ceil_div
 from twofold.common.device import current_device, empty, require_cuda
 from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype, require_tensor
-from twofold.common.gemm.problem import BLOCK, MAX_SIZE
+from twofold.common.gemm.problem import MAX_SIZE, SCALE_BLOCK
 from twofold.common.gemm.scales import require_scale
 from twofold.common.kernel.quantize import GRANULARITIES, Quantize, Task, empty_scale
-from twofold.common.kernel.quantize.program import TINY, Layout
+from twofold.common.kernel.quantize.program import TINY, QuantizeParams
 from twofold.common.memo import Memo
 from twofold.common.memory import ALIGNMENT
 from twofold.ops.base import KernelMap, shared_op
@@ -81,7 +81,11 @@ _known: Memo[object, _Known] = Memo()
 def check(x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any) -> _Known:
     _check_request(x, granularity, dtype)
     if (
-        max(x.shape[-1], x.shape[:-1].numel(), x.shape[:-1].numel() * ceil_div(x.shape[-1], BLOCK))
+        max(
+            x.shape[-1],
+            x.shape[:-1].numel(),
+            x.shape[:-1].numel() * ceil_div(x.shape[-1], SCALE_BLOCK),
+        )
         > MAX_SIZE
     ):
         raise ValueError(
@@ -109,7 +113,7 @@ def check(x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any) -> 
     )
     starts = plain_x.data_ptr(), *(stride * x.element_size() for stride in x_strides[:2])
     aligned = all(start % ALIGNMENT == 0 for start in starts)
-    layout = Layout._make((*plain_x.shape, x_strides[:2], scale_strides))
+    layout = QuantizeParams._make((*plain_x.shape, x_strides[:2], scale_strides))
     in_place = plain_x.data_ptr() == x.data_ptr() and plain_scale.data_ptr() == scale.data_ptr()
     task = Task(granularity, x.dtype, dtype, given is not None, aligned, layout)
     data = torch.empty(x.shape, dtype=dtype, device="meta")

@@ -6,21 +6,21 @@ Plain Python. A wrong count compiles and then hangs, so they are all here, where
 from dataclasses import dataclass, replace
 
 from twofold.common.arith import round_up
-from twofold.common.dsl.utils import WARP
+from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.gemm import mx
-from twofold.common.gemm.epilogue import factor_counts
-from twofold.common.gemm.problem import BLOCK, Variant
+from twofold.common.gemm.epilogue import vector_counts
+from twofold.common.gemm.problem import SCALE_BLOCK, STAGE_K_BYTES, Variant
 from twofold.common.gemm.schedulers.base import Tiling
 
 CTA_ROWS = 128  # a CTA has one row of sums in each lane of its tensor memory
-CONSUMER_WARPS = CTA_ROWS // WARP  # a warp can read only its own 32 lanes
-THREADS = (CONSUMER_WARPS + 4) * WARP
+CONSUMER_WARPS = CTA_ROWS // WARP_SIZE  # a warp can read only its own 32 lanes
+THREADS = (CONSUMER_WARPS + 4) * WARP_SIZE
 CHUNK = 32  # columns that leave tensor memory at once
 OUTPUT_BUFFERS = 2  # chunks that each warp may have on their way out
 SMEM_BYTES = 232448
 TMEM_COLUMNS = 512
 MAX_STAGES = 8
-MAX_SUM_BUFFERS = 4
+MAX_ACC_STAGES = 4
 SCALE_SLOTS = 8
 
 TILE_ROWS = (CTA_ROWS, 2 * CTA_ROWS)
@@ -96,45 +96,45 @@ class Config:
         return self.cluster[0] // self.mma_ctas + self.cluster[1] - 1
 
     @property
-    def sum_releases(self) -> int:
+    def acc_releases(self) -> int:
         """The warps that read what an MMA writes."""
         return CONSUMER_WARPS * self.mma_ctas
 
 
 @dataclass(frozen=True)
-class Budget:
+class KernelTraits:
     """How a config spends an SM on one variant."""
 
     config: Config
     variant: Variant
 
     @staticmethod
-    def fit(config: Config, variant: Variant) -> "Budget":
+    def fit(config: Config, variant: Variant) -> "KernelTraits":
         """The budget, or a ValueError that says what does not fit."""
         if variant.grouped:
             raise ValueError("there is no grouped GEMM for Blackwell")
-        if variant.block_scaled and config.tile[1] > BLOCK:
+        if variant.block_scaled and config.tile[1] > SCALE_BLOCK:
             raise ValueError(
                 f"tile {config.tile} is not allowed with block scales: a thread keeps a whole row "
-                f"of sums in registers, so the tile's N must be {BLOCK} or less"
+                f"of sums in registers, so the tile's N must be {SCALE_BLOCK} or less"
             )
         if variant.b_blocks and variant.b_columns and not variant.a_blocks and config.tile[1] > 64:
             # ptxas loads a whole tile's scales ahead of their use, and spills.
             raise ValueError("with 1x128 scales on B alone, the tile's N must be 64")
         adds_both = variant.accumulate and variant.bias_dtype is not None
-        if variant.a_blocks and variant.column_factors and adds_both and config.tile[1] > 64:
+        if variant.a_blocks and variant.has_column_scales and adds_both and config.tile[1] > 64:
             # The totals leave too few registers for so much in the epilogue.
             raise ValueError(
                 "with block scales on A, column scales on B, a bias and accumulation, "
                 "the tile's N must be 64"
             )
-        if variant.mx and config.tile[1] % BLOCK:
+        if variant.mx and config.tile[1] % SCALE_BLOCK:
             raise ValueError(
-                f"tile {config.tile} is not allowed with MXFP8: its scales come {BLOCK} columns "
-                f"at a time, so the tile's N must be a multiple of {BLOCK}"
+                f"tile {config.tile} is not allowed with MXFP8: its scales come {SCALE_BLOCK} "
+                f"columns at a time, so the tile's N must be a multiple of {SCALE_BLOCK}"
             )
         # Only block scales make this kernel promote, so all intervals share one binary.
-        return Budget(config, replace(variant, interval=None))
+        return KernelTraits(config, replace(variant, interval=None))
 
     # Tensor memory: buffers of sums, then the MX scales of A and of B
 
@@ -144,17 +144,17 @@ class Budget:
         return (CTA_ROWS // 8, self.config.tile[1] // 8) if self.variant.mx else (0, 0)
 
     @property
-    def sum_buffers(self) -> int:
-        return min((TMEM_COLUMNS - sum(self.mx_columns)) // self.config.tile[1], MAX_SUM_BUFFERS)
+    def acc_stages(self) -> int:
+        return min((TMEM_COLUMNS - sum(self.mx_columns)) // self.config.tile[1], MAX_ACC_STAGES)
 
     @property
-    def sum_columns(self) -> int:
-        return self.sum_buffers * self.config.tile[1]
+    def acc_columns(self) -> int:
+        return self.acc_stages * self.config.tile[1]
 
     @property
     def tmem_columns(self) -> int:
         """It is allocated in powers of two."""
-        return 1 << (self.sum_columns + sum(self.mx_columns) - 1).bit_length()
+        return 1 << (self.acc_columns + sum(self.mx_columns) - 1).bit_length()
 
     # Shared memory
 
@@ -162,8 +162,10 @@ class Budget:
     def stage_bytes(self) -> int:
         """What TMA brings to one CTA for each 128 of K."""
         columns = self.config.tile[1]
-        scales = mx.count(CTA_ROWS, BLOCK) + mx.count(columns, BLOCK)
-        return (CTA_ROWS + columns // self.config.mma_ctas) * BLOCK + scales * self.variant.mx
+        scales = mx.count(CTA_ROWS, STAGE_K_BYTES) + mx.count(columns, STAGE_K_BYTES)
+        return (
+            CTA_ROWS + columns // self.config.mma_ctas
+        ) * STAGE_K_BYTES + scales * self.variant.mx
 
     @property
     def expected_bytes(self) -> int:
@@ -184,7 +186,7 @@ class Budget:
     @property
     def _fixed_bytes(self) -> int:
         output = CTA_ROWS * CHUNK * OUTPUT_BUFFERS * self.variant.d_dtype.itemsize
-        factors = sum(factor_counts(self.variant, self.config.tiling.tile))
+        factors = sum(vector_counts(self.variant, self.config.tiling.tile))
         floats = factors + SCALE_SLOTS * sum(self.block_scale_counts)
         barriers_and_padding = 512
         return output + round_up(4 * floats, 16) + barriers_and_padding

@@ -23,15 +23,15 @@ from twofold.blackwell.kernel.dense_gemm.config import (
     CTA_ROWS,
     TILE_COLUMNS,
     TILE_ROWS,
-    Budget,
     Config,
+    KernelTraits,
 )
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
 from twofold.common.device import BLACKWELL
-from twofold.common.gemm.problem import MMAS_PER_BLOCK, Problem
-from twofold.common.gemm.schedulers.dense import TileOrder
+from twofold.common.gemm.problem import MMAS_PER_STAGE, Problem
+from twofold.common.gemm.schedulers.dense import Raster
 from twofold.common.gemm.testing.case import Case
-from twofold.common.gemm.testing.runner import Pair, Rig, case_of, gemm_script
+from twofold.common.gemm.testing.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.gemm.testing.sample import Sample
 from twofold.common.harness import Trial, integers, require_integer, require_integers
 
@@ -42,7 +42,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "block": {"a_blocks": True, "b_blocks": True},
     "mx": {"mx": True},
 }
-_RIG = Rig(BLACKWELL, bind)
+_RUNNER = GemmRunner(BLACKWELL, bind)
 
 
 def run(
@@ -73,10 +73,10 @@ def run(
         iterations: With 0 the result is NaN. With `skip_ref_check` as well, the kernel is only
             compiled, which needs no GPU.
     """
-    case = _scaled(Case.of(mnkl, c_dtype, MMAS_PER_BLOCK, scale_a_val, scale_b_val), recipe)
+    case = _scaled(Case.of(mnkl, c_dtype, MMAS_PER_STAGE, scale_a_val, scale_b_val), recipe)
     trial = Trial(tolerance, warmup_iterations, iterations, skip_ref_check, use_cold_l2)
     shapes = tile_shape_mn, cluster_shape_mn
-    return _RIG.try_plan(case, _plan(case.problem, *shapes, swizzle_size, raster_along_m), trial)
+    return _RUNNER.try_plan(case, _plan(case.problem, *shapes, swizzle_size, raster_along_m), trial)
 
 
 def _scaled(case: Case, recipe: str) -> Case:
@@ -93,18 +93,18 @@ def _scaled(case: Case, recipe: str) -> Case:
 def _plan(
     problem: Problem, tile: Pair | None, cluster: Pair | None, swizzle: int, along_m: bool
 ) -> Plan:
-    order = TileOrder(bool(along_m), require_integer("swizzle_size", swizzle))
+    order = Raster(bool(along_m), require_integer("swizzle_size", swizzle))
     if cluster is not None:
         cluster = require_integers("cluster_shape_mn", cluster, 2)
     if tile is not None:
         rows, columns = require_integers("tile_shape_mn", tile, 2)
         config = Config((rows, columns), cluster or (rows // CTA_ROWS, 1))
-        return Plan(Budget.fit(config, problem.variant).config, order)
+        return Plan(KernelTraits.fit(config, problem.variant).config, order)
     if cluster is None:
-        return heuristic.choose(problem, _RIG.card_at_hand())
+        return heuristic.choose(problem, _RUNNER.card_at_hand())
     tiles = itertools.product(TILE_ROWS[: 2 - cluster[0] % 2], TILE_COLUMNS)
     among = heuristic.fitting([Config(each, cluster) for each in tiles], problem.variant)
-    return replace(heuristic.choose(problem, _RIG.card_at_hand(), among), order=order)
+    return replace(heuristic.choose(problem, _RUNNER.card_at_hand(), among), order=order)
 
 
 def _main(flags: argparse.Namespace, trial: Trial) -> None:
@@ -112,7 +112,7 @@ def _main(flags: argparse.Namespace, trial: Trial) -> None:
     shapes = flags.tile_shape_mn, flags.cluster_shape_mn
     plan = _plan(case.problem, *shapes, flags.swizzle_size, flags.raster_order == "along_m")
     print(f"problem: mnkl {flags.mnkl}, {flags.c_dtype}, {flags.recipe} scales")
-    _RIG.report(case, plan, trial)
+    _RUNNER.report(case, plan, trial)
 
 
 if __name__ == "__main__":

@@ -5,17 +5,17 @@ import warnings
 
 import torch
 
-from twofold.blackwell.kernel.dense_gemm.config import MAX_STAGES, SCALE_SLOTS, Budget
+from twofold.blackwell.kernel.dense_gemm.config import MAX_STAGES, SCALE_SLOTS, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
 from twofold.common import cache
 from twofold.common.device import BLACKWELL
 from twofold.common.gemm.kernel import Launch
-from twofold.common.gemm.problem import BLOCK, Operands, Problem
+from twofold.common.gemm.problem import STAGE_K_BYTES, Operands, Problem
 from twofold.common.gemm.testing.sample import Sample
 from twofold.common.program import entry_name
 
 _RIGHT = b"right"
-_CLUSTERS = 1  # so that it takes enough tiles to go round every ring
+_CLUSTERS = 1  # so that it takes enough tiles to go round every pipeline
 
 _verdicts: dict[str, bytes] = {}  # The cache may not be writable.
 
@@ -35,11 +35,13 @@ def bind_checked(problem: Problem, plan: Plan, device: int, salt: str = "") -> L
     return check_when_possible
 
 
-def sample_for(budget: Budget) -> Sample:
+def sample_for(traits: KernelTraits) -> Sample:
     """Two batches of 2 x 2 cluster tiles, with an edge inside a tile on every side."""
-    tiling = budget.config.tiling
+    tiling = traits.config.tiling
     m, n = (2 * size * ctas - 48 for size, ctas in zip(tiling.tile, tiling.cluster, strict=True))
-    return Sample.of_variant(m + 3, n, max(MAX_STAGES, SCALE_SLOTS) * BLOCK + 48, 2, budget.variant)
+    return Sample.of_variant(
+        m + 3, n, max(MAX_STAGES, SCALE_SLOTS) * STAGE_K_BYTES + 48, 2, traits.variant
+    )
 
 
 def _passes(problem: Problem, plan: Plan, device: int, salt: str) -> bool:
@@ -50,7 +52,7 @@ def _passes(problem: Problem, plan: Plan, device: int, salt: str) -> bool:
 
     def check(reason: str) -> bytes:
         cache.log.info("checking on first use, as %s: %r", reason, program)
-        sample = sample_for(program.budget)
+        sample = sample_for(program.traits)
         launch = bind(sample.problem, plan, device, salt, _CLUSTERS)
         try:
             sample.check(launch, tolerance=0)

@@ -3,7 +3,7 @@
 from twofold.blackwell.kernel.dense_gemm import heuristic
 from twofold.blackwell.kernel.dense_gemm.first_use import bind_checked
 from twofold.blackwell.kernel.dense_gemm.launch import Plan
-from twofold.common.device import BLACKWELL, CARDS, Card
+from twofold.common.device import BLACKWELL, CARDS, DeviceInfo
 from twofold.common.gemm.kernel import GemmKernel, Launch
 from twofold.common.gemm.problem import Problem
 
@@ -14,10 +14,10 @@ class BlackwellGemm(GemmKernel[Plan]):
     supported_archs = [BLACKWELL]
     usual_card = CARDS["B200"]
 
-    def plan(self, problem: Problem, card: Card) -> Plan:
+    def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
         return heuristic.choose(problem, card)
 
-    def contenders(self, problem: Problem, card: Card) -> list[Plan]:
+    def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
         return heuristic.contenders(problem)
 
     def bind(self, problem: Problem, plan: Plan, device: int) -> Launch:

@@ -10,54 +10,64 @@ from cutlass.tensor_utils import LayoutEnum
 from cutlass.utils import blackwell_helpers
 
 from twofold.blackwell.kernel.dense_gemm.accumulator import Accumulator
-from twofold.blackwell.kernel.dense_gemm.config import CHUNK, CONSUMER_WARPS, OUTPUT_BUFFERS, Budget
+from twofold.blackwell.kernel.dense_gemm.config import (
+    CHUNK,
+    CONSUMER_WARPS,
+    OUTPUT_BUFFERS,
+    KernelTraits,
+)
 from twofold.common.dsl import tma
-from twofold.common.dsl.utils import WARP
+from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.gemm.epilogue import Epilogue
-from twofold.common.gemm.schedulers.base import Tile
+from twofold.common.gemm.schedulers.base import WorkTile
 
-_BOX = WARP, CHUNK
+_BOX = WARP_SIZE, CHUNK
 
 
 @dataclass(frozen=True)
 class Store:
-    budget: Constexpr[Budget]
+    traits: Constexpr[KernelTraits]
     atom: cute.CopyAtom
     mPlaces: cute.Tensor  # (M, N, L) of coordinates
 
     @staticmethod
-    def create(budget: Budget, mD: cute.Tensor) -> "Store":
-        layout = cute.slice_(_buffers(budget), (None, None, 0))
+    def create(traits: KernelTraits, mD: cute.Tensor) -> "Store":
+        layout = cute.slice_(_buffers(traits), (None, None, 0))
         op = cpasync.CopyBulkTensorTileS2GOp()
         atom, coordinates = cpasync.make_tiled_tma_atom(op, mD, layout, _BOX)
-        return Store(budget, atom, coordinates)
+        return Store(traits, atom, coordinates)
 
     @staticmethod
-    def allocate(smem: cutlass.memory.SmemAllocator, budget: Budget) -> cute.Tensor:
-        dtype, layout = DSL_TYPE[budget.variant.d_dtype], _buffers(budget)
+    def allocate(smem: cutlass.memory.SmemAllocator, traits: KernelTraits) -> cute.Tensor:
+        dtype, layout = DSL_TYPE[traits.variant.d_dtype], _buffers(traits)
         return smem.allocate_tensor(dtype, layout.outer, 1024, swizzle=layout.inner)
 
     @cute.jit
     def write(
-        self, sums: Accumulator, epilogue: Epilogue, tile: Tile, sD: cute.Tensor, warp: Int32
+        self, acc: Accumulator, epilogue: Epilogue, tile: WorkTile, sD: cute.Tensor, warp: Int32
     ) -> None:
         """Finishes a warp's rows chunk by chunk."""
-        chunks = self.budget.config.tile[1] // CHUNK
+        chunks = self.traits.config.tile[1] // CHUNK
         assert chunks % OUTPUT_BUFFERS == 0, "the next tile must start in the oldest buffer"
-        if const_expr(self.budget.variant.block_scaled):  # Registers have no run-time index.
+        if const_expr(self.traits.variant.block_scaled):  # Registers have no run-time index.
             for i in cutlass.range_constexpr(chunks):
-                self._write_chunk(sums, epilogue, tile, sD, (warp, i))
+                self._write_chunk(acc, epilogue, tile, sD, (warp, i))
         else:
             for i in cutlass.range(chunks, unroll=1):
-                self._write_chunk(sums, epilogue, tile, sD, (warp, i))
+                self._write_chunk(acc, epilogue, tile, sD, (warp, i))
 
     def _write_chunk(
-        self, sums: Accumulator, epilogue: Epilogue, tile: Tile, sD: cute.Tensor, place: tma.Place
+        self,
+        acc: Accumulator,
+        epilogue: Epilogue,
+        tile: WorkTile,
+        sD: cute.Tensor,
+        place: tma.Place,
     ) -> None:
         warp, chunk = place
         values = cute.make_rmem_tensor(CHUNK, sD.element_type)
-        values.store(epilogue.apply(sums.read(chunk), tile, partial(_our_part, chunk=chunk)))
+        values.store(epilogue.apply(acc.read(chunk), tile, partial(_our_part, chunk=chunk)))
         tma.store_wait(keep=OUTPUT_BUFFERS - 1)  # TMA must have read what the buffer held.
         sBox = sD[None, None, warp * OUTPUT_BUFFERS + chunk % OUTPUT_BUFFERS]
         cute.autovec_copy(values, cute.coalesce(sBox[cute.arch.lane_idx(), None]))
@@ -67,9 +77,9 @@ class Store:
         cute.arch.cp_async_bulk_commit_group()
 
 
-def _buffers(budget: Budget) -> cute.ComposedLayout:
+def _buffers(traits: KernelTraits) -> cute.ComposedLayout:
     """(row, column, buffer)"""
-    dtype, count = DSL_TYPE[budget.variant.d_dtype], CONSUMER_WARPS * OUTPUT_BUFFERS
+    dtype, count = DSL_TYPE[traits.variant.d_dtype], CONSUMER_WARPS * OUTPUT_BUFFERS
     return blackwell_helpers.make_smem_layout_epi(dtype, LayoutEnum.ROW_MAJOR, _BOX, count)
 
 

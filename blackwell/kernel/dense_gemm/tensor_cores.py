@@ -5,7 +5,7 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 from cutlass.utils import blackwell_helpers
 
-from twofold.blackwell.kernel.dense_gemm.config import CTA_ROWS, Budget, Config
+from twofold.blackwell.kernel.dense_gemm.config import CTA_ROWS, Config, KernelTraits
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.gemm import mx
 
@@ -14,9 +14,9 @@ def cta_group(config: Config) -> tcgen05.CtaGroup:
     return tcgen05.CtaGroup.TWO if config.mma_ctas == 2 else tcgen05.CtaGroup.ONE
 
 
-def make_mma(budget: Budget, alone: bool = False) -> cute.TiledMma:
+def make_mma(traits: KernelTraits, alone: bool = False) -> cute.TiledMma:
     """With `alone`, that of one CTA even in a pair."""
-    config, variant = budget.config, budget.variant
+    config, variant = traits.config, traits.variant
     operands = DSL_TYPE[variant.a_dtype], DSL_TYPE[variant.b_dtype], *[OperandMajorMode.K] * 2
     group = tcgen05.CtaGroup.ONE if alone else cta_group(config)
     tile = (CTA_ROWS, config.tile[1]) if alone else config.tile

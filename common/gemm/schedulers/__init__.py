@@ -1,1 +1,1 @@
-"""Tile schedulers: each gives a persistent CTA its next work tile."""
+"""WorkTile schedulers: each gives a persistent CTA its next work tile."""

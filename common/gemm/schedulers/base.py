@@ -33,25 +33,25 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Tile:
+class WorkTile:
     batch: Int32  # of D
     group: Int32  # which B, scales and bias; and which A, unless groups share its rows
-    row: Int32
-    column: Int32
-    rows: Int32  # how many of its rows are real; none, if the cluster overhangs the matrix
+    m: Int32
+    n: Int32
+    valid_m: Int32  # how many of its rows are real; none, if the cluster overhangs the matrix
     k_start: Int32  # in blocks of one stage
-    k_blocks: Int32
+    k_tiles: Int32
     k_step: Int32 = 1  # from one of those blocks to the next
 
     @property
     def origin(self) -> tuple[Int32, Int32, Int32]:
-        return self.row, self.column, self.batch
+        return self.m, self.n, self.batch
 
 
-class Schedule(ABC):
+class TileScheduler(ABC):
     """What a kernel asks of a scheduler. All lanes of a warp ask together."""
 
-    def prepare(self, smem: cutlass.memory.SmemAllocator) -> "Schedule":
+    def prepare(self, smem: cutlass.memory.SmemAllocator) -> "TileScheduler":
         """From every thread of the CTA, before anything else is asked."""
         return self
 
@@ -60,4 +60,4 @@ class Schedule(ABC):
         """The start, stop and stride of this cluster's steps."""
 
     @abstractmethod
-    def tile(self, step: Int32) -> Tile: ...
+    def tile(self, step: Int32) -> WorkTile: ...

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from cutlass import Int32, cute
 
-from twofold.common.gemm.schedulers.base import Schedule, Tile, Tiling
-from twofold.common.gemm.schedulers.dense import Scheduler, Sweep
+from twofold.common.gemm.schedulers.base import TileScheduler, Tiling, WorkTile
+from twofold.common.gemm.schedulers.dense import DenseParams, DenseTileScheduler
 
 
-class SlicedSweep(NamedTuple):
-    whole: Sweep  # over the batches of D
+class SplitKParams(NamedTuple):
+    whole: DenseParams  # over the batches of D
     slices: Int32
 
     @property
@@ -23,27 +23,29 @@ class SlicedSweep(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SlicedScheduler(Schedule):
-    whole: Scheduler
+class SplitKTileScheduler(TileScheduler):
+    whole: DenseTileScheduler
     slices: Int32
     divisor: cute.FastDivmodDivisorV2  # the same
     length: Int32  # in blocks
     longer: Int32  # how many slices have one block more
 
     @staticmethod
-    def create(tiling: Tiling, sweep: SlicedSweep, m: Int32, k_blocks: Int32) -> "SlicedScheduler":
-        whole, slices = Scheduler.create(tiling, sweep.whole, m, k_blocks), sweep.slices
+    def create(
+        tiling: Tiling, params: SplitKParams, m: Int32, k_tiles: Int32
+    ) -> "SplitKTileScheduler":
+        whole, slices = DenseTileScheduler.create(tiling, params.whole, m, k_tiles), params.slices
         divisor = cute.fast_divmod_create_divisor_v2(slices)
-        return SlicedScheduler(whole, slices, divisor, k_blocks // slices, k_blocks % slices)
+        return SplitKTileScheduler(whole, slices, divisor, k_tiles // slices, k_tiles % slices)
 
     def steps(self) -> tuple[Int32, Int32, Int32]:
         return self.whole.steps()
 
-    def tile(self, step: Int32) -> Tile:
+    def tile(self, step: Int32) -> WorkTile:
         return self.tile_of(step, cute.arch.block_idx()[0] % self.whole.tiling.ctas)
 
-    def tile_of(self, step: Int32, rank: Int32) -> Tile:
-        tile: Tile = self.whole.tile_of(step, rank)
+    def tile_of(self, step: Int32, rank: Int32) -> WorkTile:
+        tile: WorkTile = self.whole.tile_of(step, rank)
         group, index = map(Int32, divmod(tile.batch, self.divisor))
-        k_blocks = self.length + Int32(index < self.longer)
-        return replace(tile, group=group, k_start=index, k_blocks=k_blocks, k_step=self.slices)
+        k_tiles = self.length + Int32(index < self.longer)
+        return replace(tile, group=group, k_start=index, k_tiles=k_tiles, k_step=self.slices)

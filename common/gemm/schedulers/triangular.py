@@ -11,60 +11,63 @@ from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.gemm.problem import Variant
-from twofold.common.gemm.schedulers.base import Schedule, Tile, Tiling
+from twofold.common.gemm.schedulers.base import TileScheduler, Tiling, WorkTile
 
 
-class TriangleSweep(NamedTuple):
+class TriangularParams(NamedTuple):
     side: Int32  # in cluster tiles, which are square
     batches: Int32
     steps: Int32
     clusters: Int32
 
     @staticmethod
-    def of(tiling: Tiling, size: int, batches: int, resident: int) -> "TriangleSweep":
+    def of(tiling: Tiling, size: int, batches: int, resident: int) -> "TriangularParams":
         side = tiling.grid(size, size)[0]
         steps = side * side * batches
-        return TriangleSweep(side, batches, steps, min(steps, resident))
+        return TriangularParams(side, batches, steps, min(steps, resident))
 
 
 @dataclass(frozen=True)
-class TriangleScheduler(Schedule):
+class TriangularTileScheduler(TileScheduler):
     tiling: Constexpr[Tiling]
     variant: Constexpr[Variant]
-    sweep: TriangleSweep
+    params: TriangularParams
     size: Int32
 
     def steps(self) -> tuple[Int32, Int32, Int32]:
-        return cute.arch.block_idx()[0] // self.tiling.ctas, self.sweep.steps, self.sweep.clusters
+        return cute.arch.block_idx()[0] // self.tiling.ctas, self.params.steps, self.params.clusters
 
-    def tile(self, step: Int32) -> Tile:
-        tile: Tile = self.tile_of(step, cute.arch.block_idx()[0] % self.tiling.ctas)
+    def tile(self, step: Int32) -> WorkTile:
+        tile: WorkTile = self.tile_of(step, cute.arch.block_idx()[0] % self.tiling.ctas)
         return tile
 
     @cute.jit
-    def tile_of(self, step: Int32, rank: Int32) -> Tile:
-        sweep, tiling, depth = self.sweep, self.tiling, self.variant.depth
+    def tile_of(self, step: Int32, rank: Int32) -> WorkTile:
+        params, tiling, tile_k = self.params, self.tiling, self.variant.tile_k
         # Every second round is dealt backwards, which evens out the clusters' shares.
-        round_, seat = step // sweep.clusters, step % sweep.clusters
+        round_, seat = step // params.clusters, step % params.clusters
         if round_ % 2 == 1:
-            step += min(sweep.clusters, sweep.steps - (step - seat)) - 1 - 2 * seat
-        index, batch = step // sweep.batches, step % sweep.batches
+            step += min(params.clusters, params.steps - (step - seat)) - 1 - 2 * seat
+        index, batch = step // params.batches, step % params.batches
 
-        empty = index >= sweep.side * (sweep.side + 1) // 2
-        diagonal, near = _unrank(sweep.side * sweep.side - 1 - index if empty else index)
-        far = near + sweep.side - 1 - diagonal
+        empty = index >= params.side * (params.side + 1) // 2
+        diagonal, near = _unrank(params.side * params.side - 1 - index if empty else index)
+        far = near + params.side - 1 - diagonal
         above = empty != (self.variant.triangle == "upper")
         i, j = (near if above else far), (far if above else near)
 
         span = const_expr(tiling.tile[0] * tiling.cluster[0])
-        k_start, k_stop = near * (span // depth), ceil_div(min((far + 1) * span, self.size), depth)
+        k_start, k_stop = (
+            near * (span // tile_k),
+            ceil_div(min((far + 1) * span, self.size), tile_k),
+        )
         if empty:  # TMA fills a block that lies past the end of K with zeros.
-            k_start = ceil_div(self.size, depth)
+            k_start = ceil_div(self.size, tile_k)
             k_stop = k_start + 1
         rank_m, rank_n, _ = tiling.place(rank)
         row, column = i * span + rank_m * tiling.tile[0], j * span + rank_n * tiling.tile[1]
         rows = min(tiling.tile[0], self.size - row)
-        return Tile(batch, batch, row, column, rows, k_start, k_stop - k_start)
+        return WorkTile(batch, batch, row, column, rows, k_start, k_stop - k_start)
 
 
 def _unrank(index: Int32) -> tuple[Int32, Int32]:

@@ -58,11 +58,11 @@ class Case:
         # The sums are exact. Scaling them in fp32, as the kernel must, keeps an FP8 output from
         # differing by a whole step where the exact value lies next to a tie.
         a = operands.a[0] if self.sizes else operands.a
-        sums = reference.exact_product(a, operands.b.mT, sizes=self.sizes or None).float()
+        acc = reference.exact_product(a, operands.b.mT, sizes=self.sizes or None).float()
         scale = torch.tensor(self.scale_a, dtype=torch.float32) * torch.tensor(
             self.scale_b, dtype=torch.float32
         )
-        expected = reference.saturate(sums * scale, operands.d.dtype).view_as(operands.d)
+        expected = reference.saturate(acc * scale, operands.d.dtype).view_as(operands.d)
         reference.assert_close(operands.d, expected, atol=tolerance, rtol=1e-3)
 
     def timed_call(self, launch: Launch) -> timing.Call:

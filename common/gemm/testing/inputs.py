@@ -11,7 +11,7 @@ from twofold.common import timing
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E8M0, FP8
 from twofold.common.gemm import mx
-from twofold.common.gemm.problem import BLOCK, Operands, Problem, ScaleStrides
+from twofold.common.gemm.problem import SCALE_BLOCK, STAGE_K_BYTES, Operands, Problem, ScaleStrides
 from twofold.common.gemm.scales import scale_form
 from twofold.common.memory import aligned_copy, empty_aligned
 
@@ -81,8 +81,8 @@ def ends_of(sizes: Sequence[int], device: torch.device | str) -> torch.Tensor:
 def finest_scales(p: Problem) -> tuple[tuple[int, int], tuple[int, int]]:
     """The shapes of the finest fp32 scales that the variant can apply to a batch of A and of B."""
     v = p.variant
-    columns = p.n if v.b_columns else ceil_div(p.n, BLOCK) if v.b_blocks else 1
-    return (p.m, p.k_blocks if v.a_blocks else 1), (p.k_blocks if v.b_blocks else 1, columns)
+    columns = p.n if v.b_columns else ceil_div(p.n, SCALE_BLOCK) if v.b_blocks else 1
+    return (p.m, p.k_tiles if v.a_blocks else 1), (p.k_tiles if v.b_blocks else 1, columns)
 
 
 def stand_in(p: Problem) -> tuple[Problem, list[Operands]]:
@@ -102,7 +102,9 @@ def stand_in(p: Problem) -> tuple[Problem, list[Operands]]:
         bias = torch.zeros(weights, p.n, dtype=v.bias_dtype, device=rng.device)
     rows = ends_of(uneven_sizes(p.groups, p.m), rng.device) if p.offsets else None
     copies = []
-    for _ in range(timing.cold_copies((p.batches * p.m + weights * p.n) * p.k_blocks * BLOCK)):
+    for _ in range(
+        timing.cold_copies((p.batches * p.m + weights * p.n) * p.k_tiles * STAGE_K_BYTES)
+    ):
         a, b = operands_of(p, gaussian, weights, rng)
         d = empty_aligned((p.batches, p.m, p.n), v.d_dtype, rng.device).zero_()
         copies.append(Operands(a, b, d, scale_a, scale_b, bias, None, rows))

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from twofold.common.device import Card, card_at_hand
+from twofold.common.device import DeviceInfo, card_at_hand
 from twofold.common.gemm.kernel import Launch, Plan
-from twofold.common.gemm.problem import MMAS_PER_BLOCK, Problem
+from twofold.common.gemm.problem import MMAS_PER_STAGE, Problem
 from twofold.common.gemm.testing.case import OUTPUT_TYPES, Case
 from twofold.common.harness import Script, Trial, integers
 from twofold.common.program import build
@@ -18,13 +18,13 @@ Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Rig:
+class GemmRunner:
     """Tries one architecture's plans."""
 
     arch: int
     bind: Callable[[Problem, Any, int], Launch]
 
-    def card_at_hand(self) -> Card:
+    def card_at_hand(self) -> DeviceInfo:
         return card_at_hand(self.arch)
 
     def try_plan(self, case: Case, plan: Plan, trial: Trial) -> float:
@@ -54,7 +54,7 @@ def gemm_script(description: str | None, has_interval: bool = True) -> Script:
     script.add_argument("--c_dtype", choices=names, default="Float16")
     if has_interval:
         script.add_argument("--mma_promotion_interval", type=int)
-    script.set_defaults(mma_promotion_interval=MMAS_PER_BLOCK)
+    script.set_defaults(mma_promotion_interval=MMAS_PER_STAGE)
     script.add_argument("--scale_a", type=float, default=1.0)
     script.add_argument("--scale_b", type=float, default=1.0)
     return script

@@ -10,9 +10,14 @@ from twofold.common.arith import ceil_div
 from twofold.common.device import BLACKWELL, HOPPER, card_of, current_stream, empty
 from twofold.common.dtypes import E4M3, E8M0
 from twofold.common.gemm import mx
-from twofold.common.gemm.problem import BLOCK
+from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.kernel.quantize.mx import QuantizeMxProgram
-from twofold.common.kernel.quantize.program import MAX_PARTIALS, VECTOR, Layout, QuantizeProgram
+from twofold.common.kernel.quantize.program import (
+    MAX_PARTIALS,
+    VECTOR,
+    QuantizeParams,
+    QuantizeProgram,
+)
 from twofold.common.kernel_base import Kernel
 from twofold.common.memo import Memo
 from twofold.common.program import build, load
@@ -29,13 +34,13 @@ class Task(NamedTuple):
     dtype: torch.dtype
     given_scale: bool
     aligned: bool  # whether every row of x starts on 16 bytes
-    layout: Layout
+    layout: QuantizeParams
 
     @staticmethod
     def packed(
         granularity: str, rows: int, width: int, x_dtype: torch.dtype, given_scale: bool = False
     ) -> "Task":
-        layout = Layout(1, rows, width, (0, width), (0, 0, 0))
+        layout = QuantizeParams(1, rows, width, (0, width), (0, 0, 0))
         return Task(granularity, x_dtype, E4M3, given_scale, True, layout)
 
 
@@ -47,10 +52,12 @@ def empty_scale(x: torch.Tensor, granularity: str) -> torch.Tensor:
         return x.new_empty(mx.shape_for(x.shape), dtype=E8M0)
     if granularity == "row":
         return x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
-    blocks = ceil_div(x.shape[-1], BLOCK)
+    blocks = ceil_div(x.shape[-1], SCALE_BLOCK)
     if granularity == "1x128":
         return x.new_empty((blocks, *x.shape[:-1]), dtype=torch.float32).movedim(0, -1)
-    return x.new_empty((*x.shape[:-2], ceil_div(x.shape[-2], BLOCK), blocks), dtype=torch.float32)
+    return x.new_empty(
+        (*x.shape[:-2], ceil_div(x.shape[-2], SCALE_BLOCK), blocks), dtype=torch.float32
+    )
 
 
 _TYPICAL = Task.packed("row", 4096, 4096, torch.bfloat16)
@@ -84,10 +91,10 @@ class Quantize(Kernel):
         """A launcher for `task`. `device` must be current when it is called."""
         kernel = load(self.program(task), card_of(device).arch, self.fingerprint)
         layout = tvm_ffi.convert(task.layout)
-        searches = task.granularity == "tensor" and not task.given_scale
+        needs_amax = task.granularity == "tensor" and not task.given_scale
 
         def launch(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) -> None:
-            partials = empty((MAX_PARTIALS,), (1,), torch.float32) if searches else scale
+            partials = empty((MAX_PARTIALS,), (1,), torch.float32) if needs_amax else scale
             addresses = x.data_ptr(), data.data_ptr(), scale.data_ptr(), partials.data_ptr()
             kernel(*addresses, layout, current_stream(device))
 

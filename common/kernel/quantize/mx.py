@@ -7,11 +7,11 @@ import torch
 from cutlass import Float32, Int32, Int64, cute
 
 from twofold.common.arith import ceil_div, round_up
-from twofold.common.dsl.amax import largest_among, largest_of
-from twofold.common.dsl.utils import follow_previous_kernel, global_pointer
+from twofold.common.dsl.amax import amax, amax_across
+from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch
 from twofold.common.gemm import mx
-from twofold.common.gemm.problem import BLOCK
-from twofold.common.kernel.quantize.program import VECTOR, Layout, QuantizeProgram
+from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.kernel.quantize.program import VECTOR, QuantizeParams, QuantizeProgram
 
 _LANES = mx.RUN // VECTOR  # that share a scale
 _FRACTION = 23  # bits of an fp32
@@ -20,29 +20,31 @@ _NAN = 255  # in E8M0, which has no infinity
 
 @dataclass(frozen=True)
 class QuantizeMxProgram(QuantizeProgram):
-    """Patches cover the scales' padding too. It reads as zeros, so it gets the least scale."""
+    """Tiles cover the scales' padding too. It reads as zeros, so it gets the least scale."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return BLOCK // VECTOR, 4, 1
+        return SCALE_BLOCK // VECTOR, 4, 1
 
-    def _patch_counts(self, layout: Layout) -> tuple[Int32, Int32]:
-        return round_up(layout.rows, BLOCK) // self.patch_size[0], ceil_div(layout.width, BLOCK)
+    def _tile_counts(self, layout: QuantizeParams) -> tuple[Int32, Int32]:
+        return round_up(layout.rows, SCALE_BLOCK) // self.tile_size[0], ceil_div(
+            layout.width, SCALE_BLOCK
+        )
 
     @cute.kernel
-    def cast(self, x: Int64, data: Int64, scale: Int64, layout: Layout) -> None:
-        patch = self._patch(layout, cute.arch.block_idx()[0])
-        follow_previous_kernel()
-        values = patch.load(x)
-        scales = global_pointer(torch.uint8, scale) + patch.batch * layout.scale[0]
+    def cast(self, x: Int64, data: Int64, scale: Int64, layout: QuantizeParams) -> None:
+        tile = self._tile(layout, cute.arch.block_idx()[0])
+        pdl_wait_and_launch()
+        values = tile.load(x)
+        scales = global_pointer(torch.uint8, scale) + tile.batch * layout.scale[0]
         for i in cutlass.range_constexpr(self.shape[1]):
-            largest = largest_among(largest_of(values[None, i]), _LANES)
+            largest = amax_across(amax(values[None, i]), _LANES)
             exponent = exponent_above(largest / torch.finfo(self.dtype).max)
-            row, column = patch.place(i)
+            row, column = tile.place(i)
             place = mx.offset(Int64(row), column // mx.RUN, layout.width)
             if cute.arch.thread_idx()[0] % _LANES == 0:
                 cute.make_tensor(scales + place, 1)[0] = cutlass.Uint8(exponent)
-            patch.store(data, i, values[None, i].load().to(Float32) * reciprocal(exponent))
+            tile.store(data, i, values[None, i].load().to(Float32) * reciprocal(exponent))
 
 
 def exponent_above(x: Float32) -> Int32:

@@ -1,6 +1,6 @@
 """Quantisers: scale = max|x| / the largest FP8 value, and data = x / scale.
 
-Each CTA works on patches of x that its threads hold in registers, so x comes from HBM once. Only
+Each CTA works on tiles of x that its threads hold in registers, so x comes from HBM once. Only
 the per-tensor scale needs a pass of its own.
 """
 
@@ -13,10 +13,10 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.dsl.amax import largest_among, largest_of, nan_max
-from twofold.common.dsl.utils import follow_previous_kernel, global_pointer, symbolic
+from twofold.common.dsl.amax import amax, amax_across, nan_max
+from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.gemm.problem import BLOCK
+from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.program import Program
 
 THREADS = 256
@@ -26,7 +26,7 @@ MAX_PARTIALS = 1024  # CTAs that share the search for a whole tensor's maximum
 TINY = torch.finfo(torch.float32).tiny
 
 
-class Layout(NamedTuple):
+class QuantizeParams(NamedTuple):
     """x is (batches, rows, width) with contiguous rows. The data has that shape, packed."""
 
     batches: Int32
@@ -37,17 +37,17 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Patch:
-    """A thread's place in a patch of x. It holds `down` x `across` vectors."""
+class ThreadTile:
+    """A thread's place in a tile of x. It holds `down` x `across` vectors."""
 
     program: Constexpr["QuantizeProgram"]
-    layout: Layout
+    layout: QuantizeParams
     batch: Int32
     row: Int32
     column: Int32
 
-    def shifted(self, columns: Int32) -> "Patch":
-        return Patch(self.program, self.layout, self.batch, self.row, self.column + columns)
+    def shifted(self, columns: Int32) -> "ThreadTile":
+        return ThreadTile(self.program, self.layout, self.batch, self.row, self.column + columns)
 
     def place(self, vector: int) -> tuple[Int32, Int32]:
         lanes, down, _ = self.program.shape
@@ -107,107 +107,117 @@ class QuantizeProgram(Program):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Threads side by side in a patch, and each one's vectors down and across."""
+        """Threads side by side in a tile, and each one's vectors down and across."""
         if self.granularity == "128x128":
-            return BLOCK // VECTOR, 8, 1
+            return SCALE_BLOCK // VECTOR, 8, 1
         if self.granularity == "1x128":
             return 8, 2, 2
         return 32 if self.narrow else THREADS, 1, 4
 
     @property
-    def patch_size(self) -> tuple[int, int]:
+    def tile_size(self) -> tuple[int, int]:
         lanes, down, across = self.shape
         return THREADS // lanes * down, lanes * across * VECTOR
 
     def arguments(self) -> tuple[Any, ...]:
-        return *(Int64(0) for _ in range(4)), symbolic(Layout), cute.runtime.make_fake_stream()
+        return (
+            *(Int64(0) for _ in range(4)),
+            symbolic(QuantizeParams),
+            cute.runtime.make_fake_stream(),
+        )
 
     @cute.jit
     def __call__(
-        self, x: Int64, data: Int64, scale: Int64, partials: Int64, layout: Layout, stream: CUstream
+        self,
+        x: Int64,
+        data: Int64,
+        scale: Int64,
+        partials: Int64,
+        layout: QuantizeParams,
+        stream: CUstream,
     ) -> None:
-        down, across = self._patch_counts(layout)
-        patches = layout.batches * down * across
-        searchers = min(patches, MAX_PARTIALS)
+        down, across = self._tile_counts(layout)
+        tiles = layout.batches * down * across
+        partial_ctas = min(tiles, MAX_PARTIALS)
         options = {"block": (THREADS, 1, 1), "use_pdl": True, "stream": stream}
         if const_expr(self.granularity == "tensor" and not self.given_scale):
-            self.search(x, partials, layout, patches).launch(grid=(searchers, 1, 1), **options)
-            self.conclude(partials, searchers, scale).launch(grid=(1, 1, 1), **options)
+            self.amax_partial(x, partials, layout, tiles).launch(
+                grid=(partial_ctas, 1, 1), **options
+            )
+            self.amax_final(partials, partial_ctas, scale).launch(grid=(1, 1, 1), **options)
         # Element by element it needs more registers than ptxas would allow itself unasked.
         least = int(not self.aligned)
         self.cast(x, data, scale, layout).launch(
-            grid=(patches, 1, 1), min_blocks_per_mp=least, **options
+            grid=(tiles, 1, 1), min_blocks_per_mp=least, **options
         )
 
     @cute.kernel
-    def search(self, x: Int64, partials: Int64, layout: Layout, patches: Int32) -> None:
-        follow_previous_kernel()
+    def amax_partial(self, x: Int64, partials: Int64, layout: QuantizeParams, tiles: Int32) -> None:
+        pdl_wait_and_launch()
         cta, largest = cute.arch.block_idx()[0], Float32(0)
-        for index in cutlass.range(cta, patches, cute.arch.grid_dim()[0], unroll=1):
-            largest = nan_max(largest, largest_of(self._patch(layout, index).load(x)))
-        largest = largest_among(largest, THREADS)
+        for index in cutlass.range(cta, tiles, cute.arch.grid_dim()[0], unroll=1):
+            largest = nan_max(largest, amax(self._tile(layout, index).load(x)))
+        largest = amax_across(largest, THREADS)
         if cute.arch.thread_idx()[0] == 0:
             _floats(partials, cta)[0] = largest
 
     @cute.kernel
-    def conclude(self, partials: Int64, count: Int32, scale: Int64) -> None:
-        follow_previous_kernel()
+    def amax_final(self, partials: Int64, count: Int32, scale: Int64) -> None:
+        pdl_wait_and_launch()
         thread, largest = cute.arch.thread_idx()[0], Float32(0)
         for i in cutlass.range_constexpr(0, MAX_PARTIALS, THREADS):
             largest = nan_max(largest, _floats(partials, min(thread + i, count - 1))[0])
-        largest = largest_among(largest, THREADS)
+        largest = amax_across(largest, THREADS)
         if thread == 0:
             _floats(scale, 0)[0] = self._scale_for(largest)
 
     @cute.kernel
-    def cast(self, x: Int64, data: Int64, scale: Int64, layout: Layout) -> None:
+    def cast(self, x: Int64, data: Int64, scale: Int64, layout: QuantizeParams) -> None:
         lanes, down, across = self.shape
-        patch = self._patch(layout, cute.arch.block_idx()[0])
-        follow_previous_kernel()
-        values = patch.load(x)
+        tile = self._tile(layout, cute.arch.block_idx()[0])
+        pdl_wait_and_launch()
+        values = tile.load(x)
         if const_expr(self.given_scale or self.granularity == "tensor"):
-            scales = [self._scale_at(scale, patch, i)[0] for i in range(down * across)]
+            scales = [self._scale_at(scale, tile, i)[0] for i in range(down * across)]
         elif const_expr(self.granularity == "1x128"):
             rows = cute.make_tensor(values.iterator, (VECTOR, down, across))
-            largest = [largest_of(rows[None, i, None]) for i in range(down)]
-            scales = [
-                self._settle(largest[i], lanes, scale, patch, i) for i in range(down)
-            ] * across
+            largest = [amax(rows[None, i, None]) for i in range(down)]
+            scales = [self._settle(largest[i], lanes, scale, tile, i) for i in range(down)] * across
         elif const_expr(self.granularity == "128x128"):
-            scales = [self._settle(largest_of(values), THREADS, scale, patch, 0)] * down
+            scales = [self._settle(amax(values), THREADS, scale, tile, 0)] * down
         else:
-            # What a row has beyond one patch is read twice, the second time from a cache.
-            largest, step = largest_of(values), self.patch_size[1]
+            # What a row has beyond one tile is read twice, the second time from a cache.
+            largest, step = amax(values), self.tile_size[1]
             for column in cutlass.range(step, layout.width, step, unroll=1):
-                largest = nan_max(largest, largest_of(patch.shifted(column).load(x)))
-            scales = [self._settle(largest, lanes, scale, patch, 0)] * across
+                largest = nan_max(largest, amax(tile.shifted(column).load(x)))
+            scales = [self._settle(largest, lanes, scale, tile, 0)] * across
             for column in cutlass.range(step, layout.width, step, unroll=1):
-                further = patch.shifted(column)
+                further = tile.shifted(column)
                 self._write(further, data, further.load(x), scales)
-        self._write(patch, data, values, scales)
+        self._write(tile, data, values, scales)
 
-    def _patch_counts(self, layout: Layout) -> tuple[Int32, Int32]:
-        rows, columns = self.patch_size
+    def _tile_counts(self, layout: QuantizeParams) -> tuple[Int32, Int32]:
+        rows, columns = self.tile_size
         whole_rows = self.granularity == "row" and not self.given_scale
         return ceil_div(layout.rows, rows), 1 if whole_rows else ceil_div(layout.width, columns)
 
-    def _patch(self, layout: Layout, index: Int32) -> Patch:
-        (rows, columns), (down, across) = self.patch_size, self._patch_counts(layout)
+    def _tile(self, layout: QuantizeParams, index: Int32) -> ThreadTile:
+        (rows, columns), (down, across) = self.tile_size, self._tile_counts(layout)
         thread, lanes = cute.arch.thread_idx()[0], self.shape[0]
         row = index // across % down * rows + thread // lanes
         column = index % across * columns + thread % lanes * VECTOR
-        return Patch(self, layout, index // across // down, row, column)
+        return ThreadTile(self, layout, index // across // down, row, column)
 
     def _scale_for(self, largest: Float32) -> Float32:
         return nan_max(largest / torch.finfo(self.dtype).max, TINY)
 
-    def _scale_at(self, scale: Int64, patch: Patch, vector: int) -> cute.Tensor:
-        layout, (row, column) = patch.layout, patch.place(vector)
+    def _scale_at(self, scale: Int64, tile: ThreadTile, vector: int) -> cute.Tensor:
+        layout, (row, column) = tile.layout, tile.place(vector)
         row, column = cutlass.min(row, layout.rows - 1), cutlass.min(column, layout.width - 1)
-        band = row // BLOCK if self.granularity == "128x128" else row
+        band = row // SCALE_BLOCK if self.granularity == "128x128" else row
         per_batch, per_band, per_block = layout.scale
         return _floats(
-            scale, patch.batch * per_batch + band * per_band + column // BLOCK * per_block
+            scale, tile.batch * per_batch + band * per_band + column // SCALE_BLOCK * per_block
         )
 
     @cute.jit
@@ -216,25 +226,27 @@ class QuantizeProgram(Program):
         largest: Float32,
         threads: Constexpr[int],
         scale: Int64,
-        patch: Patch,
+        tile: ThreadTile,
         vector: Constexpr[int],
     ) -> Float32:
         """The scale that `threads` neighbours share. The first of them saves it."""
-        value = self._scale_for(largest_among(largest, threads))
+        value = self._scale_for(amax_across(largest, threads))
         first = cute.arch.thread_idx()[0] % threads == 0
-        if first & (patch.place(vector)[0] < patch.layout.rows):
-            self._scale_at(scale, patch, vector)[0] = value
+        if first & (tile.place(vector)[0] < tile.layout.rows):
+            self._scale_at(scale, tile, vector)[0] = value
         return value
 
-    def _write(self, patch: Patch, data: Int64, values: cute.Tensor, scales: list[Float32]) -> None:
+    def _write(
+        self, tile: ThreadTile, data: Int64, values: cute.Tensor, scales: list[Float32]
+    ) -> None:
         for i, scale in enumerate(scales):
             x = values[None, i].load().to(Float32)
             if self.given_scale:
                 # A given scale may be anything. Adding x - x turns an infinity into NaN, which
                 # the saturating cast would otherwise hide.
-                patch.store(data, i, x / scale - (x - x))
+                tile.store(data, i, x / scale - (x - x))
             else:
-                patch.store(data, i, _divide(x, scale))
+                tile.store(data, i, _divide(x, scale))
 
 
 def _divide(x: cute.TensorSSA, scale: Float32) -> cute.TensorSSA:

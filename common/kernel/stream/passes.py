@@ -10,7 +10,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
-from twofold.common.dsl.utils import follow_previous_kernel, symbolic
+from twofold.common.dsl.utils import pdl_wait_and_launch, symbolic
 from twofold.common.kernel.stream.share import Share, Variant
 from twofold.common.kernel.stream.task import FACTOR, POOLED, Addresses, Geometry, Split
 from twofold.common.kernel.stream.team import States, slot_of
@@ -48,7 +48,7 @@ class PassesProgram(Program):
     def measure(self, at: Addresses, geometry: Geometry, split: Split) -> None:
         cta = cute.arch.block_idx()[0]
         share, part = self._share(geometry, split, cta), cta % split.parts
-        follow_previous_kernel()
+        pdl_wait_and_launch()
         states = share.measure(at, None)
         share.team.reduce(states)
         if (share.team.lane == 0) & (share.span < geometry.outer * geometry.inner):
@@ -71,7 +71,7 @@ class PassesProgram(Program):
         # A pool's states lie in stretches, one for each sample.
         stretch = parts * (geometry.run if const_expr(variant.weights == POOLED) else Int64(1))
         states, members = States.empty(variant.summary), spans // pools
-        follow_previous_kernel()
+        pdl_wait_and_launch()
         if pool < pools:
             steps = Int32((members * parts - team.lane + team.lanes - 1) >> team.lane_bits)
             for step in cutlass.range(steps, unroll=1):
@@ -100,7 +100,7 @@ class PassesProgram(Program):
         pools = [min(share.span + i, spans - 1) for i in range(self.variant.spans)]
         if const_expr(self.variant.weights == POOLED):
             pools = [span // geometry.run % geometry.channels for span in pools]
-        follow_previous_kernel()
+        pdl_wait_and_launch()
         coefficients = [slot.load(self._slot(at, spans * parts + pool)) for pool in pools]
         share.write(at, geometry, None, coefficients)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from twofold.common.arith import ceil_div, round_up
-from twofold.common.device import MOST_SMEM, Card
+from twofold.common.device import MOST_SMEM, DeviceInfo
 from twofold.common.kernel.stream.exchange import MAX_CLUSTER
 from twofold.common.kernel.stream.held import HeldProgram
 from twofold.common.kernel.stream.passes import PassesProgram, Splits
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     zeroed: bool = False
 
 
-def choose(task: Task, card: Card) -> Plan:
+def choose(task: Task, card: DeviceInfo) -> Plan:
     """The first that fits of a CTA, a cluster, the whole GPU, and two passes."""
     variant = variant_for(task)
     if task.weights == FACTOR:
@@ -50,7 +50,7 @@ def variant_for(task: Task) -> Variant:
     return Variant(task.summary, task.dtype, width, task.inner > 1, *weights, batch=batch)
 
 
-def held(task: Task, variant: Variant, card: Card) -> Plan | None:
+def held(task: Task, variant: Variant, card: DeviceInfo) -> Plan | None:
     size, parts = _vectors(task, variant) * variant.vector.size, 1
     if size > 2 * _STASH and not variant.columns:
         portable = size <= _PORTABLE_CLUSTER * _MOST_STASH or card.sms < _WHOLE_CARD
@@ -60,7 +60,7 @@ def held(task: Task, variant: Variant, card: Card) -> Plan | None:
     return Plan(HeldProgram(variant, split.parts > 1), split) if fits else None
 
 
-def rounds(task: Task, variant: Variant, card: Card) -> Plan | None:
+def rounds(task: Task, variant: Variant, card: DeviceInfo) -> Plan | None:
     """One CTA to an SM, and as many rows at once as fit: a round has a fixed cost."""
     size = _vectors(task, variant) * variant.vector.size
     for program in () if variant.columns else _rounds_programs(replace(variant, yields=True)):
@@ -85,7 +85,7 @@ def _rounds_programs(variant: Variant) -> list[RoundsProgram]:
     ]
 
 
-def passes(task: Task, variant: Variant, card: Card, lanes: int) -> Plan:
+def passes(task: Task, variant: Variant, card: DeviceInfo, lanes: int) -> Plan:
     whole, spans = deal(task, variant, lanes), task.outer * task.inner
     all_steps = whole.part_size >> whole.lane_bits
     filling = min(ceil_div(4 * card.sms, whole.blocks), all_steps // variant.batch)

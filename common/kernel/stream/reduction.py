@@ -8,7 +8,7 @@ import tvm_ffi
 from twofold.common.device import (
     BLACKWELL,
     HOPPER,
-    Card,
+    DeviceInfo,
     card_at_hand,
     card_of,
     current_stream,
@@ -43,7 +43,7 @@ def bind(task: Task, plan: Plan, device: int, salt: str = "") -> Launch:
 class Reduction(Kernel):
     supported_archs = [HOPPER, BLACKWELL]
 
-    def plan(self, task: Task, card: Card) -> Plan:
+    def plan(self, task: Task, card: DeviceInfo) -> Plan:
         return choose(task, card)
 
     def compile(self, arch: int, task: Task = _TYPICAL) -> None:

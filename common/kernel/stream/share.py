@@ -9,7 +9,7 @@ import torch
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import round_up
-from twofold.common.dsl.utils import WARP
+from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.kernel.stream.exchange import INBOX_BYTES
 from twofold.common.kernel.stream.summaries import SUMMARIES, Summary
 from twofold.common.kernel.stream.task import CHANNEL, ELEMENT, FACTOR, Addresses, Geometry, Split
@@ -80,12 +80,12 @@ class Variant:
     @property
     def most_across(self) -> int:
         """The most teams that interleave: those of one cache line, or of one warp."""
-        return min(LINE // self.vector.size, WARP) if self.columns else 1
+        return min(LINE // self.vector.size, WARP_SIZE) if self.columns else 1
 
     @property
     def _scratch_bytes(self) -> int:
         states = max(self.most_across * self.spans, 2)  # of a warp
-        return self.threads // WARP * states * slot_of(self.summary).size
+        return self.threads // WARP_SIZE * states * slot_of(self.summary).size
 
     @property
     def stash_offset(self) -> int:

@@ -9,7 +9,7 @@ import cutlass
 import torch
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
-from twofold.common.dsl.utils import WARP
+from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.kernel.stream.summaries import Summary
 from twofold.common.kernel.stream.vectors import SHARED, Values, Vector
 
@@ -101,7 +101,7 @@ class Team:
                     slot.store(self._place(states, warp, span), states.get(span), SHARED)
             cute.arch.sync_threads()
             # Lanes past the last warp's number repeat the others' work, and so get their result.
-            first, lanes = warp & -warps, Int32(WARP) >> self.across_bits
+            first, lanes = warp & -warps, Int32(WARP_SIZE) >> self.across_bits
             for span in cutlass.range_constexpr(states.count):
                 place = self._place(states, first + (lane & (warps - 1)), span)
                 states.put(span, slot.load(place, SHARED))

@@ -17,7 +17,7 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
 
 
 from twofold.common.gemm.problem import Problem
-from twofold.common.gemm.schedulers.dense import TileOrder
+from twofold.common.gemm.schedulers.dense import Raster
 from twofold.common.gemm.testing.case import Case
 from twofold.common.gemm.testing.runner import Pair, case_of, gemm_script
 from twofold.common.harness import Trial, integers, require_integer, require_integers
@@ -25,7 +25,7 @@ from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.dense_gemm.trial import card_at_hand, report, try_plan
 from twofold.hopper.kernel.gemm.config import CLUSTERS, Config
 from twofold.hopper.kernel.gemm.launch import Plan
-from twofold.hopper.kernel.gemm.traits import Budget
+from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 
 def run(
@@ -63,13 +63,13 @@ def run(
 def _plan(
     problem: Problem, tile: Pair | None, cluster: Pair | None, swizzle: int, along_m: bool
 ) -> Plan:
-    order = TileOrder(bool(along_m), require_integer("swizzle_size", swizzle))
+    order = Raster(bool(along_m), require_integer("swizzle_size", swizzle))
     card = card_at_hand()
     if tile is None and cluster is None:
         return heuristic.choose(problem, card)
     if tile is None:
         cluster = require_integers("cluster_shape_mn", cluster, 2)
-        tiles = (budget.config.tile for budget in heuristic.configs(problem.variant))
+        tiles = (traits.config.tile for traits in heuristic.configs(problem.variant))
         configs = [Config(each, cluster) for each in tiles]
     else:
         tile = require_integers("tile_shape_mn", tile, 2)
@@ -78,7 +78,9 @@ def _plan(
         )
         configs = [Config(tile, each) for each in clusters]
     # If none fits as it is, `fit` adapts the first or says what is wrong with it.
-    among = heuristic.fitting(configs, problem.variant) or [Budget.fit(configs[0], problem.variant)]
+    among = heuristic.fitting(configs, problem.variant) or [
+        KernelTraits.fit(configs[0], problem.variant)
+    ]
     return replace(heuristic.choose(problem, card, among), order=order)
 
 

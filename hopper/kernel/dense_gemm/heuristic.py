@@ -13,13 +13,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from twofold.common.arith import ceil_div
-from twofold.common.device import Card
+from twofold.common.device import DeviceInfo
 from twofold.common.gemm.problem import Problem, Variant
-from twofold.common.gemm.schedulers.dense import TileOrder
+from twofold.common.gemm.schedulers.dense import Raster
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.cost import CostModel, resident_clusters
 from twofold.hopper.kernel.gemm.launch import Plan
-from twofold.hopper.kernel.gemm.traits import Budget
+from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 MENU_SIZE = 11  # with the quantiser, 12 kernels for one weight
 # The cost changes in steps at multiples of a tile's height, which crowd together as M grows.
@@ -29,23 +29,23 @@ _L2_SHARE = 16 << 20  # bytes of one operand that stay in L2 while the other str
 _CONTENDERS = 12
 
 
-def choose(problem: Problem, card: Card, among: Sequence[Budget] | None = None) -> Plan:
+def choose(problem: Problem, card: DeviceInfo, among: Sequence[KernelTraits] | None = None) -> Plan:
     model = menu(problem, card) if among is None else CostModel(among, card)
     return _cheapest(model, problem, 1)[0]
 
 
-def contenders(problem: Problem, card: Card) -> list[Plan]:
+def contenders(problem: Problem, card: DeviceInfo) -> list[Plan]:
     """The plans worth timing, from all configs and not only the menu's."""
     model = _everything(problem.variant, _most_splits(problem), card)
     return _cheapest(model, problem, _CONTENDERS)
 
 
-def menu(p: Problem, card: Card) -> CostModel:
+def menu(p: Problem, card: DeviceInfo) -> CostModel:
     return _menu((p.n, p.k, p.batches), p.variant, _most_splits(p), card)
 
 
 @functools.cache
-def configs(variant: Variant) -> tuple[Budget, ...]:
+def configs(variant: Variant) -> tuple[KernelTraits, ...]:
     """All that the heuristic chooses from."""
     product, alone, pairs = itertools.product, [(1, 1)], [(2, 1), (1, 2)]
     narrow, wide = range(32, 129, 16), (*range(64, 209, 16), 256)
@@ -63,37 +63,39 @@ def configs(variant: Variant) -> tuple[Budget, ...]:
     return fitting(itertools.starmap(Config, itertools.chain(*families)), variant)
 
 
-def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[Budget, ...]:
+def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[KernelTraits, ...]:
     """The budgets of those that fit as they are, with stages enough to be worth trying."""
-    budgets = []
+    all_traits = []
     for config in dict.fromkeys(candidates):
         with contextlib.suppress(ValueError):
-            budget = Budget.fit(config, variant)
-            deep_enough = budget.stages + budget.landing_slots >= 3
+            traits = KernelTraits.fit(config, variant)
+            deep_enough = traits.stages + traits.raw_stages >= 3
             # With no register to spare, the inboxes' addresses may spill.
-            spills = config.split_k > 1 and budget.register_need == budget.consumer_registers
-            budgets += [budget] * (budget.config == config and deep_enough and not spills)
-    return tuple(budgets)
+            spills = config.split_k > 1 and traits.register_need == traits.consumer_registers
+            all_traits += [traits] * (traits.config == config and deep_enough and not spills)
+    return tuple(all_traits)
 
 
 def _most_splits(problem: Problem) -> int:
     # Splitting K is the one choice that changes the order of a row's sums.
-    return 1 if problem.batch_invariant else min(problem.k_blocks, 8)
+    return 1 if problem.batch_invariant else min(problem.k_tiles, 8)
 
 
 @functools.cache
-def _everything(variant: Variant, most_splits: int, card: Card) -> CostModel:
+def _everything(variant: Variant, most_splits: int, card: DeviceInfo) -> CostModel:
     return CostModel([b for b in configs(variant) if b.config.split_k <= most_splits], card)
 
 
 def _cheapest(model: CostModel, p: Problem, count: int) -> list[Plan]:
     ranks = model.estimate_us(p.m, p.n, p.k, p.batches).argsort(kind="stable")[:count]
-    chosen = (model.budgets[rank].config for rank in ranks)
+    chosen = (model.all_traits[rank].config for rank in ranks)
     return [Plan(config, tile_order(config, p, model.card)) for config in chosen]
 
 
 @functools.lru_cache(maxsize=1024)
-def _menu(nkl: tuple[int, int, int], variant: Variant, most_splits: int, card: Card) -> CostModel:
+def _menu(
+    nkl: tuple[int, int, int], variant: Variant, most_splits: int, card: DeviceInfo
+) -> CostModel:
     model = _everything(variant, most_splits, card)
     costs = _WEIGHTS[:, None] * np.log(model.estimate_us(_LADDER[:, None], *nkl))
     # Rounded, so that a build machine and a server agree whatever their last bits are.
@@ -106,20 +108,20 @@ def _menu(nkl: tuple[int, int, int], variant: Variant, most_splits: int, card: C
 
     while len(kept) > MENU_SIZE:
         kept.remove(min(kept, key=total_without))
-    return CostModel([model.budgets[i] for i in kept], card)
+    return CostModel([model.all_traits[i] for i in kept], card)
 
 
-def tile_order(config: Config, p: Problem, card: Card) -> TileOrder:
+def tile_order(config: Config, p: Problem, card: DeviceInfo) -> Raster:
     """Strips as wide as L2 can keep, across the operand that is then read again the least."""
     height, width = (a * b for a, b in zip(config.tile, config.cluster, strict=True))
     rows, columns = config.grid(p.m, p.n)
     row_bytes = p.k * p.variant.a_dtype.itemsize
     if (p.m + p.n) * row_bytes <= _L2_SHARE < p.m * p.n:
         # Only the output reaches HBM, which takes long runs of each row faster than short ones.
-        return TileOrder(False, 4)
+        return Raster(False, 4)
     # Where K is too long for such strips, the clusters at work should cover a square.
     span = max(_L2_SHARE / row_bytes, math.sqrt(resident_clusters(config, card) * height * width))
     strips_of_rows, strips_of_columns = (max(1, round(size / span)) for size in (p.m, p.n))
     if strips_of_columns * p.m + p.n < strips_of_rows * p.n + p.m:
-        return TileOrder(True, ceil_div(columns, strips_of_columns))
-    return TileOrder(False, ceil_div(rows, strips_of_rows))
+        return Raster(True, ceil_div(columns, strips_of_columns))
+    return Raster(False, ceil_div(rows, strips_of_rows))

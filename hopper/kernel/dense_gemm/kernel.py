@@ -1,6 +1,6 @@
 """The Hopper GEMM as `ScaledMmOp` sees it."""
 
-from twofold.common.device import CARDS, HOPPER, Card
+from twofold.common.device import CARDS, HOPPER, DeviceInfo
 from twofold.common.gemm.kernel import GemmKernel, Launch
 from twofold.common.gemm.problem import Problem
 from twofold.hopper.kernel.dense_gemm import heuristic
@@ -13,10 +13,10 @@ class HopperGemm(GemmKernel[Plan]):
     supported_archs = [HOPPER]
     usual_card = CARDS["H100"]
 
-    def plan(self, problem: Problem, card: Card) -> Plan:
+    def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
         return heuristic.choose(problem, card)
 
-    def contenders(self, problem: Problem, card: Card) -> list[Plan]:
+    def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
         return heuristic.contenders(problem, card)
 
     def bind(self, problem: Problem, plan: Plan, device: int) -> Launch:

@@ -1,6 +1,6 @@
 """fp32 operands on the tensor cores: each number is split into three of bf16, which sum to it.
 
-    load warp --fp32--> landing ring --> splitter --3 planes of bf16--> ring of stages
+    load warp --fp32--> landing pipeline --> splitter --3 planes of bf16--> pipeline of stages
 
 The MMAs read bf16 in either major order, so the split is the same for all: line for line.
 """
@@ -8,8 +8,8 @@ The MMAs read bf16 in either major order, so the split is the same for all: line
 import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
-from twofold.common.dsl.pipeline import Cursor
-from twofold.common.gemm.schedulers.base import Schedule
+from twofold.common.dsl.pipeline import PipelineState
+from twofold.common.gemm.schedulers.base import TileScheduler
 from twofold.hopper.kernel.gemm.config import WARPGROUP
 from twofold.hopper.kernel.gemm.stages import Stages
 
@@ -17,40 +17,40 @@ _RUN = 8 * WARPGROUP  # elements split together: 16 bytes of each plane for each
 
 
 @cute.jit
-def split_operands(landing: Stages, stages: Stages, scheduler: Schedule) -> None:
+def split_operands(raw: Stages, stages: Stages, scheduler: TileScheduler) -> None:
     """The splitter warpgroup's whole job."""
-    source, target = landing.ring.start(), stages.ring.start()
+    source, target = raw.pipeline.start(), stages.pipeline.start()
     first, stop, stride = scheduler.steps()
     for step in cutlass.range(first, stop, stride, unroll=1):
-        for _ in cutlass.range(scheduler.tile(step).k_blocks, unroll=1):
-            _split_stage(landing, source, stages, target)
+        for _ in cutlass.range(scheduler.tile(step).k_tiles, unroll=1):
+            _split_stage(raw, source, stages, target)
             source, target = source.next(), target.next()
 
 
-def _split_stage(landing: Stages, source: Cursor, stages: Stages, target: Cursor) -> None:
-    planes, thread = stages.budget.planes, cute.arch.thread_idx()[0] % WARPGROUP
+def _split_stage(raw: Stages, source: PipelineState, stages: Stages, target: PipelineState) -> None:
+    planes, thread = stages.traits.planes, cute.arch.thread_idx()[0] % WARPGROUP
     # The registers serve as one more slot: they are filled before the planes are free.
-    landing.ring.wait_full(source)
+    raw.pipeline.consumer_wait(source)
     held = [
-        [_chunks(sX, source.slot, 2 * thread + half).load() for half in range(2)]
-        for sX in (landing.sA, landing.sB)
+        [_chunks(sX, source.index, 2 * thread + half).load() for half in range(2)]
+        for sX in (raw.sA, raw.sB)
     ]
     cute.arch.fence_proxy("async.shared", space="cta")
     cute.arch.sync_warp()
-    landing.release(source)
+    raw.consumer_release(source)
 
-    stages.ring.wait_empty(target)
-    for halves, sX in zip(held, (stages.sA, stages.sB), strict=True):
-        tXsX = [_chunks(sX, target.slot * planes + plane, thread) for plane in range(planes)]
+    stages.pipeline.producer_acquire(target)
+    for across, sX in zip(held, (stages.sA, stages.sB), strict=True):
+        tXsX = [_chunks(sX, target.index * planes + plane, thread) for plane in range(planes)]
         for run in range(tXsX[0].shape[1]):
-            pairs = [_split(half[i, run], half[i + 1, run]) for half in halves for i in (0, 2)]
+            pairs = [_split(half[i, run], half[i + 1, run]) for half in across for i in (0, 2)]
             for plane in range(planes):
                 rChunk = cute.make_rmem_tensor(len(pairs), Uint32)
                 for i, pair in enumerate(pairs):
                     rChunk[i] = pair[plane]
                 tXsX[plane][None, run].store(cute.recast_tensor(rChunk, sX.element_type).load())
     cute.arch.fence_proxy("async.shared", space="cta")
-    cute.arch.mbarrier_arrive(stages.ring.full(target))
+    cute.arch.mbarrier_arrive(stages.pipeline.full(target))
 
 
 def _chunks(sX: cute.Tensor, index: Int32, chunk: Int32) -> cute.Tensor:
@@ -58,12 +58,12 @@ def _chunks(sX: cute.Tensor, index: Int32, chunk: Int32) -> cute.Tensor:
 
     The swizzle is the same in every run, so we apply it once. The DSL would for each access.
     """
-    lines, depth, _ = cute.product_each(sX.shape)
+    lines, tile_k, _ = cute.product_each(sX.shape)
     width = 128 // sX.element_type.width
-    offset = index * (lines * depth) + (chunk ^ (chunk // 8 % (depth // width))) * width
+    offset = index * (lines * tile_k) + (chunk ^ (chunk // 8 % (tile_k // width))) * width
     start = cute.recast_ptr(sX.iterator) + cute.assume(offset, divby=width)
     return cute.make_tensor(
-        start, cute.make_layout((width, lines * depth // _RUN), stride=(1, _RUN))
+        start, cute.make_layout((width, lines * tile_k // _RUN), stride=(1, _RUN))
     )
 
 

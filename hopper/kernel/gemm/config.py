@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from twofold.common.gemm.schedulers.base import Tiling
 
-BAND = 64
+WGMMA_M = 64
 WARPGROUP = 128
 WARP_ROWS = 16  # each warp of a warpgroup holds this many of a band's rows
 

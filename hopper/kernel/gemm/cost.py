@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from twofold.common.device import Card
-from twofold.common.gemm.problem import BLOCK, MMAS_PER_BLOCK
-from twofold.hopper.kernel.gemm.config import BAND, WARP_ROWS, Config
-from twofold.hopper.kernel.gemm.traits import Budget
+from twofold.common.device import DeviceInfo
+from twofold.common.gemm.problem import MMAS_PER_STAGE, STAGE_K_BYTES
+from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M, Config
+from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 Array = Any  # of NumPy, or a number
 
@@ -39,7 +39,7 @@ class Rates:
     tile_latency: float = 81.5
     store_per_kib: float = 24.6
     store_per_chunk: float = 94.4
-    inbox_per_kib: float = 18.7
+    split_k_per_kib: float = 18.7
     # What the power limit charges, in microseconds.
     tflop_us: float = 288
     scaled_tflop_us: float = 74.3  # more, with block scales
@@ -61,7 +61,7 @@ class Rates:
 RATES = Rates()
 
 
-def resident_clusters(config: Config, card: Card) -> int:
+def resident_clusters(config: Config, card: DeviceInfo) -> int:
     """Clusters cannot span GPCs, so those of over two CTAs leave a tenth of the SMs unused."""
     sms = card.sms if config.ctas <= 2 else card.sms * 10 // 11
     return sms * config.ctas_per_sm // config.ctas
@@ -70,24 +70,28 @@ def resident_clusters(config: Config, card: Card) -> int:
 class CostModel:
     """Estimates many budgets at once. All share one variant."""
 
-    def __init__(self, budgets: Sequence[Budget], card: Card) -> None:
-        self.budgets, self.card, self.variant = tuple(budgets), card, budgets[0].variant
+    def __init__(self, all_traits: Sequence[KernelTraits], card: DeviceInfo) -> None:
+        self.all_traits, self.card, self.variant = tuple(all_traits), card, all_traits[0].variant
         facts = [
             (
                 *(*b.config.tile, *b.config.cluster, b.config.split_k, b.config.ctas_per_sm),
                 *(resident_clusters(b.config, card), b.consumer_rows),
-                *((b.swapped_pieces, WARP_ROWS) if b.swaps else (len(b.pieces), b.mma_n)),
-                *(b.stages + b.landing_slots, b.output_chunks[0], b.scale_b_columns, b.swaps),
+                *((b.swapped_mma_tiles, WARP_ROWS) if b.swap_ab else (len(b.mma_tiles), b.mma_n)),
+                *(b.stages + b.raw_stages, b.output_chunks[0], b.scale_b_columns, b.swap_ab),
             )
-            for b in budgets
+            for b in all_traits
         ]
         self._facts = np.array(facts, dtype=float).T
 
     def estimate_us(self, m: Array, n: int, k: Array, batches: Array, r: Rates = RATES) -> Array:
         """For each budget. With a column of Ms, a row of estimates for each."""
         rows, columns, along_m, along_n, split_k, per_sm, resident = self._facts[:7]
-        consumer_rows, pieces, mma_n, stages, chunk, scale_columns, swaps = self._facts[7:]
-        variant, blocks, ctas = self.variant, np.ceil(k / BLOCK), along_m * along_n * split_k
+        consumer_rows, mma_tiles, mma_n, stages, chunk, scale_columns, swap_ab = self._facts[7:]
+        variant, blocks, ctas = (
+            self.variant,
+            np.ceil(k / STAGE_K_BYTES),
+            along_m * along_n * split_k,
+        )
         grid_m, grid_n = np.ceil(m / (rows * along_m)), np.ceil(n / (columns * along_n))
         steps = grid_m * grid_n * batches
         rounds = np.ceil(steps / resident)
@@ -96,30 +100,32 @@ class CostModel:
 
         # The busiest SM
         consumers = np.minimum(rows, busy_rows) / consumer_rows
-        run = MMAS_PER_BLOCK * np.maximum(mma_n / 2, 16 + np.maximum(mma_n, 32) / 4)
+        run = MMAS_PER_STAGE * np.maximum(mma_n / 2, 16 + np.maximum(mma_n, 32) / 4)
         pause = r.mma_latency + r.promotion_per_column * mma_n
         pause += variant.block_scaled * r.scaling_latency
         pause += variant.b_blocks * r.scaling_per_group * mma_n / scale_columns
-        pause = pause / (variant.interval / MMAS_PER_BLOCK if variant.interval else blocks)
-        pause = pause / np.where(swaps, pieces, 1)  # Swapped pieces share one.
+        pause = pause / (variant.interval / MMAS_PER_STAGE if variant.interval else blocks)
+        pause = pause / np.where(swap_ab, mma_tiles, 1)  # Swapped pieces share one.
         # Only another consumer's MMAs can cover a pause.
         exposed = np.where(sharing * consumers > 1, r.exposed_share, 1)
         block = _smooth_max(
             r.sm_sharpness,
-            pieces * (sharing * consumers * run + exposed * pause),
+            mma_tiles * (sharing * consumers * run + exposed * pause),
             sharing * (np.minimum(rows, m) + columns) * r.load_per_row,
             r.load_latency / (stages - 1),
             r.least_block + variant.block_scaled * r.scale_per_row * rows,
         )
         tile_kib = np.minimum(rows, np.ceil(m / WARP_ROWS) * WARP_ROWS) * columns / 1024
         finish = r.tile_latency + r.store_per_kib * tile_kib * variant.d_dtype.itemsize
-        finish += r.store_per_chunk * np.ceil(consumer_rows / BAND) * columns / chunk
+        finish += r.store_per_chunk * np.ceil(consumer_rows / WGMMA_M) * columns / chunk
         sm_us = rounds * (np.ceil(blocks / split_k) * block + finish) / r.cycles_per_us
 
         # Power and memory
         gb, padded_n = batches * k / 1e9, grid_n * along_n * columns
-        mma_rows = busy_rows * np.maximum(BAND / consumer_rows, 1)
-        a_reads = np.where(swaps, busy_rows * pieces / columns, mma_rows / mma_n)  # for each column
+        mma_rows = busy_rows * np.maximum(WGMMA_M / consumer_rows, 1)
+        a_reads = np.where(
+            swap_ab, busy_rows * mma_tiles / columns, mma_rows / mma_n
+        )  # for each column
         a_gb, b_gb = np.ceil(m / 8) * 8 * grid_n * along_n * gb, grid_m * along_m * n * gb
         l2_gb = a_gb / along_n + b_gb / along_m
         hbm_gb = (m + n) * gb + m * n * batches * variant.d_dtype.itemsize / 1e9
@@ -137,7 +143,7 @@ class CostModel:
 
         fixed_us = r.start_us + r.lone_start_us * (sharing == per_sm)
         fixed_us += r.cluster_us * ((ctas > split_k) + split_k - 1)
-        exchange_us = r.split_us + r.inbox_per_kib * 4 * tile_kib / r.cycles_per_us
+        exchange_us = r.split_us + r.split_k_per_kib * 4 * tile_kib / r.cycles_per_us
         fixed_us += (split_k > 1) * rounds * exchange_us
         return fixed_us + _smooth_max(r.sharpness, sm_us, power_us, *memory_us)
 

@@ -31,11 +31,13 @@ def swizzled(dtype: torch.dtype, shape: tuple[int, ...]) -> cute.ComposedLayout:
     return cute.tile_to_shape(atom, shape, order=tuple(range(len(shape))))
 
 
-def staged(rows: int, depth: int, transposed: bool) -> cute.Layout:
+def staged(rows: int, tile_k: int, transposed: bool) -> cute.Layout:
     """(rows, K) of an operand in a stage, before the swizzle.
 
-    Either way it is `rows` lines of `depth` elements. Transposed, each square lies on its side.
+    Either way it is `rows` lines of `tile_k` elements. Transposed, each square lies on its side.
     """
     if not transposed:
-        return cute.make_layout((rows, depth), stride=(depth, 1))
-    return cute.make_layout(((depth, rows // depth), depth), stride=((1, depth * depth), depth))
+        return cute.make_layout((rows, tile_k), stride=(tile_k, 1))
+    return cute.make_layout(
+        ((tile_k, rows // tile_k), tile_k), stride=((1, tile_k * tile_k), tile_k)
+    )

@@ -1,6 +1,6 @@
 """How products are summed: directly on the tensor cores, or promoted into fp32 as we go.
 
-`sums` is (value, piece): a consumer's share of the tile, in pieces of one MMA's size.
+`acc` is (value, piece): a consumer's share of the tile, in pieces of one MMA's size.
 """
 
 from collections.abc import Callable
@@ -9,121 +9,127 @@ import cutlass
 from cutlass import Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import warpgroup
 
-from twofold.common.dsl.pipeline import Cursor
-from twofold.hopper.kernel.gemm.config import BAND, WARP_ROWS, WARPGROUP
+from twofold.common.dsl.pipeline import PipelineState
+from twofold.hopper.kernel.gemm.config import WARP_ROWS, WARPGROUP, WGMMA_M
 from twofold.hopper.kernel.gemm.fragments import fragment
 from twofold.hopper.kernel.gemm.stages import Stages
-from twofold.hopper.kernel.gemm.traits import Budget
-from twofold.hopper.kernel.gemm.wgmma import TensorCores
+from twofold.hopper.kernel.gemm.traits import KernelTraits
+from twofold.hopper.kernel.gemm.wgmma import Wgmma
 
 Pick = Callable[[cute.Tensor], cute.Tensor]  # from a whole tile to this thread's elements of it
 
 
-def accumulate(
-    cores: TensorCores, sums: cute.Tensor, at: Cursor, blocks: Int32, warp: Int32
-) -> Cursor:
-    """Sets `sums` to the product of the next `blocks` stages, and returns the cursor after them."""
-    budget = cores.budget
-    if not budget.promotes:
-        targets = {piece: sums[None, piece] for piece in range(len(budget.pieces))}
-        return cores.chain(targets, at, blocks, first=True, last=True)
-    sums.fill(0.0)
-    if budget.swaps:
-        return _promote_swapped(cores, sums, at, blocks, warp)
-    if budget.held_blocks > 1:
-        return _promote_by_interval(cores, sums, at, blocks)
-    return _promote_by_block(cores, sums, at, blocks, warp)
+def mainloop(
+    mma: Wgmma, acc: cute.Tensor, state: PipelineState, k_tiles: Int32, warp: Int32
+) -> PipelineState:
+    """Sets `acc` to the product of the next `k_tiles` stages, and returns the cursor after them."""
+    traits = mma.traits
+    if not traits.promotes:
+        targets = {mma_tile: acc[None, mma_tile] for mma_tile in range(len(traits.mma_tiles))}
+        return mma.chain(targets, state, k_tiles, first=True, last=True)
+    acc.fill(0.0)
+    if traits.swap_ab:
+        return _promote_swapped(mma, acc, state, k_tiles, warp)
+    if traits.interval_stages > 1:
+        return _promote_by_interval(mma, acc, state, k_tiles)
+    return _promote_every_stage(mma, acc, state, k_tiles, warp)
 
 
 @cute.jit
 def _promote_by_interval(
-    cores: TensorCores, sums: cute.Tensor, at: Cursor, blocks: Int32
-) -> Cursor:
-    pieces, interval = len(cores.budget.pieces), min(cores.budget.held_blocks, 2**24)
-    partial = cute.make_rmem_tensor_like(sums[None, 0])
-    for done in cutlass.range(0, blocks, interval, unroll=1):
-        start, count = at, min(interval, blocks - done)
-        for piece in cutlass.range_constexpr(pieces):
-            at = cores.chain({piece: partial}, start, count, piece == 0, piece == pieces - 1)
-            _promote(sums[None, piece], partial, None)
-    return at
+    mma: Wgmma, acc: cute.Tensor, state: PipelineState, k_tiles: Int32
+) -> PipelineState:
+    mma_tiles, interval = len(mma.traits.mma_tiles), min(mma.traits.interval_stages, 2**24)
+    acc_partial = cute.make_rmem_tensor_like(acc[None, 0])
+    for done in cutlass.range(0, k_tiles, interval, unroll=1):
+        start, count = state, min(interval, k_tiles - done)
+        for mma_tile in cutlass.range_constexpr(mma_tiles):
+            state = mma.chain(
+                {mma_tile: acc_partial}, start, count, mma_tile == 0, mma_tile == mma_tiles - 1
+            )
+            _promote(acc[None, mma_tile], acc_partial, None)
+    return state
 
 
 @cute.jit
-def _promote_by_block(
-    cores: TensorCores, sums: cute.Tensor, at: Cursor, blocks: Int32, warp: Int32
-) -> Cursor:
+def _promote_every_stage(
+    mma: Wgmma, acc: cute.Tensor, state: PipelineState, k_tiles: Int32, warp: Int32
+) -> PipelineState:
     """Promotion at its most frequent. While this consumer adds, the others keep the MMAs going.
 
     They can cover only a short pause, so our waits and loads come in the shadow of our own MMAs.
     The additions should end the loop: only there does ptxas let other warps issue between them.
     """
-    stages, pieces = cores.stages, len(cores.budget.pieces)
-    partial = cute.make_rmem_tensor_like(sums[None, 0])
-    stages.ring.wait_full(at)
-    for block in cutlass.range(blocks, unroll=1):
-        following = at.next()
-        for piece in cutlass.range_constexpr(pieces):
-            cores.issue({piece: partial}, at, overwrite=True)
-            scales = _block_scales(stages, at, _pick(cores.budget, warp, piece))  # before release
-            if const_expr(piece == pieces - 1):
-                if block < blocks - 1:
-                    stages.ring.wait_full(following)
+    stages, mma_tiles = mma.stages, len(mma.traits.mma_tiles)
+    acc_partial = cute.make_rmem_tensor_like(acc[None, 0])
+    stages.pipeline.consumer_wait(state)
+    for k_tile in cutlass.range(k_tiles, unroll=1):
+        following = state.next()
+        for mma_tile in cutlass.range_constexpr(mma_tiles):
+            mma.issue({mma_tile: acc_partial}, state, overwrite=True)
+            scales = _block_scales(
+                stages, state, _pick(mma.traits, warp, mma_tile)
+            )  # before consumer_release
+            if const_expr(mma_tile == mma_tiles - 1):
+                if k_tile < k_tiles - 1:
+                    stages.pipeline.consumer_wait(following)
             warpgroup.wait_group(0)
-            if const_expr(piece == pieces - 1):
-                stages.release(at)
-            _promote(sums[None, piece], partial, scales)
-        at = following
-    return at
+            if const_expr(mma_tile == mma_tiles - 1):
+                stages.consumer_release(state)
+            _promote(acc[None, mma_tile], acc_partial, scales)
+        state = following
+    return state
 
 
 @cute.jit
 def _promote_swapped(
-    cores: TensorCores, sums: cute.Tensor, at: Cursor, blocks: Int32, warp: Int32
-) -> Cursor:
+    mma: Wgmma, acc: cute.Tensor, state: PipelineState, k_tiles: Int32, warp: Int32
+) -> PipelineState:
     """For few rows, the transposed product: it has less to multiply, and less to promote."""
-    stages, budget = cores.stages, cores.budget
-    rows, pieces = budget.config.tile[0], budget.swapped_pieces
-    total = cute.make_rmem_tensor(((2, 2, rows // 8), pieces), Float32)
-    partial, last = cute.make_rmem_tensor_like(total), at
+    stages, traits = mma.stages, mma.traits
+    rows, mma_tiles = traits.config.tile[0], traits.swapped_mma_tiles
+    total = cute.make_rmem_tensor(((2, 2, rows // 8), mma_tiles), Float32)
+    acc_partial, last = cute.make_rmem_tensor_like(total), state
     total.fill(0.0)
-    stages.ring.wait_full(at)
-    for block in cutlass.range(blocks, unroll=1):
-        cores.issue({i: partial[None, i] for i in range(pieces)}, at, overwrite=True)
-        scales = [_block_scales(stages, at, _pick_swapped(budget, warp, i)) for i in range(pieces)]
-        last, at = at, at.next()
-        if block < blocks - 1:
-            stages.ring.wait_full(at)
+    stages.pipeline.consumer_wait(state)
+    for k_tile in cutlass.range(k_tiles, unroll=1):
+        mma.issue({i: acc_partial[None, i] for i in range(mma_tiles)}, state, overwrite=True)
+        scales = [
+            _block_scales(stages, state, _pick_swapped(traits, warp, i)) for i in range(mma_tiles)
+        ]
+        last, state = state, state.next()
+        if k_tile < k_tiles - 1:
+            stages.pipeline.consumer_wait(state)
         warpgroup.wait_group(0)
-        if block < blocks - 1:
-            stages.release(last)
-        for i in cutlass.range_constexpr(pieces):
-            _promote(total[None, i], partial[None, i], scales[i])
-    _transpose(stages, last, total, sums, warp)
-    stages.release(last)
-    return at
+        if k_tile < k_tiles - 1:
+            stages.consumer_release(last)
+        for i in cutlass.range_constexpr(mma_tiles):
+            _promote(total[None, i], acc_partial[None, i], scales[i])
+    _transpose(stages, last, total, acc, warp)
+    stages.consumer_release(last)
+    return state
 
 
 @cute.jit
 def _transpose(
-    stages: Stages, at: Cursor, total: cute.Tensor, sums: cute.Tensor, warp: Int32
+    stages: Stages, state: PipelineState, total: cute.Tensor, acc: cute.Tensor, warp: Int32
 ) -> None:
-    """From a swapped `total` to `sums`, by way of the place in a stage where B was."""
-    budget = stages.budget
-    rows, columns = budget.config.tile
-    start = cute.recast_ptr(stages.sB[None, None, at.slot].iterator, dtype=Float32)
+    """From a swapped `total` to `acc`, by way of the place in a stage where B was."""
+    traits = stages.traits
+    rows, columns = traits.config.tile
+    start = cute.recast_ptr(stages.sB[None, None, state.index].iterator, dtype=Float32)
     # In squares of 8x8, which a warp reaches with few bank conflicts either way.
     layout = cute.make_ordered_layout(((8, rows // 8), (8, columns // 8)), ((1, 2), (0, 3)))
     sTile = cute.make_tensor(start, layout)
     cute.arch.barrier(barrier_id=1, number_of_threads=WARPGROUP)  # No MMA still reads it.
-    for piece in cutlass.range_constexpr(total.shape[1]):
-        if _swapped_patch(budget, warp, piece) >= 0:
-            _copy(total[None, piece], _pick_swapped(budget, warp, piece)(sTile))
+    for mma_tile in cutlass.range_constexpr(total.shape[1]):
+        if _swapped_warp_tile(traits, warp, mma_tile) >= 0:
+            _copy(total[None, mma_tile], _pick_swapped(traits, warp, mma_tile)(sTile))
     cute.arch.fence_proxy("async.shared", space="cta")  # TMA writes there next.
     cute.arch.barrier(barrier_id=1, number_of_threads=WARPGROUP)
-    if warp < budget.storing_warps:
-        for piece in cutlass.range_constexpr(len(budget.pieces)):
-            _copy(_pick(budget, warp, piece)(sTile), sums[None, piece])
+    if warp < traits.storing_warps:
+        for mma_tile in cutlass.range_constexpr(len(traits.mma_tiles)):
+            _copy(_pick(traits, warp, mma_tile)(sTile), acc[None, mma_tile])
     cute.arch.sync_warp()
 
 
@@ -131,55 +137,55 @@ def _copy(source: cute.Tensor, target: cute.Tensor) -> None:
     target.store(source.load().reshape(target.shape))
 
 
-def _promote(total: cute.Tensor, partial: cute.Tensor, scales: cute.TensorSSA | None) -> None:
+def _promote(total: cute.Tensor, acc_partial: cute.Tensor, scales: cute.TensorSSA | None) -> None:
     if scales is None:
-        total.store(total.load() + partial.load())
+        total.store(total.load() + acc_partial.load())
     else:
-        total.store(cute.math.fma(partial.load(), scales.reshape(total.shape), total.load()))
+        total.store(cute.math.fma(acc_partial.load(), scales.reshape(total.shape), total.load()))
 
 
-def _block_scales(stages: Stages, at: Cursor, pick: Pick) -> cute.TensorSSA | None:
+def _block_scales(stages: Stages, state: PipelineState, pick: Pick) -> cute.TensorSSA | None:
     """The scale of each of a piece's sums in this stage. The compiler folds the repeats."""
-    budget = stages.budget
-    rows, columns = budget.config.tile
+    traits = stages.traits
+    rows, columns = traits.config.tile
 
     def spread(sScale: cute.Tensor, layout: cute.Layout) -> cute.TensorSSA:
-        picked = pick(cute.make_tensor(sScale[None, at.slot].iterator, layout))
+        picked = pick(cute.make_tensor(sScale[None, state.index].iterator, layout))
         return picked.load().reshape((cute.size(picked),))
 
     scales = None
     if stages.sScaleA is not None:
         scales = spread(stages.sScaleA, cute.make_layout((rows, columns), stride=(1, 0)))
     if stages.sScaleB is not None:
-        group = budget.scale_b_columns
+        group = traits.scale_b_columns
         layout = cute.make_layout((rows, (group, columns // group)), stride=(0, (0, 1)))
         of_b = spread(stages.sScaleB, layout)
         scales = of_b if scales is None else scales * of_b
     return scales
 
 
-def _pick(budget: Budget, warp: Int32, piece: int) -> Pick:
-    band, half = budget.pieces[piece]
-    place = warp_row(budget, warp, band) % (budget.config.tile[0] // WARP_ROWS), half
-    return lambda tile: fragment(tile, budget.mma_n, place)
+def _pick(traits: KernelTraits, warp: Int32, mma_tile: int) -> Pick:
+    mma_m, half = traits.mma_tiles[mma_tile]
+    place = warp_row(traits, warp, mma_m) % (traits.config.tile[0] // WARP_ROWS), half
+    return lambda tile: fragment(tile, traits.mma_n, place)
 
 
-def _pick_swapped(budget: Budget, warp: Int32, piece: int) -> Pick:
-    place = cutlass.max(_swapped_patch(budget, warp, piece), 0), 0
+def _pick_swapped(traits: KernelTraits, warp: Int32, mma_tile: int) -> Pick:
+    place = cutlass.max(_swapped_warp_tile(traits, warp, mma_tile), 0), 0
 
     def pick(tile: cute.Tensor) -> cute.Tensor:
         transposed = cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
-        return fragment(transposed, budget.config.tile[0], place)
+        return fragment(transposed, traits.config.tile[0], place)
 
     return pick
 
 
-def _swapped_patch(budget: Budget, warp: Int32, piece: int) -> Int32:
+def _swapped_warp_tile(traits: KernelTraits, warp: Int32, mma_tile: int) -> Int32:
     """Which 16 columns of the tile a warp holds in a swapped piece. Under 0, it holds none."""
-    return warp + (piece * BAND - budget.overhang) // WARP_ROWS
+    return warp + (mma_tile * WGMMA_M - traits.overhang) // WARP_ROWS
 
 
-def warp_row(budget: Budget, warp: Int32, band: int) -> Int32:
-    """Which 16 rows of the tile a consumer warp holds in its `band`."""
-    warps = BAND // WARP_ROWS
-    return warp // warps * (budget.consumer_rows // WARP_ROWS) + band * warps + warp % warps
+def warp_row(traits: KernelTraits, warp: Int32, mma_m: int) -> Int32:
+    """Which 16 rows of the tile a consumer warp holds in its `mma_m`."""
+    warps = WGMMA_M // WARP_ROWS
+    return warp // warps * (traits.consumer_rows // WARP_ROWS) + mma_m * warps + warp % warps

@@ -10,46 +10,46 @@ from cutlass.cute.nvgpu.warp import StMatrix8x8x16bOp
 from twofold.common.dsl import tma
 from twofold.common.dsl.tma import evict_first_if
 from twofold.common.gemm.epilogue import Epilogue
-from twofold.common.gemm.schedulers.base import Tile
+from twofold.common.gemm.schedulers.base import WorkTile
 from twofold.hopper.kernel.gemm.config import WARP_ROWS
 from twofold.hopper.kernel.gemm.fragments import fragment, swizzled, warp_layout
 from twofold.hopper.kernel.gemm.mainloop import warp_row
-from twofold.hopper.kernel.gemm.traits import Budget
+from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 _LARGE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Store:
-    budget: Constexpr[Budget]
+    traits: Constexpr[KernelTraits]
     atom: cute.CopyAtom
     mD: cute.Tensor  # (M, N, L)
     mPlaces: cute.Tensor  # its coordinates, for TMA
     l2_policy: Int64
 
     @classmethod
-    def create(cls, budget: Budget, mD: cute.Tensor) -> "Store":
-        chunk = WARP_ROWS, budget.output_chunks[0]
-        op, layout = cpasync.CopyBulkTensorTileS2GOp(), swizzled(budget.variant.d_dtype, chunk)
+    def create(cls, traits: KernelTraits, mD: cute.Tensor) -> "Store":
+        chunk = WARP_ROWS, traits.output_chunks[0]
+        op, layout = cpasync.CopyBulkTensorTileS2GOp(), swizzled(traits.variant.d_dtype, chunk)
         atom, coordinates = cpasync.make_tiled_tma_atom(op, mD, layout, chunk)
         # An output that L2 cannot keep for the next kernel should not push out our operands.
         m, n, batches = mD.shape
-        large = Int64(m) * n * batches > _LARGE_BYTES // budget.variant.d_dtype.itemsize
-        return cls(budget, atom, mD, coordinates, evict_first_if(large))
+        large = Int64(m) * n * batches > _LARGE_BYTES // traits.variant.d_dtype.itemsize
+        return cls(traits, atom, mD, coordinates, evict_first_if(large))
 
     def write(
-        self, sums: cute.Tensor, epilogue: Epilogue, tile: Tile, sD: cute.Tensor, warp: Int32
+        self, acc: cute.Tensor, epilogue: Epilogue, tile: WorkTile, sD: cute.Tensor, warp: Int32
     ) -> None:
         """Finishes a warp's sums chunk by chunk. `sD` is (16, chunk width, buffer, warp)."""
-        budget = self.budget
-        columns, buffers = budget.output_chunks
-        per_piece = budget.mma_n // columns
+        traits = self.traits
+        columns, buffers = traits.output_chunks
+        per_mma_tile = traits.mma_n // columns
         chunks = cute.make_tensor(
-            sums.iterator, ((2, 2, columns // 8), per_piece * len(budget.pieces))
+            acc.iterator, ((2, 2, columns // 8), per_mma_tile * len(traits.mma_tiles))
         )
         for i in range(chunks.shape[1]):
-            band, half = budget.pieces[i // per_piece]
-            place = warp_row(budget, warp, band), half * per_piece + i % per_piece
+            mma_m, half = traits.mma_tiles[i // per_mma_tile]
+            place = warp_row(traits, warp, mma_m), half * per_mma_tile + i % per_mma_tile
             values = cute.make_rmem_tensor(chunks.shape[:1], sD.element_type)
             pick = partial(fragment, columns=columns, place=place)
             values.store(epilogue.apply(chunks[None, i].load(), tile, pick))
@@ -63,7 +63,7 @@ class Store:
             self.send(sChunk, tile, place)
             cute.arch.cp_async_bulk_commit_group()
 
-    def send(self, sChunk: cute.Tensor, tile: Tile, place: tma.Place) -> None:
+    def send(self, sChunk: cute.Tensor, tile: WorkTile, place: tma.Place) -> None:
         tma.store(self.atom, self.mPlaces, sChunk, tile.origin, place, cache_policy=self.l2_policy)
 
 

@@ -3,12 +3,12 @@
 import functools
 import math
 
-from twofold.common.device import Card
+from twofold.common.device import DeviceInfo
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.hopper.kernel.dense_gemm.heuristic import fitting
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.launch import Plan
-from twofold.hopper.kernel.gemm.traits import Budget
+from twofold.hopper.kernel.gemm.traits import KernelTraits
 from twofold.hopper.kernel.grouped_gemm.parts import GroupedPlan
 
 # Each with the average size from which it is the best. Uneven routing makes the large groups about
@@ -21,10 +21,10 @@ _LADDER = (
 _OTHERS = Config((32, 128)), Config((64, 128)), Config((128, 128), (1, 2)), Config((128, 256))
 
 
-def choose(p: Problem, card: Card) -> Plan:
+def choose(p: Problem, card: DeviceInfo) -> Plan:
     """The largest tile that suits the groups, and still makes two waves."""
     rows = p.m // p.groups if p.offsets else p.m
-    chosen, *larger = (budget.config for budget in menu(p.variant))
+    chosen, *larger = (traits.config for traits in menu(p.variant))
     for least, config in _LADDER:
         ctas = p.groups * math.prod(config.grid(max(rows, 1), p.n)) * config.ctas
         if config in larger and rows >= least and ctas >= 2 * card.sms:
@@ -32,10 +32,10 @@ def choose(p: Problem, card: Card) -> Plan:
     return GroupedPlan(chosen)
 
 
-def contenders(p: Problem, card: Card) -> list[Plan]:
+def contenders(p: Problem, card: DeviceInfo) -> list[Plan]:
     return [GroupedPlan(each.config) for each in menu(p.variant) + fitting(_OTHERS, p.variant)]
 
 
 @functools.cache
-def menu(variant: Variant) -> tuple[Budget, ...]:
+def menu(variant: Variant) -> tuple[KernelTraits, ...]:
     return fitting((config for _, config in _LADDER), variant)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from twofold.common.device import Card
+from twofold.common.device import DeviceInfo
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.hopper.kernel.gemm.launch import Plan
@@ -14,8 +14,8 @@ class HopperGroupedGemm(HopperGemm):
 
     typical = replace(HopperGemm.typical, variant=Variant(grouped=True), groups=8, offsets=True)
 
-    def plan(self, problem: Problem, card: Card) -> Plan:
+    def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
         return heuristic.choose(problem, card)
 
-    def contenders(self, problem: Problem, card: Card) -> list[Plan]:
+    def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
         return heuristic.contenders(problem, card)

@@ -2,12 +2,12 @@
 
 import torch
 
-from twofold.common.device import CARDS, HOPPER, Card
+from twofold.common.device import CARDS, HOPPER, DeviceInfo
 from twofold.common.gemm.kernel import GemmKernel, Launch
 from twofold.common.gemm.problem import Operands, Problem, variant_of
 from twofold.common.kernel.repack import Repack
 from twofold.common.memory import empty_aligned
-from twofold.hopper.kernel.dense_gemm import launch
+from twofold.hopper.kernel.gemm import launch
 from twofold.hopper.kernel.matmul import heuristic
 from twofold.hopper.kernel.matmul.parts import MatmulPlan
 
@@ -19,13 +19,15 @@ class HopperMatmul(GemmKernel[MatmulPlan]):
     usual_card = CARDS["H100"]
     typical = Problem.packed(4096, 4096, 4096, 1, variant_of(torch.bfloat16, 4096, False, True))
 
-    def plan(self, problem: Problem, card: Card) -> MatmulPlan:
+    def plan(self, problem: Problem, card: DeviceInfo) -> MatmulPlan:
         return heuristic.choose(problem, card)
 
-    def contenders(self, problem: Problem, card: Card) -> list[MatmulPlan]:
+    def contenders(self, problem: Problem, card: DeviceInfo) -> list[MatmulPlan]:
         return heuristic.contenders(problem, card)
 
-    def compile(self, arch: int, problem: Problem | None = None, card: Card | None = None) -> None:
+    def compile(
+        self, arch: int, problem: Problem | None = None, card: DeviceInfo | None = None
+    ) -> None:
         super().compile(arch, problem, card)
         if problem and self.plan(problem, card or self.usual_card).slices > 1:
             Repack().compile(arch, problem.variant.d_dtype, sums=True)
@@ -38,8 +40,8 @@ class HopperMatmul(GemmKernel[MatmulPlan]):
 
         def in_slices(operands: Operands) -> None:
             # From torch's allocator, which keeps streams and captured graphs apart.
-            sums = empty_aligned(shape, torch.float32, operands.d.device)
-            multiply(operands._replace(d=sums))
-            add(sums, operands.d)
+            acc = empty_aligned(shape, torch.float32, operands.d.device)
+            multiply(operands._replace(d=acc))
+            add(acc, operands.d)
 
         return in_slices

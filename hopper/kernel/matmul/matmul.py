@@ -18,14 +18,14 @@ from twofold.common.device import HOPPER
 from twofold.common.dtypes import FLOATS, require_dtype
 from twofold.common.gemm.problem import TRIANGLES, Problem, check_sizes, check_triangle, variant_of
 from twofold.common.gemm.testing.case import Case
-from twofold.common.gemm.testing.runner import Pair, Rig
+from twofold.common.gemm.testing.runner import GemmRunner, Pair
 from twofold.common.harness import Script, Trial, integers, require_integer, require_integers
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.matmul import heuristic
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
 from twofold.hopper.kernel.matmul.parts import MatmulPlan
 
-_RIG = Rig(HOPPER, HopperMatmul().bind)
+_RUNNER = GemmRunner(HOPPER, HopperMatmul().bind)
 
 
 def run(
@@ -53,7 +53,9 @@ def run(
     """
     case = _case(mnkl, dtype, a_major, b_major, triangle)
     trial = Trial(tolerance, warmup_iterations, iterations, skip_ref_check, use_cold_l2)
-    return _RIG.try_plan(case, _plan(case.problem, tile_shape_mn, cluster_shape_mn, slices), trial)
+    return _RUNNER.try_plan(
+        case, _plan(case.problem, tile_shape_mn, cluster_shape_mn, slices), trial
+    )
 
 
 def _case(
@@ -70,7 +72,7 @@ def _case(
 
 
 def _plan(problem: Problem, tile: Pair | None, cluster: Pair, slices: int) -> MatmulPlan:
-    card = _RIG.card_at_hand()
+    card = _RUNNER.card_at_hand()
     if tile is None:
         return heuristic.choose(problem, card)
     config = Config(
@@ -84,7 +86,7 @@ def _main(flags: argparse.Namespace, trial: Trial) -> None:
     case = _case(flags.mnkl, dtype, flags.a_major, flags.b_major, flags.triangle)
     plan = _plan(case.problem, flags.tile_shape_mn, flags.cluster_shape_mn, flags.slices)
     print(f"problem: mnkl {flags.mnkl}, {flags.dtype}")
-    _RIG.report(case, plan, trial)
+    _RUNNER.report(case, plan, trial)
 
 
 if __name__ == "__main__":

@@ -6,32 +6,32 @@ from typing import Any
 import torch
 
 from twofold.common.arith import ceil_div
-from twofold.common.gemm.params import Addresses, Geometry
+from twofold.common.gemm.params import GemmPointers, GemmShape
 from twofold.common.gemm.problem import Problem, Strides, interval_of
-from twofold.common.gemm.schedulers.base import Schedule
-from twofold.common.gemm.schedulers.split_k import SlicedScheduler, SlicedSweep
-from twofold.common.gemm.schedulers.triangular import TriangleScheduler, TriangleSweep
+from twofold.common.gemm.schedulers.base import TileScheduler
+from twofold.common.gemm.schedulers.split_k import SplitKParams, SplitKTileScheduler
+from twofold.common.gemm.schedulers.triangular import TriangularParams, TriangularTileScheduler
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.driver import Gemm
 from twofold.hopper.kernel.gemm.launch import Plan
-from twofold.hopper.kernel.gemm.traits import Budget
+from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 
 @dataclass(frozen=True)
 class SlicedGemm(Gemm):
-    sweep_type = SlicedSweep
+    params_type = SplitKParams
 
-    def scheduler(self, at: Addresses, size: Geometry, sweep: Any) -> Schedule:
-        k_blocks = ceil_div(size.k, self.budget.variant.depth)
-        return SlicedScheduler.create(self.budget.config, sweep, size.m, k_blocks)
+    def scheduler(self, ptrs: GemmPointers, shape: GemmShape, params: Any) -> TileScheduler:
+        k_tiles = ceil_div(shape.k, self.traits.variant.tile_k)
+        return SplitKTileScheduler.create(self.traits.config, params, shape.m, k_tiles)
 
 
 @dataclass(frozen=True)
 class TriangleGemm(Gemm):
-    sweep_type = TriangleSweep
+    params_type = TriangularParams
 
-    def scheduler(self, at: Addresses, size: Geometry, sweep: Any) -> Schedule:
-        return TriangleScheduler(self.budget.config, self.budget.variant, sweep, size.m)
+    def scheduler(self, ptrs: GemmPointers, shape: GemmShape, params: Any) -> TileScheduler:
+        return TriangularTileScheduler(self.traits.config, self.traits.variant, params, shape.m)
 
 
 @dataclass(frozen=True)
@@ -52,19 +52,19 @@ class MatmulPlan(Plan):
 
     def program(self, problem: Problem) -> Gemm:
         triangle = problem.variant.triangle
-        budget = Budget.fit(self.config, self.launched(problem).variant)
+        traits = KernelTraits.fit(self.config, self.launched(problem).variant)
         if self.config.split_k > 1:
             raise ValueError(f"{self.config} is not allowed: use slices to split K")
-        if not 1 <= self.slices <= (most := 1 if triangle else problem.k_blocks):
+        if not 1 <= self.slices <= (most := 1 if triangle else problem.k_tiles):
             raise ValueError(f"slices={self.slices} is not allowed: there can be 1 to {most}")
-        if triangle and not is_square(budget.config):
+        if triangle and not is_square(traits.config):
             raise ValueError(f"{self.config} is not allowed: a triangle needs square cluster tiles")
-        return TriangleGemm(budget) if triangle else SlicedGemm(budget)
+        return TriangleGemm(traits) if triangle else SlicedGemm(traits)
 
-    def sweep(self, config: Config, p: Problem, resident: int) -> Any:
+    def params(self, config: Config, p: Problem, resident: int) -> Any:
         if p.variant.triangle:
-            return TriangleSweep.of(config, p.m, p.batches, resident)
-        return SlicedSweep(super().sweep(config, p, resident), self.slices)
+            return TriangularParams.of(config, p.m, p.batches, resident)
+        return SplitKParams(super().params(config, p, resident), self.slices)
 
 
 def is_square(config: Config) -> bool:

@@ -17,7 +17,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from twofold.common.gemm.problem import BLOCK
+from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.nn.checkpoints.files import Files, Stored
 from twofold.nn.swapping import projections
 
@@ -102,8 +102,10 @@ def _joined(parts: list[Stored]) -> Stored:
     """Weights with one input, such as gate and up. Where blocks do not line up, rows get scales."""
     first = _common(parts, lambda part: (part.shape[:-2], part.shape[-1]))
     scales, counts = [part.scale for part in parts], [part.shape[-2] for part in parts]
-    if first.recipe == "tensor" or (first.recipe == "block" and any(n % BLOCK for n in counts)):
-        rows = max(counts) if first.recipe == "tensor" else BLOCK
+    if first.recipe == "tensor" or (
+        first.recipe == "block" and any(n % SCALE_BLOCK for n in counts)
+    ):
+        rows = max(counts) if first.recipe == "tensor" else SCALE_BLOCK
         pairs = zip(scales, counts, strict=True)
         scales = [scale.index_select(-2, torch.arange(n) // rows) for scale, n in pairs]
     shape = *first.shape[:-2], sum(counts), first.shape[-1]

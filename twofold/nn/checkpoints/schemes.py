@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from twofold.common.gemm.problem import BLOCK
+from twofold.common.gemm.problem import SCALE_BLOCK
 
 Settings = Mapping[str, Any]
 
-_SQUARE = [BLOCK, BLOCK]
+_SQUARE = [SCALE_BLOCK, SCALE_BLOCK]
 _WEIGHT_STRATEGIES = {"tensor": "tensor", "channel": "row", "block": "block"}
 _DYNAMIC_STRATEGIES = {"tensor": "tensor", "row": "token", "block": "group"}
 
@@ -55,12 +55,12 @@ def _group_form(group: Settings, path: str) -> Form:
     weights, where = _fp8_section(group, path, "weights")
     recipe = _WEIGHT_STRATEGIES[_one_of(weights, where, "strategy", *_WEIGHT_STRATEGIES)]
     if recipe == "block":
-        _one_of(weights, where, "block_structure", _SQUARE, f"{BLOCK}x{BLOCK}")
+        _one_of(weights, where, "block_structure", _SQUARE, f"{SCALE_BLOCK}x{SCALE_BLOCK}")
     inputs, where = _fp8_section(group, path, "input_activations")
     static = not _one_of(inputs, where, "dynamic", True, False, None)
     strategy = "tensor" if static else _DYNAMIC_STRATEGIES[recipe]
     if _one_of(inputs, where, "strategy", strategy) == "group":
-        _one_of(inputs, where, "group_size", BLOCK)
+        _one_of(inputs, where, "group_size", SCALE_BLOCK)
     return Form(recipe, static)
 
 

@@ -12,7 +12,7 @@ from twofold.common.dtypes import FLOATS, FP8, require_dtype, require_tensor
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import (
     MAX_SIZE,
-    MMAS_PER_BLOCK,
+    MMAS_PER_STAGE,
     Problem,
     Strides,
     Variant,
@@ -36,7 +36,7 @@ class Arguments(NamedTuple):
     use_fast_accum: bool = False
     out: torch.Tensor | None = None
     accumulate: bool = False
-    promotion_interval: int = MMAS_PER_BLOCK
+    promotion_interval: int = MMAS_PER_STAGE
     batch_invariant: bool = False
     offs: torch.Tensor | None = None
     live_rows: torch.Tensor | None = None
@@ -96,7 +96,7 @@ def assemble(
         a.dtype,
         b.dtype,
         dtype,
-        MMAS_PER_BLOCK if scale_a.blocks or scale_b.blocks else interval,
+        MMAS_PER_STAGE if scale_a.blocks or scale_b.blocks else interval,
         a_blocks=scale_a.blocks,
         b_blocks=scale_b.blocks,
         b_columns=scale_b.per_row or (scale_b.per_band and not scale_b.blocks),

@@ -13,8 +13,8 @@ from cutlass.cute.nvgpu import cpasync
 from tests.support import label, to_blocked
 from twofold.blackwell.kernel.dense_gemm import config as limits
 from twofold.blackwell.kernel.dense_gemm import heuristic
-from twofold.blackwell.kernel.dense_gemm.config import Budget, Config
-from twofold.blackwell.kernel.dense_gemm.loader import Feed, mx_layout
+from twofold.blackwell.kernel.dense_gemm.config import Config, KernelTraits
+from twofold.blackwell.kernel.dense_gemm.loader import OperandLayout, mx_layout
 from twofold.common.dtypes import E4M3
 from twofold.common.gemm.problem import Variant
 
@@ -49,21 +49,21 @@ def on_the_cpu(function, *arguments):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_memory_budgets(variant):
     capacity = cutlass.memory.get_smem_capacity_in_bytes("sm_100")
-    budgets = heuristic.fitting(CONFIGS, variant)
-    assert len(budgets) >= 20
-    for budget in budgets:
-        assert capacity // 2 + 1024 < budget.smem_bytes <= capacity
-        assert budget.stages >= 3
-        assert budget.tmem_columns in (256, 512)
-        assert budget.sum_columns + sum(budget.mx_columns) <= budget.tmem_columns
-        assert budget.sum_buffers >= (2 if variant.block_scaled else 1)
+    all_traits = heuristic.fitting(CONFIGS, variant)
+    assert len(all_traits) >= 20
+    for traits in all_traits:
+        assert capacity // 2 + 1024 < traits.smem_bytes <= capacity
+        assert traits.stages >= 3
+        assert traits.tmem_columns in (256, 512)
+        assert traits.acc_columns + sum(traits.mx_columns) <= traits.tmem_columns
+        assert traits.acc_stages >= (2 if variant.block_scaled else 1)
 
 
 @every_cluster
 @pytest.mark.parametrize("variant", [Variant(), Variant(mx=True)], ids=["plain", "mx"])
 def test_a_stage_fills_with_the_right_parts_and_empties_when_all_have_read(config, variant):
     """Plays one stage through the cluster."""
-    budget, ranks = Budget.fit(config, variant), range(config.tiling.ctas)
+    traits, ranks = KernelTraits.fit(config, variant), range(config.tiling.ctas)
     columns, pair = config.tile[1], config.tile[0] // 128
     sizes = [128 * 128, columns // pair * 128, 128 * 4, columns * 4]
 
@@ -72,24 +72,24 @@ def test_a_stage_fills_with_the_right_parts_and_empties_when_all_have_read(confi
         return [down, (across, down % pair), down, across]
 
     arrived, writers = Counter(), {rank: set() for rank in ranks}
-    for i, feed in enumerate(Feed.all(budget)):
+    for i, operand in enumerate(OperandLayout.all(traits)):
         parts = {rank: [] for rank in ranks}
         for sender in ranks:
-            part, mask = feed.share(sender)
+            part, mask = operand.share(sender)
             for receiver in members(mask):
                 assert needs(receiver)[i] == needs(sender)[i]
                 parts[receiver].append(part)
-                arrived[config.leader(receiver)] += sizes[i] // feed.sharers
+                arrived[config.leader(receiver)] += sizes[i] // operand.sharers
                 writers[receiver].add(sender)
-        assert all(sorted(each) == list(range(feed.sharers)) for each in parts.values())
+        assert all(sorted(each) == list(range(operand.sharers)) for each in parts.values())
 
     leaders = ranks[::pair]
-    assert arrived == dict.fromkeys(leaders, budget.expected_bytes)
+    assert arrived == dict.fromkeys(leaders, traits.expected_bytes)
     releases = Counter()
     for leader in leaders:
         readers = members(config.mma_mask(leader))
         assert readers == set(range(leader, leader + pair))
-        assert config.sum_releases == 4 * len(readers)
+        assert config.acc_releases == 4 * len(readers)
         assert members(config.release_mask(leader)) == set().union(*map(writers.get, readers))
         releases.update(members(config.release_mask(leader)))
     assert releases == dict.fromkeys(ranks, config.stage_releases)
@@ -132,5 +132,5 @@ def test_tma_finds_mx_scales_where_torch_puts_them():
 
 
 def test_intervals_share_a_binary():
-    budgets = {Budget.fit(CONFIGS[0], Variant(interval=each)) for each in (None, 4, 16)}
-    assert len(budgets) == 1
+    all_traits = {KernelTraits.fit(CONFIGS[0], Variant(interval=each)) for each in (None, 4, 16)}
+    assert len(all_traits) == 1

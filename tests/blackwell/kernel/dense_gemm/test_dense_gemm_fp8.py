@@ -10,7 +10,7 @@ from cutlass import BFloat16, Float8E4M3FN, Float16, Float32
 from blackwell.kernel.dense_gemm.dense_gemm_fp8 import RECIPES, run
 from tests.support import clean_gemm_sass, label, python
 from twofold.blackwell.kernel.dense_gemm import heuristic
-from twofold.blackwell.kernel.dense_gemm.config import CLUSTERS, Budget, Config
+from twofold.blackwell.kernel.dense_gemm.config import CLUSTERS, Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.blackwell.kernel.dense_gemm.first_use import sample_for
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
@@ -100,8 +100,8 @@ def test_a_bad_flag_gives_one_line():
 
 
 def assert_compiles(config, variant):
-    budget = Budget.fit(config, variant)
-    sass, paired = clean_gemm_sass(Tcgen05Gemm(budget), 100), config.tile[0] == 256
+    traits = KernelTraits.fit(config, variant)
+    sass, paired = clean_gemm_sass(Tcgen05Gemm(traits), 100), config.tile[0] == 256
     assert all(each in sass for each in ("UTMALDG", "UTCBAR", "LDTM.x32", "UTMASTG"))
     assert sass.count("UTCQMMA") == 4
     assert ("UTCQMMA.2CTA" in sass) == paired
@@ -149,9 +149,9 @@ def test_ragged(recipe, tile, cluster, dtype):
 @pytest.mark.L1
 @over("name", VARIANTS)
 def test_other_variants(name):
-    for budget in heuristic.menu(VARIANTS[name]):
-        sample = sample_for(budget)
-        sample.check(bind(sample.problem, Plan(budget.config), 0), tolerance=0)
+    for traits in heuristic.menu(VARIANTS[name]):
+        sample = sample_for(traits)
+        sample.check(bind(sample.problem, Plan(traits.config), 0), tolerance=0)
 
 
 @pytest.mark.L1
@@ -176,10 +176,10 @@ def test_script(recipe):
 
 
 BENCH = [
-    (mnk, recipe, budget.config.tile)
+    (mnk, recipe, traits.config.tile)
     for mnk in ((16, 8192, 8192), (4096, 4096, 4096), (8192, 8192, 4096))
     for recipe, scales in RECIPES.items()
-    for budget in heuristic.menu(Variant(**scales))
+    for traits in heuristic.menu(Variant(**scales))
 ]
 
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from twofold.blackwell.kernel.dense_gemm import first_use
-from twofold.blackwell.kernel.dense_gemm.config import Budget, Config
+from twofold.blackwell.kernel.dense_gemm.config import Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.launch import Plan
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, E5M2
-from twofold.common.gemm import inputs, sample
+from twofold.common.gemm.testing import inputs, sample
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.ops.gemm.dense import Arguments, describe
 
@@ -85,6 +85,6 @@ def test_a_sample_is_a_call_that_needs_its_variant(card, flags):
     if flags:
         scales = dict(zip(("a_blocks", "b_blocks", "b_columns"), flags, strict=True))
     variant = Variant(E5M2, E4M3, E4M3, bias_dtype=torch.float16, accumulate=True, **scales)
-    case = first_use.sample_for(Budget(Config((128, 128)), variant))
+    case = first_use.sample_for(KernelTraits(Config((128, 128)), variant))
     a, b, d, *factors, _ = case._operands(inputs.small_integers)
     assert describe(Arguments(a, b.mT, *factors, out=d, accumulate=True)).problem == case.problem

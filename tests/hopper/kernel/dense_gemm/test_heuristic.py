@@ -8,13 +8,13 @@ from twofold.common.device import CARDS
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.cost import CostModel
-from twofold.hopper.kernel.gemm.traits import Budget
+from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 H100 = CARDS["H100"]
-BLOCK = Variant(a_blocks=True, b_blocks=True)
+SCALE_BLOCK = Variant(a_blocks=True, b_blocks=True)
 
 
-@pytest.mark.parametrize("variant", [Variant(), BLOCK], ids=["tensor", "block"])
+@pytest.mark.parametrize("variant", [Variant(), SCALE_BLOCK], ids=["tensor", "block"])
 @pytest.mark.parametrize("weight", [(10240, 8192), (2112, 7168)], ids=str)
 def test_one_weight_needs_at_most_eleven_gemms(weight, variant):
     problems = (Problem.packed(m, *weight, 1, variant) for m in range(1, 8193))
@@ -25,11 +25,11 @@ def test_any_problem_gets_a_plan_that_fits_it():
     rng = random.Random(0)
     for _ in range(20):
         m, n, k = (int(2 ** rng.uniform(0, 16)) for _ in range(3))
-        variant = rng.choice([Variant(), Variant(interval=None), Variant(interval=32), BLOCK])
+        variant = rng.choice([Variant(), Variant(interval=None), Variant(interval=32), SCALE_BLOCK])
         problem = Problem.packed(m, n, k, rng.choice([1, 7]), variant)
         plan = heuristic.choose(problem, rng.choice(list(CARDS.values())))
-        assert plan.program(problem).budget.config == plan.config
-        assert plan.order.swizzle >= 1
+        assert plan.program(problem).traits.config == plan.config
+        assert plan.order.swizzle_size >= 1
 
 
 def test_the_menu_gives_up_little_of_the_estimate():
@@ -37,7 +37,7 @@ def test_the_menu_gives_up_little_of_the_estimate():
     for _ in range(40):
         problem = Problem.packed(int(2 ** rng.uniform(0, 13)), 5120, 3584, 1, Variant())
         plans = heuristic.choose(problem, H100), heuristic.contenders(problem, H100)[0]
-        model = CostModel([Budget.fit(plan.config, problem.variant) for plan in plans], H100)
+        model = CostModel([KernelTraits.fit(plan.config, problem.variant) for plan in plans], H100)
         ours, best = model.estimate_us(problem.m, 5120, 3584, 1)
         losses.append(ours / best)
     assert statistics.geometric_mean(losses) < 1.02

@@ -8,7 +8,7 @@ import torch
 import twofold
 from tests.support import CUDA, RECIPES, assert_right, clean_gemm_sass, label, operands, randn
 from twofold.common.gemm.problem import Variant
-from twofold.common.gemm.schedulers.dense import TileOrder
+from twofold.common.gemm.schedulers.dense import Raster
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.hopper.kernel.gemm.config import Config
@@ -26,7 +26,7 @@ PLANS = [
     Plan(Config((128, 144), (2, 1))),
     Plan(Config((128, 112), (4, 1))),
     Plan(Config((128, 256), (2, 1))),
-    Plan(Config((192, 128), (1, 2)), TileOrder(False, 2)),
+    Plan(Config((192, 128), (1, 2)), Raster(False, 2)),
     Plan(Config((256, 128), (1, 2))),
 ]
 SWAPPED = [Config((16, 80), ctas_per_sm=2), Config((16, 32), (2, 1)), Config((16, 256), (1, 2))]
@@ -114,10 +114,10 @@ def test_swapped_operands_give_the_same_bits(recipe, config):
 @pytest.mark.parametrize("variant", CROWDED.values(), ids=CROWDED)
 def test_the_heuristics_tightest_budgets_compile_cleanly(variant):
     tightest = {}
-    for budget in sorted(heuristic.configs(variant), key=lambda budget: budget.register_need):
-        tightest[budget.config.tile[0], budget.config.ctas_per_sm] = budget
-    for budget in tightest.values():
-        assert "QGMMA" in clean_gemm_sass(Gemm(budget))
+    for traits in sorted(heuristic.configs(variant), key=lambda traits: traits.register_need):
+        tightest[traits.config.tile[0], traits.config.ctas_per_sm] = traits
+    for traits in tightest.values():
+        assert "QGMMA" in clean_gemm_sass(Gemm(traits))
 
 
 @pytest.mark.L0

@@ -6,7 +6,7 @@ import cutlass
 import torch
 from cutlass import Int32, cute
 
-from twofold.common.gemm.schedulers.base import Tile
+from twofold.common.gemm.schedulers.base import WorkTile
 from twofold.hopper.kernel.gemm.loader import Held
 
 SLOTS = 4
@@ -18,9 +18,9 @@ def mark_kept(tiles: cute.Tensor):
     held = Held.nothing()
     for i in cutlass.range(tiles.shape[0]):
         zero = Int32(0)
-        tile = Tile(zero, tiles[i, 0], zero, tiles[i, 1], zero, tiles[i, 2], tiles[i, 3])
+        tile = WorkTile(zero, tiles[i, 0], zero, tiles[i, 1], zero, tiles[i, 2], tiles[i, 3])
         held = held.then(tile)
-        tiles[i, 4] = Int32(held.fills(SLOTS, tile.k_blocks))
+        tiles[i, 4] = Int32(held.fills(SLOTS, tile.k_tiles))
 
 
 def test_b_is_kept_only_when_its_slots_hold_it():
@@ -34,8 +34,8 @@ def test_b_is_kept_only_when_its_slots_hold_it():
     tiles = torch.tensor(rows, dtype=torch.int32)
     cute.compile(mark_kept, table, options="--enable-tvm-ffi")(tiles)
     history = [None] * SLOTS
-    for group, column, k_start, k_blocks, kept in tiles.tolist():
-        for k in range(k_start, k_start + k_blocks):
+    for group, column, k_start, k_tiles, kept in tiles.tolist():
+        for k in range(k_start, k_start + k_tiles):
             assert not kept or history[-SLOTS] == (group, column, k)
             history.append((group, column, k))
     assert set(tiles[tiles[:, 4] == 1, 3].tolist()) == {1, 2, 4}

@@ -4,7 +4,7 @@ import torch
 from twofold.common.gemm.problem import Variant
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.config import Config
-from twofold.hopper.kernel.gemm.traits import Budget
+from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 VARIANTS = [
     Variant(),
@@ -16,19 +16,19 @@ VARIANTS = [
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_budget_fits_an_sm(variant):
-    for budget in heuristic.configs(variant):
-        ctas = budget.config.ctas_per_sm
-        assert ctas * (budget.smem_bytes + 1024) <= 228 * 1024
-        assert budget.output_chunks[1] >= 1
-        if budget.moves_registers:
-            registers = budget.consumers * budget.consumer_registers + budget.producer_registers
+    for traits in heuristic.configs(variant):
+        ctas = traits.config.ctas_per_sm
+        assert ctas * (traits.smem_bytes + 1024) <= 228 * 1024
+        assert traits.output_chunks[1] >= 1
+        if traits.moves_registers:
+            registers = traits.consumers * traits.consumer_registers + traits.producer_registers
             assert ctas * 128 * registers <= 65536
-            assert budget.producer_registers >= 24
+            assert traits.producer_registers >= 24
 
 
 def test_an_interval_longer_than_the_ring_cannot_hang():
-    budget = Budget.fit(Config((128, 256)), Variant(interval=64))
-    assert not budget.takes_turns
+    traits = KernelTraits.fit(Config((128, 256)), Variant(interval=64))
+    assert not traits.takes_turns
 
 
 @pytest.mark.parametrize(
@@ -43,4 +43,4 @@ def test_an_interval_longer_than_the_ring_cannot_hang():
 )
 def test_an_impossible_config_says_what_is_allowed(fields, words):
     with pytest.raises(ValueError, match=words):
-        Budget.fit(Config(**fields), Variant())
+        KernelTraits.fit(Config(**fields), Variant())

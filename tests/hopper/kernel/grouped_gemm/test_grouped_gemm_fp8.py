@@ -17,10 +17,10 @@ VARIANTS = {
     "row": Variant(b_columns=True, grouped=True),
     "block": Variant(a_blocks=True, b_blocks=True, grouped=True),
 }
-BUDGETS = {
-    f"{name}-{label(budget.config)}": budget
+TRAITS = {
+    f"{name}-{label(traits.config)}": traits
     for name, variant in VARIANTS.items()
-    for budget in heuristic.menu(variant)
+    for traits in heuristic.menu(variant)
 }
 CONFIGS = [((16, 64), (1, 1)), ((64, 128), (1, 2)), ((128, 256), (1, 2)), ((192, 128), (1, 2))]
 CONFIGS += [((256, 128), (1, 1))]
@@ -41,9 +41,9 @@ def test_bad_arguments(arguments, words):
 
 
 @pytest.mark.L0
-@pytest.mark.parametrize("name", BUDGETS)
+@pytest.mark.parametrize("name", TRAITS)
 def test_compiles_cleanly(name):
-    sass = clean_gemm_sass(GroupedGemm(BUDGETS[name]))
+    sass = clean_gemm_sass(GroupedGemm(TRAITS[name]))
     assert all(instruction in sass for instruction in ("QGMMA", "UTMASTG", "STG.E.128"))
 
 

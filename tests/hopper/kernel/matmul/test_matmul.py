@@ -73,8 +73,8 @@ def test_triangles_compile_cleanly(dtype, config, triangle):
 @pytest.mark.parametrize(("dtype", "k"), [(FP16, 2**16), (FP32, 512)], ids=label)
 def test_the_tightest_promoted_budget_compiles_cleanly(dtype, k):
     problem = problem_of(dtype, 512, 512, k, a_t=True)
-    budget = max(heuristic.configs(problem.variant), key=lambda budget: budget.register_need)
-    assert "FADD" in clean_gemm_sass(MatmulPlan(budget.config).program(problem))
+    traits = max(heuristic.configs(problem.variant), key=lambda traits: traits.register_need)
+    assert "FADD" in clean_gemm_sass(MatmulPlan(traits.config).program(problem))
 
 
 @pytest.mark.L0
@@ -126,8 +126,8 @@ def test_any_problem_gets_a_plan_that_fits_it_and_a_small_workspace():
         layout = rng.random() < 0.5, rng.random() < 0.5, triangle
         problem = problem_of(rng.choice([BF16, FP16, FP32]), m, n, k, rng.choice([1, 7]), *layout)
         for plan in heuristic.contenders(problem, CARDS[rng.choice(["H100", "H20"])]):
-            budget = plan.program(problem).budget
-            assert budget.config == plan.config
+            traits = plan.program(problem).traits
+            assert traits.config == plan.config
             assert plan.slices == 1 or 4 * plan.slices * problem.batches * m * n < 32 << 20
 
 
