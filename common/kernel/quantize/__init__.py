@@ -11,7 +11,7 @@ from twofold.common.device import BLACKWELL, HOPPER, card_of, current_stream, em
 from twofold.common.dtypes import E4M3, E8M0
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import SCALE_BLOCK
-from twofold.common.kernel.quantize.mx import QuantizeMxProgram
+from twofold.common.kernel.quantize.mx_program import QuantizeMxProgram
 from twofold.common.kernel.quantize.program import (
     MAX_PARTIALS,
     VECTOR,

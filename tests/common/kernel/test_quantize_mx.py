@@ -8,7 +8,7 @@ from twofold import dequantize, quantize
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, E8M0, FLOATS, FP8
 from twofold.common.kernel.quantize import Quantize, Task
-from twofold.common.kernel.quantize.mx import exponent_above, reciprocal
+from twofold.common.kernel.quantize.mx_program import exponent_above, reciprocal
 
 pytestmark = pytest.mark.either_gpu
 L1 = pytest.mark.L1

@@ -13,8 +13,8 @@ from twofold.blackwell.kernel.dense_gemm.config import Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.launch import Plan
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, E5M2
-from twofold.common.gemm.testing import inputs, sample
 from twofold.common.gemm.problem import Problem, Variant
+from twofold.common.gemm.testing import inputs, sample
 from twofold.ops.gemm.dense import Arguments, describe
 
 pytestmark = pytest.mark.filterwarnings("ignore:twofold's Blackwell")
