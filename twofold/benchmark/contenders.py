@@ -1,4 +1,4 @@
-"""Who runs in a benchmark. Each gets its scales in its best layout, outside the timing."""
+"""The GEMM contenders. Each gets its scales in its best layout, outside the timing."""
 
 import importlib
 import importlib.util
@@ -12,6 +12,8 @@ from torch.nn import functional
 
 import twofold
 from twofold.common.arith import round_up
+
+WGRAD = "wgrad"  # the recipe of a weight gradient: 1x128 scales on both operands
 
 
 class Inputs(NamedTuple):
@@ -68,6 +70,34 @@ def _deep_gemm(inputs: Inputs, dtype: torch.dtype) -> Multiply:
     return multiply
 
 
+def _torch_wgrad(inputs: Inputs, dtype: torch.dtype) -> Multiply:
+    a, b, scale_a, scale_b, _ = inputs
+    kind = functional.ScalingType.BlockWise1x128
+    return partial(functional.scaled_mm, a, b, scale_a, kind, scale_b.t(), kind, output_dtype=dtype)
+
+
+def _gradient(inputs: Inputs) -> torch.Tensor:
+    return inputs.a.new_zeros(len(inputs.a), inputs.b.shape[1], dtype=torch.float32)
+
+
+def _ours_accumulating(inputs: Inputs, dtype: torch.dtype) -> Multiply:
+    return partial(twofold.scaled_mm, *inputs[:4], out=_gradient(inputs), accumulate=True)
+
+
+def _deep_gemm_wgrad(inputs: Inputs, dtype: torch.dtype) -> Multiply:
+    """On Hopper, DeepGEMM takes these scales only when it accumulates into fp32."""
+    deep_gemm = importlib.import_module("deep_gemm")
+    a, b, scale_a, scale_b, _ = inputs
+    aligned, d = deep_gemm.get_mn_major_tma_aligned_tensor, _gradient(inputs)
+    sides = (a, aligned(scale_a)), (b.t(), aligned(scale_b.t()))
+
+    def multiply() -> torch.Tensor:
+        deep_gemm.fp8_gemm_nt(*sides, d, c=d, recipe=(1, 1, 128))
+        return d
+
+    return multiply
+
+
 def _ours_grouped(inputs: Inputs, dtype: torch.dtype) -> Multiply:
     return partial(twofold.scaled_grouped_mm, *inputs, out_dtype=dtype)
 
@@ -112,7 +142,7 @@ def _deep_gemm_grouped(inputs: Inputs, dtype: torch.dtype) -> Multiply:
 
 
 def grouped_contenders(recipes: Collection[str]) -> list[Contender]:
-    """Nobody else takes one scale an expert, so that recipe has no race."""
+    """There is none for tensor scales, since no peer takes one scale an expert."""
     field = [
         Contender("twofold row", "row", _ours_grouped, peers=("torch row",)),
         Contender("torch row", "row", _torch_grouped),
@@ -138,9 +168,13 @@ def contenders(recipes: Collection[str], intervals: bool = False) -> list[Conten
         Contender("torch row", "row", _torch),
         Contender("twofold block", "block", _ours, peers=("DeepGEMM", "torch block")),
         Contender("torch block", "block", _torch_block),
+        Contender("twofold wgrad", WGRAD, _ours, peers=("DeepGEMM wgrad +=", "torch wgrad")),
+        Contender("torch wgrad", WGRAD, _torch_wgrad),
+        Contender("twofold wgrad +=", WGRAD, _ours_accumulating, peers=("DeepGEMM wgrad +=",)),
     ]
     if importlib.util.find_spec("deep_gemm"):
         field.append(Contender("DeepGEMM", "block", _deep_gemm))
+        field.append(Contender("DeepGEMM wgrad +=", WGRAD, _deep_gemm_wgrad))
     peers = {peer for entry in field if entry.recipe in recipes for peer in entry.peers}
     field = [entry for entry in field if entry.recipe in recipes or entry.name in peers]
     if intervals:

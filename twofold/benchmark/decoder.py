@@ -13,8 +13,9 @@ from torch import nn
 from torch.nn import functional
 
 import twofold
+from twofold.benchmark import layers
 from twofold.benchmark.report import Row, weight_bytes
-from twofold.common import reference, timing
+from twofold.common import reference
 from twofold.common.dtypes import E4M3
 from twofold.common.gemm.testing.inputs import generator
 
@@ -116,27 +117,22 @@ def contenders(recipes: Collection[str]) -> dict[str, Callable[[nn.Module], obje
 
 
 @torch.no_grad()
-def race(case: str, recipes: Collection[str], window_ms: float, rounds: int) -> list[Row]:
-    """A row for each contender. Those that agree with bf16 are timed."""
+def race(case: str, settings: layers.Settings) -> list[Row]:
     step, sizes, rng = STEPS[case], LLAMA_3_70B, generator()
     source, inputs = _random_layer(sizes, rng), _inputs(step, sizes, rng)
     expected = (source(*inputs) - inputs[0]).double()
     torch.compiler.reset()  # Every contender compiles one function again, and Dynamo limits that.
-    rows, calls = [], {}
-    for name, change in contenders(recipes).items():
+
+    def prepare(change: Callable[[nn.Module], object]) -> layers.Ready:
         change(layer := copy.deepcopy(source))
         call = partial(torch.compile(layer, fullgraph=True, dynamic=False), *inputs)
         error = reference.relative_error(call() - inputs[0], expected)
-        if error <= _LIMIT:
-            calls[name] = [call]
-            row = {"status": "ok", "error": error, "weight_bytes": weight_bytes(layer)}
-        else:
-            row = {"status": "wrong", "reason": f"relative error {error:.1e} against bf16"}
-        rows.append({"case": case, "name": name, "tokens": step.sequences * step.tokens, **row})
-    times = timing.sustained(
-        calls, window_ms * (_PREFILL_WINDOWS if step.tokens > 1 else 1), rounds
-    )
-    return [row | {"us": times[row["name"]]} if row["name"] in times else row for row in rows]
+        return layers.Ready([call], error, weight_bytes(layer))
+
+    if step.tokens > 1:
+        settings = settings._replace(window_ms=_PREFILL_WINDOWS * settings.window_ms)
+    field = {name: partial(prepare, how) for name, how in contenders(settings.recipes).items()}
+    return layers.race(case, field, settings, tokens=step.sequences * step.tokens, max_error=_LIMIT)
 
 
 def _random_layer(sizes: Sizes, rng: torch.Generator) -> nn.Module:

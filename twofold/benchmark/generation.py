@@ -4,12 +4,13 @@ import importlib
 import inspect
 import statistics
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 import twofold
+from twofold.benchmark.layers import Settings
 from twofold.benchmark.report import Row, weight_bytes
 from twofold.common import timing
 
@@ -59,10 +60,10 @@ class Decoding:
         return logits
 
 
-def race(name: str, recipes: Collection[str]) -> list[Row]:
+def race(name: str, settings: Settings) -> list[Row]:
     """One model at a time is on the card, so each recipe builds it again."""
     rows: list[Row] = []
-    for recipe in recipes:
+    for recipe in settings.recipes:
         model = random_model(name)
         if not rows and hasattr(model.config, "num_experts"):
             for way in ("grouped_mm", "batched_mm"):  # transformers' two ways to run experts

@@ -1,8 +1,8 @@
 """Pictures of a report: our ratios to the peers, error against speed, and the roofline."""
 
+import io
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -14,7 +14,8 @@ from twofold.measure import peaks
 Rows = list[dict[str, Any]]
 
 
-def plot(report: Report, path: Path) -> None:
+def plot(report: Report, kind: str) -> bytes:
+    """The picture, as a file of that `kind`: "png", "svg" or "pdf"."""
     timed = [row for row in report["rows"] if row["status"] == "ok"]
     shapes, ours = set(map(shape_of, timed)), [row for row in timed if is_ours(row)]
     panels: list[Callable[[Axes], None]] = []
@@ -29,7 +30,11 @@ def plot(report: Report, path: Path) -> None:
     figure.suptitle(f"{report['card']}, sustained, bf16 output", parse_math=False)
     for place, draw in enumerate(panels, 1):
         draw(figure.add_subplot(len(panels), 1, place))
-    figure.savefig(path)
+    for legend in filter(None, map(Axes.get_legend, figure.axes)):
+        for name in legend.get_texts():
+            name.set_parse_math(False)
+    figure.savefig(picture := io.BytesIO(), format=kind)
+    return picture.getvalue()
 
 
 def _ratios(axes: Axes, rows: Rows) -> None:

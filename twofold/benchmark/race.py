@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from twofold.benchmark.contenders import Contender, Inputs, Multiply
-from twofold.benchmark.report import Row
+from twofold.benchmark.contenders import WGRAD, Contender, Inputs, Multiply
+from twofold.benchmark.report import PEER_ERRORS, Row, refusal
 from twofold.benchmark.shapes import Shape
 from twofold.common import reference, timing
 from twofold.common.arith import ceil_div
@@ -67,7 +67,10 @@ def _scales(recipe: str, shape: Shape, rng: torch.Generator) -> tuple[torch.Tens
     if recipe == "row":
         return random_scale((shape.m, 1), rng), random_scale((*stack, 1, shape.n), rng)
     blocks, bands = ceil_div(shape.k, SCALE_BLOCK), ceil_div(shape.n, SCALE_BLOCK)
-    return random_scale((blocks, shape.m), rng).t(), random_scale((*stack, bands, blocks), rng).mT
+    scale_a = random_scale((blocks, shape.m), rng).t()
+    if recipe == WGRAD:
+        return scale_a, random_scale((blocks, shape.n), rng)
+    return scale_a, random_scale((*stack, bands, blocks), rng).mT
 
 
 def _check(entry: Contender, inputs: Inputs, exact: torch.Tensor) -> Row:
@@ -96,10 +99,10 @@ def _attempt(
         # The allocator hands this memory out next, so a skipped element cannot inherit a right one.
         torch.full_like(exact, torch.nan, dtype=dtype)
         return multiply()[entry.rows(inputs)]
-    except (RuntimeError, ValueError, AssertionError, ImportError) as error:
+    except PEER_ERRORS as error:
         if entry.peers:
             raise
-        return str(error).strip().partition("\n")[0]
+        return refusal(error)
 
 
 def _then(multiply: Multiply, bystander: torch.Tensor) -> None:

@@ -1,7 +1,10 @@
 """The `twofold` command."""
 
+from typing import Annotated
+
 import typer
 
+import twofold
 from twofold.cli.bench import bench
 from twofold.cli.compile import compile_ahead
 from twofold.cli.doctor import doctor
@@ -15,6 +18,26 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"twofold {twofold.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command("bench")(bench)
 app.command("compile")(compile_ahead)
 app.command("doctor")(doctor)

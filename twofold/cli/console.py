@@ -1,9 +1,7 @@
-"""What the commands share: output that keeps text as text, and errors of one line."""
+"""The commands' console: output without markup, errors of one line, and parsing of flags."""
 
 import contextlib
-import os
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
 import typer
 from rich import box
@@ -42,14 +40,8 @@ def choice(flag: str, value: str, allowed: Collection[str]) -> str:
     raise ValueError(f"{flag} must be one of {', '.join(allowed)}; got {value!r}")
 
 
-def require_savable(flag: str, path: Path | None) -> None:
-    """Asked before the work, so that none is lost."""
-    if path and (path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
-        raise ValueError(f"{flag} must be a file in a folder that can be written; got {path}")
-
-
 def table(first: str, *others: str) -> Table:
-    """A name, then figures."""
+    """A table with a column of names, then right-aligned columns of figures."""
     found = Table(first, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in others:
         found.add_column(heading, justify="right")

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from twofold.cli.console import out, refusals, require_savable, table
+from twofold.cli.console import out, refusals, table
+from twofold.cli.files import require_savable, save
 from twofold.measure import peaks, probe_device
 
 
@@ -21,7 +22,7 @@ def probe(
         dossier = probe_device(quick)
         show(dossier)
         if json:
-            json.write_text(json_format.dumps(dossier, indent=2) + "\n")
+            save(json, f"{json_format.dumps(dossier, indent=2)}\n".encode())
 
 
 def show(dossier: Mapping[str, Any]) -> None:

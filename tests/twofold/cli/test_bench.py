@@ -1,3 +1,4 @@
+import itertools
 import json
 from functools import partial
 
@@ -6,11 +7,13 @@ import torch
 from typer.testing import CliRunner
 
 from tests.support import ROOT
-from twofold.benchmark import decoder, generation, report
+from twofold.benchmark import decoder, drawn, generation, report
 from twofold.benchmark.contenders import Contender, contenders, grouped_contenders
 from twofold.benchmark.race import race
+from twofold.benchmark.sets import LAYER_SETS
 from twofold.benchmark.shapes import Shape
 from twofold.cli import app
+from twofold.cli.bench_tables import show
 
 VERSION_1 = ROOT / "tests/twofold/cli/report-v1.json"
 STEPS_1 = ROOT / "tests/twofold/cli/report-v1-steps.json"
@@ -29,6 +32,10 @@ def bench(*flags):
         ("--rounds 0", "must be above 0"),
         ("--json /no/such/folder/x.json", "--json must be a file"),
         ("--plot x.txt", "--plot must end in"),
+        ("--seed 1", "are for the set drawn"),
+        ("drawn --seed -1", "--seed must be"),
+        ("drawn --count 0", "--count must be"),
+        ("layer --recipe wgrad", "is for GEMMs"),
         ("--load missing.json", "missing.json"),
     ],
 )
@@ -62,6 +69,70 @@ def test_a_version_1_report_opens_whole(tmp_path):
 def test_another_file_is_refused(tmp_path, damage, words):
     (tmp_path / "x.json").write_text(damage(VERSION_1.read_text()))
     assert words in bench("--load", tmp_path / "x.json").stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "field", "value"),
+    [
+        (VERSION_1, "rows", "ratio", None),
+        (VERSION_1, "rows", "ratio", float("nan")),
+        (VERSION_1, "rows", "us", 0),
+        (VERSION_1, "rows", "m", "1"),
+        (VERSION_1, "rows", "experts", 10**12),
+        (VERSION_1, "rows", "status", []),
+        (STEPS_1, "steps", "us", 0),
+        (STEPS_1, "steps", "name", 7),
+    ],
+)
+def test_a_bad_value_is_named_with_its_file(tmp_path, file, key, field, value):
+    saved = json.loads(file.read_text())
+    saved[key][3][field] = value
+    (path := tmp_path / "x.json").write_text(json.dumps(saved))
+    result = bench("--load", path)
+    assert result.exit_code == 2
+    assert f'{path} is damaged: {key}[3] has "{field}": {json.dumps(value)}' in result.stderr
+
+
+@pytest.mark.parametrize(("file", "key"), [(VERSION_1, "rows"), (STEPS_1, "steps")])
+def test_any_value_in_any_field_is_shown_or_refused_by_name(tmp_path, file, key):
+    saved, path = json.loads(file.read_text()), tmp_path / "x.json"
+    saved[key] = saved[key][:2]
+    places = [(part, field) for part in (saved, saved[key][0]) for field in part]
+    for (part, field), value in itertools.product(places, (None, 0, -1, 10**400, "x", [1], {})):
+        kept, part[field] = part[field], value
+        path.write_text(json.dumps(saved))
+        part[field] = kept
+        try:
+            loaded = report.load(path)
+        except ValueError as error:
+            assert str(path) in str(error)
+        else:
+            show(loaded)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_that_an_editor_saved_opens(tmp_path, encoding):
+    (tmp_path / "x.json").write_text(VERSION_1.read_text(), encoding, newline="\r\n")
+    assert report.load(tmp_path / "x.json") == report.load(VERSION_1)
+
+
+def test_outputs_are_written_through_links(tmp_path):
+    for name in ("x.json", "x.svg"):
+        (tmp_path / name).symlink_to(f"real-{name}")
+    bench("--load", VERSION_1, "--json", tmp_path / "x.json", "--plot", tmp_path / "x.svg")
+    assert (tmp_path / "x.json").is_symlink() and (tmp_path / "x.svg").is_symlink()
+    assert report.load(tmp_path / "real-x.json") == report.load(VERSION_1)
+    assert "<svg" in (tmp_path / "real-x.svg").read_text()
+
+
+@pytest.mark.L1
+def test_drawn_shapes_and_weight_gradients_race(tmp_path):
+    flags = "drawn --seed 3 --count 1 --mnk 256,512,1024 --recipe wgrad --window-ms 2 --json"
+    result = bench(*flags.split(), tmp_path / "x.json")
+    assert result.exit_code == 0, result.output
+    saved = report.load(tmp_path / "x.json")
+    assert (saved["seed"], report.shape_of(saved["rows"][0])) == (3, drawn.draw(3)[0])
+    assert {row["status"] for row in saved["rows"] if row["set"] == "custom"} == {"ok"}
 
 
 @pytest.mark.L1
@@ -110,8 +181,9 @@ def test_plots_are_of_gemms_only(tmp_path):
 def test_layers_and_models_race(tmp_path, monkeypatch):
     sizes = {"num_hidden_layers": 1, "vocab_size": 512, "num_experts": 16}
     kind, whole = generation.MODELS["Qwen3-30B-A3B"]
-    monkeypatch.setattr(generation, "MODELS", {"small": (kind, whole | sizes)})
-    monkeypatch.setattr(decoder, "STEPS", {"decode 1": decoder.STEPS["decode 1"]})
+    monkeypatch.setitem(generation.MODELS, "small", (kind, whole | sizes))
+    for name, case in (("model", "small"), ("layer", "decode 1")):
+        monkeypatch.setitem(LAYER_SETS, name, LAYER_SETS[name]._replace(cases=[case]))
     monkeypatch.setattr(decoder, "LLAMA_3_70B", decoder.Sizes(512, 1024, 2, 128))
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     result = bench("layer", "model", "--recipe", "row", "--window-ms", 2, "--json", tmp_path / "x")

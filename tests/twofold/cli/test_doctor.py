@@ -3,6 +3,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+import twofold
 from twofold.cli import app
 
 
@@ -32,3 +33,8 @@ def test_on_a_blackwell(monkeypatch):
 @pytest.mark.L1
 def test_on_a_hopper():
     assert all(words in doctor() for words in ("sm_90", "HopperGemm runs here", "for CUDA 1"))
+
+
+def test_version():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.stdout) == (0, f"twofold {twofold.__version__}\n")
