@@ -10,6 +10,7 @@ from twofold.cli.compile import compile_ahead
 from twofold.cli.doctor import doctor
 from twofold.cli.kernelbench import kernelbench
 from twofold.cli.probe import probe
+from twofold.cli.quantize import quantize
 from twofold.cli.score import score
 
 app = typer.Typer(
@@ -43,4 +44,5 @@ app.command("compile")(compile_ahead)
 app.command("doctor")(doctor)
 app.command("kernelbench")(kernelbench)
 app.command("probe")(probe)
+app.command("quantize")(quantize)
 app.command("score")(score)

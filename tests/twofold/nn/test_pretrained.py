@@ -183,12 +183,14 @@ def group(settings):
     ("preset", "change", "words"),
     [
         ("fine", lambda s: s.update(quant_method="awq"), "quant_method is 'awq'"),
-        ("fine", lambda s: s.update(weight_block_size=[1, 32]), "weight_block_size is [1, 32]"),
+        ("fine", lambda s: s.update(weight_block_size=[1, 32]), "weight_scale_inv has shape"),
         ("fine", lambda s: s.update(activation_scheme="static"), "activation_scale is missing"),
         ("fine", lambda s: s.update(weight_block_size=None), "weight_scale_inv has shape"),
         ("fine", lambda s: s.clear(), "has no quantization_config"),
         ("FP8", lambda s: s.update(format="pack-quantized"), "format is 'pack-quantized'"),
-        ("FP8", lambda s: s.update(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme is"),
+        ("fine", lambda s: s.update(expert_dtype="fp4"), "expert_dtype is 'fp4'"),
+        ("fine", lambda s: s.update(weight_block_size=[128, 96]), "weight_block_size is [128, 96]"),
+        ("fine", lambda s: s.update(quant_method="modelopt", quant_algo="NVFP4"), "is 'NVFP4'"),
         ("FP8", lambda s: s.update(config_groups={}), "config_groups is {}"),
         ("FP8", lambda s: group(s).update(input_activations=None), "input_activations is None"),
         ("FP8", lambda s: group(s)["weights"].update(type="int"), "weights.type is 'int'"),
@@ -227,6 +229,10 @@ def remove(*keys):
         ("fine", replace(f"{Q}.weight", torch.Tensor.bfloat16), f"{Q}.weight is BF16"),
         ("fine", replace(f"{Q}.weight", lambda x: x[:-16]), f"{Q}.weight must have shape"),
         ("fine", replace("model.norm.weight", lambda x: x.to(E4M3)), "model.norm.weight"),
+        ("fine", remove(f"{Q}.weight", f"{Q}.weight_scale_inv"), f"no tensor for {Q}.weight"),
+        ("fine", remove("model.norm.weight"), "no tensor for model.norm.weight"),
+        ("fine", replace(f"{Q}.weight", lambda x: x.view(torch.int8)), "integers or FP4"),
+        ("fine", lambda s: s.update({f"{Q}.qweight": s.pop(f"{Q}.weight")}), "GPTQ or AWQ"),
         ("FP8", remove(f"{Q}.input_scale"), f"{Q}.input_scale is missing"),
         ("FP8", replace(f"{Q}.input_scale", lambda x: x.repeat(2)), "input_scale must be one"),
         ("FP8", replace(f"{Q}.input_scale", lambda x: x * 0), "input_scale must be above 0"),
@@ -246,6 +252,29 @@ def test_a_cut_off_file_is_named(checkpoint, end, words):
     path.write_bytes(path.read_bytes()[:end])
     with pytest.raises(ValueError, match=f"model.safetensors is cut off in {words}"):
         twofold.from_pretrained(path.parent)
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "words"),
+    [
+        ("model-00002-*", POINTER, "is a Git LFS pointer"),
+        ("model-00001-*", None, "is missing"),
+        ("*.index.json", POINTER, "is a Git LFS pointer"),
+        ("*.index.json", "", "is empty"),
+        ("*.index.json", '{"weight_map": {', "is malformed"),
+        ("*.index.json", "[]", "is malformed"),
+        ("*.index.json", '{"metadata": {}, "weight_map": {}}', "is malformed"),
+    ],
+)
+def test_a_bad_shard_or_index_is_named(tmp_path, pattern, text, words):
+    small("llama", num_hidden_layers=1).save_pretrained(tmp_path, max_shard_size="600KB")
+    path = next(tmp_path.glob(pattern))
+    path.unlink() if text is None else path.write_text(text)
+    with pytest.raises((ValueError, FileNotFoundError), match=re.escape(f"{path} {words}")):
+        twofold.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(

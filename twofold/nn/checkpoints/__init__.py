@@ -1,1 +1,1 @@
-"""Reading published FP8 checkpoints. Only this package needs transformers and safetensors."""
+"""Reading and writing FP8 checkpoints. Only this package needs transformers and safetensors."""

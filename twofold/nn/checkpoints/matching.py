@@ -1,56 +1,75 @@
-"""Which of a model's parameters each stored weight goes to, and the scales that it then has.
-
-transformers renames a checkpoint's keys, and stacks and joins its experts. The scales follow.
-"""
+"""Matching a checkpoint's FP8 weights to the model's parameters, as transformers will load them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
 )
 
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.nn.checkpoints.converters import follow
 from twofold.nn.checkpoints.files import Files, Stored
 from twofold.nn.swapping import projections
 
+Sources = dict[
+    str, dict[Any, list[str]]
+]  # keys by parameter, then by a converter's pattern or None
 
-def match(model: Any, files: Files, transforms: Sequence[Any]) -> dict[str, list[Stored]]:
-    """For each module that is stored in FP8, one entry for each of its projections."""
-    found = _by_parameter(model, files, transforms)
-    modules: dict[str, list[Stored]] = {}
-    for target, first in found.items():
-        name = target.rpartition(".")[0]
-        module = model.get_submodule(name)
-        wanted = {f"{name}.{each.name}": each for each in projections(module)}
-        if target not in wanted or wanted[target].transposed:
+
+def match(model: Any, files: Files, transforms: Sequence[Any]) -> dict[str, Stored]:
+    """An entry for each parameter that is stored in FP8."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    owners = {pattern: each for each in converters for pattern in each.source_patterns}
+    sources = _sources(model, files, transforms)
+    found = {}
+    for target, keys in sources.items():
+        shape, transposed = tuple(parameters[target].shape), is_transposed(model, target)
+        runs = {pattern: run for pattern, run in keys.items() if pattern is not None}
+        converter = owners.get(next(iter(runs), None))
+        pieces = [key for run in runs.values() for key in run]
+        if converter is None:
+            found[target] = files.stored(keys[None][0], transposed)._replace(transposed=transposed)
+        elif None in keys:
+            found[target] = files.stored_apart(keys[None][0], pieces, shape)
+        elif [type(step) for step in converter.operations] == [Transpose]:
+            # With `check_dims`, either layout may be on disk. A square stack does not show which,
+            # and transformers leaves it as it is; but of two stacks, at most one is square.
+            moves = not converter.operations[0].check_dims or files.shape(pieces[0]) != shape
+            flipped = moves or _any_is_flipped(model, files, sources, target.rpartition(".")[0])
+            stored = files.stored(pieces[0], transposed != flipped)
+            found[target] = stored._replace(transposed=(transposed != flipped) != moves)
+        else:
+            parts = {pattern: list(map(files.stored, run)) for pattern, run in runs.items()}
+            found |= follow(converter, target, parts, model)
+    for target, stored in found.items():
+        *experts, n, k = parameters[target].shape
+        shape = (*experts, k, n) if is_transposed(model, target) else (*experts, n, k)
+        if stored.shape != shape:
             raise ValueError(
-                f"{first.key} is FP8, but twofold has no layer for a {type(module).__name__}"
+                f"{target} must have shape {shape}, but the FP8 tensors for it, from {stored.key} "
+                f"on, make {stored.shape}: a tensor may be missing"
             )
-        if lacking := wanted.keys() - found.keys():
-            raise ValueError(f"{first.key} is FP8, so {min(lacking)} must be too")
-        if first.shape != (shape := tuple(wanted[target].parameter.shape)):
-            raise ValueError(
-                f"{target} must have shape {shape}, but the FP8 tensors for it, from {first.key} "
-                f"on, make {first.shape}"
-            )
-        modules[name] = [found[each] for each in wanted]
-    return modules
+    return found
 
 
-def _by_parameter(model: Any, files: Files, transforms: Sequence[Any]) -> dict[str, Stored]:
+def is_transposed(model: Any, target: str) -> bool:
+    """Whether the float module holds this parameter as (..., K, N)."""
+    module, _, name = target.rpartition(".")
+    return any(x.transposed for x in projections(model.get_submodule(module)) if x.name == name)
+
+
+def _sources(model: Any, files: Files, transforms: Sequence[Any]) -> Sources:
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    sources: dict[str, dict[Any, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for key in sorted({*files.weights(), *files.scaled()}, key=dot_natural_key):
+    sources: Sources = defaultdict(lambda: defaultdict(list))
+    for key in sorted(files.weights(), key=dot_natural_key):
         target, pattern = rename_source_key(
             key, renamings, converters, model.base_model_prefix, parameters
         )
@@ -58,71 +77,13 @@ def _by_parameter(model: Any, files: Files, transforms: Sequence[Any]) -> dict[s
             target, pattern = key, None
         if target in parameters:  # A checkpoint may hold more, such as layers for drafting.
             sources[target][pattern].append(key)
-
-    owners = {pattern: each for each in converters for pattern in each.source_patterns}
-    found = {}
-    for target, keys in sources.items():
-        whole = keys.pop(None, None)  # the key that needs no conversion
-        if whole and keys:
-            pieces = [key for run in keys.values() for key in run]
-            found[target] = files.stored_apart(whole[0], pieces, tuple(parameters[target].shape))
-        elif whole:
-            found[target] = files.stored(whole[0])
-        else:
-            converter = owners[next(iter(keys))]
-            runs = [keys[pattern] for pattern in converter.source_patterns if pattern in keys]
-            parts = [[files.stored(key) for key in run] for run in runs]
-            found[target] = _converted(converter.operations, parts)
-    return found
+    return sources
 
 
-def _converted(steps: Sequence[Any], runs: list[list[Stored]]) -> Stored:
-    for step in steps:
-        first = runs[0][0]
-        if type(step) is MergeModulelist and step.dim == 0:
-            runs = [[_stacked(run)] for run in runs]
-        elif type(step) is Concatenate and step.dim in (-2, len(first.shape) - 2):
-            runs = [[_joined([part for run in runs for part in run])]]
-        else:
-            raise ValueError(
-                f"{first.key} is FP8, and its scales cannot follow the {type(step).__name__} "
-                "that transformers applies to it"
-            )
-    return runs[0][0]
-
-
-def _stacked(parts: list[Stored]) -> Stored:
-    """Experts, one after another."""
-    first = _common(parts, lambda part: part.shape)
-    scale = torch.stack([part.scale for part in parts])
-    return first._replace(shape=(len(parts), *first.shape), scale=scale)
-
-
-def _joined(parts: list[Stored]) -> Stored:
-    """Weights with one input, such as gate and up. Where blocks do not line up, rows get scales."""
-    first = _common(parts, lambda part: (part.shape[:-2], part.shape[-1]))
-    scales, counts = [part.scale for part in parts], [part.shape[-2] for part in parts]
-    if first.recipe == "tensor" or (
-        first.recipe == "block" and any(n % SCALE_BLOCK for n in counts)
-    ):
-        rows = max(counts) if first.recipe == "tensor" else SCALE_BLOCK
-        pairs = zip(scales, counts, strict=True)
-        scales = [scale.index_select(-2, torch.arange(n) // rows) for scale, n in pairs]
-    shape = *first.shape[:-2], sum(counts), first.shape[-1]
-    return first._replace(shape=shape, scale=torch.cat(scales, -2))
-
-
-def _common(parts: list[Stored], sizes: Any) -> Stored:
-    """The first of parts that must be alike, with the largest of their static scales."""
-
-    def kind(part: Stored) -> tuple[object, ...]:
-        return sizes(part), part.dtype, part.recipe, part.input_scale is None
-
-    for part in parts:
-        if kind(part) != kind(parts[0]):
-            raise ValueError(
-                f"{part.key} and {parts[0].key} go into one layer, but differ in shape, type or "
-                "scheme: a tensor may be missing"
-            )
-    static = [part.input_scale for part in parts if part.input_scale is not None]
-    return parts[0]._replace(input_scale=torch.stack(static).max() if static else None)
+def _any_is_flipped(model: Any, files: Files, sources: Sources, module: str) -> bool:
+    return any(
+        files.shape(key) != each.parameter.shape
+        for each in projections(model.get_submodule(module))
+        for run in sources.get(f"{module}.{each.name}", {}).values()
+        for key in run
+    )
