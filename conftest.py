@@ -42,10 +42,10 @@ def pytest_itemcollected(item):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("bench") and not re.search(
-        r"\bbench\b", item.config.option.markexpr
-    ):
-        pytest.skip("benchmarks run only with -m bench")
+    for name, what in (("bench", "benchmarks"), ("wide", "wide grids")):
+        asked = re.search(rf"\b{name}\b", item.config.option.markexpr)
+        if item.get_closest_marker(name) and not asked:
+            pytest.skip(f"{what} run only with -m {name}")
     if item.stash[NEEDS_GPU] and (arch := get_sm_version()) not in (archs := _archs_of(item)):
         # No card can run all the tests, so those for the other architecture are always skipped.
         if item.config.option.require_gpu and arch not in (HOPPER, BLACKWELL):

@@ -1,4 +1,4 @@
-"""What the compiler made of a program. Spills and serialised MMAs are silent unless asked for."""
+"""Reads ptxas's log and the SASS of a program, as spills and serialised MMAs are silent."""
 
 import importlib.metadata
 import re

@@ -18,7 +18,9 @@ from twofold.common.arith import ceil_div, round_up
 from twofold.common.dtypes import E4M3, FP8
 from twofold.common.gemm import mx
 from twofold.common.gemm.testing.inputs import gaussian, generator, random_mx_scale, random_scale
-from twofold.common.inspection import inspect_program
+from twofold.testing import assert_compiles_cleanly
+
+clean_sass = assert_compiles_cleanly
 
 CUDA = "cuda"
 ROOT = Path(__file__).parent.parent
@@ -128,15 +130,6 @@ def launches(call):
         torch.cuda.synchronize()
     on_gpu = torch.autograd.DeviceType.CUDA
     return [event.name for event in profile.events() if event.device_type == on_gpu]
-
-
-def clean_sass(program, arch=90):
-    """Compiles `program`, and refuses spills, ptxas's warnings, and shuffles in a split warp."""
-    found = inspect_program(program, arch)
-    assert (found.local_bytes, found.warnings) == (0, ())
-    sass = found.sass()
-    assert "BRA.DIV" not in sass  # the way to a shuffle's slow form
-    return sass
 
 
 def clean_gemm_sass(program, arch=90):

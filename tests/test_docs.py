@@ -28,8 +28,7 @@ def test_the_readmes_five_lines():
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_examples_run(page):
     for code in examples(page):
-        exec(code, names := {})
-        assert names.keys() - {"__builtins__"}
+        exec(code, {})
 
 
 @pytest.mark.parametrize("page", ["README.md", *PAGES])

@@ -21,7 +21,6 @@ from twofold.common.program import Program, build, entry_name
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.driver import Gemm
 from twofold.hopper.kernel.grouped_gemm import heuristic as grouped_heuristic
-from twofold.hopper.kernel.grouped_gemm.parts import GroupedGemm
 from twofold.ops.gemm import grouped
 from twofold.ops.gemm.dense import Arguments, describe
 
@@ -64,7 +63,7 @@ def programs_for(
     if experts:
         offs = torch.empty(experts, dtype=torch.int32, device="meta")
         args = args._replace(offs=offs, use_fast_accum=False, promotion_interval=MMAS_PER_STAGE)
-        yield from map(GroupedGemm, grouped_heuristic.menu(grouped.describe(args).problem.variant))
+        yield from map(Gemm, grouped_heuristic.menu(grouped.describe(args).problem.variant))
     elif card.arch == BLACKWELL:
         yield from map(Tcgen05Gemm, blackwell_heuristic.menu(describe(args).problem.variant))
     else:

@@ -49,7 +49,7 @@ def _at_least(x: Float32, low: float) -> Float32:
     return cute.arch.fmax(x, Float32(low), nan=True)
 
 
-def _clamp(x: Float32, low: float, high: float) -> Float32:
+def clamp(x: Float32, low: float, high: float) -> Float32:
     return cute.arch.fmin(_at_least(x, low), Float32(high), nan=True)
 
 
@@ -62,6 +62,12 @@ def _gelu(x: Float32, _: Float32, rough: bool) -> Float32:
         return 0.5 * x * (1 + cute.math.erf(x * math.sqrt(0.5)))
     tail = _exp2(_polynomial(_LOG2_TAIL, cute.math.absf(x)))
     return x * choose(x > 0, 1 - tail, tail)
+
+
+def gelu_tanh(x: Float32) -> Float32:
+    """GELU's tanh form. As a sigmoid, its left tail does not cancel."""
+    scale = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+    return x * reciprocal(1 + _exp2(x * (x * x * (0.044715 * scale) + scale)))
 
 
 def _elu(x: Float32, alpha: Float32, rough: bool) -> Float32:
@@ -91,11 +97,11 @@ FUNCTIONS = {
     "silu": Function(lambda x, *_: x * _sigmoid(x)),
     "gelu": Function(_gelu),
     "selu": Function(lambda x, _, rough: _SELU_SCALE * _elu(x, _SELU_ALPHA, rough)),
-    "hardsigmoid": Function(lambda x, *_: _clamp(x + 3, 0, 6) * (1 / 6)),
+    "hardsigmoid": Function(lambda x, *_: clamp(x + 3, 0, 6) * (1 / 6)),
     "softplus": Function(_softplus),
     "softsign": Function(lambda x, *_: x * _tiny_reciprocal(1 + cute.math.absf(x))),
     "elu": Function(_elu, True, 1.0),
-    "hardtanh": Function(lambda x, *_: _clamp(x, -1, 1)),
+    "hardtanh": Function(lambda x, *_: clamp(x, -1, 1)),
     "mul": Function(lambda x, factor, _: x * factor, True),
 }
 

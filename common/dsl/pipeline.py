@@ -1,7 +1,7 @@
-"""A pipeline of shared-memory slots, handed between producers and consumers by mbarriers.
+"""A pipeline: stages of shared memory, handed between producers and consumers by mbarriers.
 
 The DSL's `PipelineState` advances in place, and the DSL silently drops that update when it
-happens inside a helper. Our kernels are made of helpers, so a `PipelineState` is a value instead.
+happens inside a helper. Our kernels are made of helpers, so ours is an immutable value instead.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [{$r0}], {$r1};
 
 @dataclass(frozen=True)
 class PipelineState:
-    """A slot, and whether this is an even or an odd lap of the pipeline."""
+    """A stage's index, and the phase bit that flips each time the pipeline wraps."""
 
     index: Int32
     phase: Int32
@@ -30,15 +30,20 @@ class PipelineState:
 
 @dataclass(frozen=True)
 class Pipeline:
-    barriers: cute.Pointer  # a "full" barrier for each slot, then an "empty" one for each
+    barriers: cute.Pointer  # a "full" barrier for each stage, then an "empty" one for each
     stages: Constexpr[int]
 
     @staticmethod
     def allocate(smem: cutlass.memory.SmemAllocator, stages: int) -> "Pipeline":
         return Pipeline(smem.allocate_array(cutlass.Int64, 2 * stages), stages)
 
+    @staticmethod
+    def of(barriers: cute.Tensor) -> "Pipeline":
+        """On a buffer that `smem.barriers` declared."""
+        return Pipeline(barriers.iterator, barriers.shape[0])
+
     def initialize(self, fills: int, releases: int) -> None:
-        """From one thread: how many arrivals fill a slot, and how many empty it."""
+        """From one thread: how many arrivals fill a stage, and how many empty it."""
         for index in range(self.stages):
             cute.arch.mbarrier_init(self.barriers + index, fills)
             cute.arch.mbarrier_init(self.barriers + self.stages + index, releases)
@@ -57,12 +62,12 @@ class Pipeline:
         cute.arch.inline_ptx(_SPIN, read_only_args=[Int32(self.full(state).toint()), state.phase])
 
     def producer_acquire(self, state: PipelineState) -> None:
-        # It asks about the previous lap, which a fresh barrier reports as complete.
+        # It asks about the previous phase, which a fresh barrier reports as complete.
         cute.arch.mbarrier_wait(self.empty(state), state.phase ^ 1)
 
     @cute.jit
     def producer_tail(self, state: PipelineState) -> None:
-        """Waits for a whole lap from `state`, after which no release is on its way."""
+        """Waits until every stage is empty, after which no release is on its way."""
         for _ in cutlass.range(self.stages, unroll=1):
             self.producer_acquire(state)
             state = state.next()

@@ -1,9 +1,12 @@
 """TMA stores that each warp issues for itself, and the L2 eviction policies of copies."""
 
+from typing import Any
+
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
+Origin = tuple[Int32, Int32, Int32]  # a tile's first row, column and batch
 Place = tuple[Int32, Int32]  # of a box in its tile, counted in boxes: down, then across
 
 
@@ -15,11 +18,17 @@ def evict_first_if(condition: Boolean) -> Int64:
     return Int64(cutlass.select_(condition, Int64(_EVICT_FIRST), Int64(_EVICT_NORMAL)))
 
 
+def store_op(reduce_add: bool) -> Any:
+    """The operation of a store's atom: to overwrite, or to add to what is in memory."""
+    kind = cpasync.CopyReduceBulkTensorTileS2GOp if reduce_add else cpasync.CopyBulkTensorTileS2GOp
+    return kind()
+
+
 def store(
     atom: cute.CopyAtom,
     mPlaces: cute.Tensor,
     sBox: cute.Tensor,
-    origin: tuple[Int32, Int32, Int32],
+    origin: Origin,
     place: Place,
     **options: Int64,
 ) -> None:

@@ -1,148 +1,246 @@
-"""Arithmetic on the finished sums: d = (sums * scale_a * scale_b + bias) * scale_result [+ d].
+"""The epilogue: d = (op(acc * scale_a * scale_b + bias) + residual) * scale_result [+ d].
 
-A spare warp gathers each tile's scales and bias into shared memory while the tile is being
-multiplied, so the warps that hold the sums never wait for global memory.
+The epilogue load warp stages each tile's scales and bias in shared memory during the mainloop, and
+has L2 fetch the tile's other inputs. So the consumers never wait for HBM.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+import torch
+from cutlass import Constexpr, Float32, Int32, cute
 
 from twofold.common.arith import ceil_div, round_up
+from twofold.common.dsl import math
 from twofold.common.dsl.pipeline import Pipeline, PipelineState
-from twofold.common.dsl.utils import WARP_SIZE, global_pointer
-from twofold.common.dtypes import DSL_TYPE
-from twofold.common.gemm.params import Scale
-from twofold.common.gemm.problem import Variant
+from twofold.common.dsl.smem import Buffer, SharedStorage, barriers
+from twofold.common.dsl.tma import Origin
+from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.dtypes import DSL_TYPE, FP8
+from twofold.common.gemm import tile_inputs
+from twofold.common.gemm.params import GemmTensors, Scale, b_row
+from twofold.common.gemm.part import UNPREPARED, Part
+from twofold.common.gemm.problem import TileInput, Variant
 from twofold.common.gemm.schedulers.base import TileScheduler, WorkTile
 
-# From a tensor shaped like the tile to the elements that one thread is finishing.
-Partition = Callable[[cute.Tensor], cute.Tensor]
+Partition = Callable[[cute.Tensor], cute.Tensor]  # from a whole tile to a thread's elements of it
 
 
-def vector_counts(variant: Variant, tile: tuple[int, int]) -> tuple[int, int, int]:
-    """How many row factors, column factors and biases a tile keeps in shared memory."""
-    rows, columns = round_up(tile[0], WARP_SIZE), round_up(tile[1], WARP_SIZE)
-    has_bias = variant.bias_dtype is not None
-    return (
-        rows * variant.has_epilogue_vectors,
-        columns * variant.has_column_scales,
-        columns * has_bias,
-    )
+class Fragment(NamedTuple):
+    """Some of a thread's accumulators, and the function that picks their places from a tile."""
+
+    acc: cute.TensorSSA
+    partition: Partition
+
+
+Chunk = Sequence[Fragment]  # what makes some of D: one fragment, or the gate's and the up's
 
 
 @dataclass(frozen=True)
-class EpilogueInputs:
+class Epilogue(Part):
+    variant: Constexpr[Variant]
+    tile: Constexpr[tuple[int, int]]
     scale_a: Scale
     scale_b: Scale
     scale_result: Scale
-    bias: Int64
-    mD: cute.Tensor  # (M, N, L)
+    mBias: cute.Tensor | None
+    inputs: tuple[cute.Tensor, ...]  # as `input_forms` lists them
+    mScaleD: cute.Tensor  # or None, without 1x128 scales
+    n: Int32  # of D
+    pipeline: Pipeline = UNPREPARED
+    sRow: cute.Tensor | None = None
+    sColumn: cute.Tensor | None = None
+    sBias: cute.Tensor | None = None
+    sResult: cute.Tensor | None = None
 
+    d_granularities: ClassVar[tuple[str | None, ...]] = (None, "tensor")  # that it can write
 
-@dataclass(frozen=True)
-class Epilogue:
-    variant: Constexpr[Variant]
-    tile: Constexpr[tuple[int, int]]
-    inputs: EpilogueInputs
-    pipeline: Pipeline
-    sRow: cute.Tensor | None
-    sColumn: cute.Tensor | None
-    sBias: cute.Tensor | None
+    @classmethod
+    def storage(cls, traits: Any) -> list[Buffer]:
+        v = traits.variant
+        rows, columns = (round_up(size, WARP_SIZE) for size in traits.tiling.tile)
+        counts = {
+            "sRow": rows * (v.has_epilogue_scales or _folds_scale_result(v)),
+            "sColumn": columns * v.has_column_scales,
+            "sBias": columns * (v.bias_dtype is not None),
+            "sResult": int(_scales_result(v) and not _folds_scale_result(v)),
+        }
+        vectors = [Buffer(name, torch.float32, (count,)) for name, count in counts.items()]
+        return [*vectors, barriers("epilogue_barriers", 1)]
+
+    @classmethod
+    def check(cls, traits: Any) -> None:
+        if traits.variant.d_granularity not in cls.d_granularities:
+            raise ValueError(f"{cls.__name__} cannot write {traits.variant.d_granularity} scales")
+        if traits.variant.gate and traits.tiling.tile[1] % 32:
+            raise ValueError("with a gate, the tile's N must be a multiple of 32")
 
     @staticmethod
-    def allocate(
-        smem: cutlass.memory.SmemAllocator,
-        variant: Variant,
-        tile: tuple[int, int],
-        inputs: EpilogueInputs,
-    ) -> "Epilogue":
-        vectors = [
-            smem.allocate_tensor(Float32, cute.make_layout(count), 16) if count else None
-            for count in vector_counts(variant, tile)
-        ]
-        return Epilogue(variant, tile, inputs, Pipeline.allocate(smem, 1), *vectors)
+    def input_forms(variant: Variant) -> list[TileInput]:
+        """The op's inputs, the residual, and the old output if TMA is not the one to add to it."""
+        old = TileInput(variant.d_dtype) if _reads_output(variant) else None
+        return [*variant.op_inputs, *filter(None, (variant.residual, old))]
+
+    @classmethod
+    def create(cls, traits: Any, t: GemmTensors) -> Self:
+        inputs = (*t.inputs, t.mD) if _reads_output(traits.variant) else t.inputs
+        scales = t.scale_a, t.scale_b, t.scale_result
+        tile, n = traits.tiling.tile, t.mD.shape[1]
+        return cls(traits.variant, tile, *scales, t.mBias, inputs, t.mScaleD, n)
+
+    def prepare(self, smem: SharedStorage) -> Self:
+        vectors: dict[str, Any] = {x: smem.get(x) for x in ("sRow", "sColumn", "sBias", "sResult")}
+        return replace(self, pipeline=Pipeline.of(smem["epilogue_barriers"]), **vectors)
+
+    @property
+    def loads(self) -> bool:
+        """Whether the epilogue load warp has anything to do."""
+        vectors = self.sRow, self.sBias, self.sResult
+        return any(each is not None for each in vectors) or bool(self.inputs)
 
     def initialize(self, consumer_warps: int) -> None:
         self.pipeline.initialize(fills=WARP_SIZE, releases=consumer_warps * WARP_SIZE)
 
+    # The epilogue load warp
+
     @cute.jit
     def load_vectors(self, scheduler: TileScheduler) -> None:
-        """The spare warp's whole job."""
-        state = self.pipeline.start()
+        """For each work tile, stages its row scales, column scales and bias in shared memory."""
+        pipeline = self.pipeline
+        state = pipeline.start()
         cute.arch.griddepcontrol_wait()
         first, stop, stride = scheduler.steps()
         for step in cutlass.range(first, stop, stride, unroll=1):
             tile = scheduler.tile(step)
-            self.pipeline.producer_acquire(state)
+            pipeline.producer_acquire(state)
             self._load_tile_vectors(tile)
-            cute.arch.mbarrier_arrive(self.pipeline.full(state))
+            cute.arch.mbarrier_arrive(pipeline.full(state))
+            self._prefetch_inputs(tile)
             state = state.next()
 
     def _load_tile_vectors(self, tile: WorkTile) -> None:
-        variant, inputs, lane = self.variant, self.inputs, cute.arch.lane_idx()
-        assert self.sRow is not None
-        rows = [lane + WARP_SIZE * i for i in range(ceil_div(self.tile[0], WARP_SIZE))]
-        columns = [lane + WARP_SIZE * i for i in range(ceil_div(self.tile[1], WARP_SIZE))]
+        variant, lane = self.variant, cute.arch.lane_idx()
+        rows, columns = (
+            [lane + WARP_SIZE * i for i in range(ceil_div(size, WARP_SIZE))] for size in self.tile
+        )
+        b_rows = [b_row(variant, self.tile[1], self.scale_b.rows, tile.n, j) for j in columns]
         result = Float32(1)
-        if variant.d_dtype.itemsize == 1:
-            result = inputs.scale_result.read(Int32(0), [Int32(0)])[0]
-        shared = result
-        if not (variant.b_blocks or variant.b_columns):
-            shared *= inputs.scale_b.read(tile.group, [Int32(0)])[0]
-
-        scales = [Float32(1)] * len(rows)
-        if not variant.a_blocks:
-            scales = inputs.scale_a.read(tile.group, [tile.m + row for row in rows])
-        for i, row in enumerate(rows):
-            self.sRow[row] = scales[i] * shared
+        if _scales_result(variant):
+            result = self.scale_result.read(Int32(0), [Int32(0)])[0]
+        if self.sResult is not None:
+            self.sResult[0] = math.reciprocal(result) if variant.d_granularity else result
+            result = Float32(1)
+        if self.sRow is not None:
+            common, scales = result, [Float32(1)] * len(rows)
+            if not (variant.mx or variant.b_blocks or variant.b_columns):
+                common *= self.scale_b.read(tile.group, [Int32(0)])[0]
+            if not (variant.mx or variant.a_blocks):
+                scales = self.scale_a.read(tile.group, [tile.m + row for row in rows])
+            for i, row in enumerate(rows):
+                self.sRow[row] = scales[i] * common
         if self.sColumn is not None:
-            scales = inputs.scale_b.read(tile.group, [tile.n + column for column in columns])
+            scales = self.scale_b.read(tile.group, b_rows)
             for i, column in enumerate(columns):
                 self.sColumn[column] = scales[i]
-        if self.sBias is not None and variant.bias_dtype is not None:
-            n = inputs.mD.shape[1]
-            first = Int64(tile.group) * n if variant.grouped else 0
-            mBias = cute.make_tensor(global_pointer(variant.bias_dtype, inputs.bias) + first, n)
-            biases = [mBias[cutlass.min(tile.n + column, n - 1)] for column in columns]
+        if self.sBias is not None and self.mBias is not None:
+            last = self.scale_b.rows - 1
+            biases = [self.mBias[cutlass.min(row, last), tile.group] for row in b_rows]
             for column, bias in zip(columns, biases, strict=True):
                 self.sBias[column] = bias.to(Float32) * result
 
+    def _prefetch_inputs(self, tile: WorkTile) -> None:
+        width = self.tile[1] // self.variant.n_per_output
+        for form, mX in zip(self.input_forms(self.variant), self.inputs, strict=True):
+            if form.by_row and form.by_column:
+                tile_inputs.prefetch(mX, self.origin(tile), tile.valid_m, width)
+
+    # The consumers
+
+    def start(self) -> PipelineState:
+        return self.pipeline.start()
+
     def consumer_wait(self, state: PipelineState) -> None:
-        if self.variant.has_epilogue_vectors:
+        if self.loads:
             self.pipeline.consumer_wait(state)
 
     def consumer_release(self, state: PipelineState) -> None:
-        if self.variant.has_epilogue_vectors:
+        if self.loads:
             cute.arch.mbarrier_arrive(self.pipeline.empty(state))
 
-    def apply(self, acc: cute.TensorSSA, tile: WorkTile, partition: Partition) -> cute.TensorSSA:
-        """Finishes the sums that `partition` picks from the tile."""
+    def origin(self, tile: WorkTile) -> Origin:
+        """The tile's first row, column and batch in D."""
+        return tile.m, tile.n // 2 if self.variant.gate else tile.n, tile.d_batch
+
+    def finish(self, tile: WorkTile, chunks: Sequence[Chunk], run: int) -> Iterator[cute.TensorSSA]:
+        """Each chunk of D, in its type. A thread's columns come in runs of `run` neighbours."""
+        for values in self._results(tile, chunks, run):
+            yield values.to(DSL_TYPE[self.variant.d_dtype])
+
+    def _results(
+        self, tile: WorkTile, chunks: Sequence[Chunk], run: int
+    ) -> Iterator[cute.TensorSSA]:
+        """Each chunk in fp32. Its inputs are asked for one chunk ahead, to hide their latency."""
+
+        def load(chunk: Chunk) -> list[cute.TensorSSA]:
+            places = self._places(chunk)
+            return [tile_inputs.load(mX, self.origin(tile), places, run) for mX in self.inputs]
+
+        ahead = load(chunks[0])
+        for i, chunk in enumerate(chunks):
+            inputs, ahead = ahead, load(chunks[i + 1]) if i + 1 < len(chunks) else []
+            yield self._apply(chunk, [x.to(Float32) for x in inputs])
+
+    def _places(self, chunk: Chunk) -> cute.Tensor:
+        """The (row, column) in D's tile of each of a chunk's values."""
+        return chunk[0].partition(cute.make_identity_tensor(self.tile))
+
+    def _apply(self, chunk: Chunk, inputs: list[cute.TensorSSA]) -> cute.TensorSSA:
+        variant = self.variant
+        values, *up = map(self._scaled, chunk)
+        if variant.op is not None:
+            values = _elementwise(variant.op.op, values, *up, *inputs[: len(variant.op_inputs)])
+        if variant.residual is not None:
+            values += inputs[len(variant.op_inputs)]
+        if self.sResult is not None:
+            scaled = values * self.sResult[0]
+            # As in `quantize`, an infinity becomes NaN, or the saturating cast would hide it.
+            values = scaled + values * 0.0 if variant.d_granularity else scaled
+        return values + inputs[-1] if _reads_output(variant) else values
+
+    def _scaled(self, fragment: Fragment) -> cute.TensorSSA:
+        """acc * scale_a * scale_b + bias"""
 
         def spread(vector: cute.Tensor, stride: tuple[int, int]) -> cute.TensorSSA:
             layout = cute.make_layout(self.tile, stride=stride)
-            return partition(cute.make_tensor(vector.iterator, layout)).load()
+            return fragment.partition(cute.make_tensor(vector.iterator, layout)).load()
 
-        if self.sRow is not None:
-            scales = spread(self.sRow, (1, 0))
-            if self.sColumn is not None:
-                scales *= spread(self.sColumn, (0, 1))
-            if self.sBias is None:
-                acc *= scales
-            else:
-                acc = cute.math.fma(acc, scales, spread(self.sBias, (0, 1)))
-        if self.variant.accumulate:
-            acc += self._old_output(tile, partition(cute.make_identity_tensor(self.tile)))
-        return acc.to(DSL_TYPE[self.variant.d_dtype])
+        if self.sRow is None:
+            return fragment.acc if self.sBias is None else fragment.acc + spread(self.sBias, (0, 1))
+        scales = spread(self.sRow, (1, 0))
+        if self.sColumn is not None:
+            scales *= spread(self.sColumn, (0, 1))
+        if self.sBias is None:
+            return fragment.acc * scales
+        return cute.math.fma(fragment.acc, scales, spread(self.sBias, (0, 1)))
 
-    def _old_output(self, tile: WorkTile, places: cute.Tensor) -> cute.TensorSSA:
-        mD = self.inputs.mD
-        old = cute.make_rmem_tensor(places.shape, mD.element_type)
-        for i in range(cute.size(places)):
-            # What is read for places outside the matrix is never stored.
-            row = cutlass.min(tile.m + places[i][0], mD.shape[0] - 1)
-            column = cutlass.min(tile.n + places[i][1], mD.shape[1] - 1)
-            old[i] = mD[row, column, tile.batch]
-        return old.load().to(Float32)
+
+def _scales_result(variant: Variant) -> bool:
+    return variant.d_dtype in FP8 and variant.d_granularity != "1x128"
+
+
+def _folds_scale_result(variant: Variant) -> bool:
+    """Whether scale_result joins the row scales and the bias, as nothing comes between."""
+    return _scales_result(variant) and not variant.fused
+
+
+def _reads_output(variant: Variant) -> bool:
+    return variant.accumulate and not variant.reduce_add
+
+
+def _elementwise(function: Callable[..., Float32], *arguments: cute.TensorSSA) -> cute.TensorSSA:
+    results = cute.make_rmem_tensor(arguments[0].shape, Float32)
+    for i in range(cute.size(results)):
+        results[i] = Float32(function(*(x[i] for x in arguments)))
+    return results.load()

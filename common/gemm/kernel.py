@@ -1,19 +1,20 @@
 """A GEMM as its op sees it: choose a plan once for each problem, then only launch."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import cache, partial
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 from twofold.common import timing, tuning
 from twofold.common.device import DeviceInfo, card_of
-from twofold.common.gemm.problem import Operands, Problem, Variant
+from twofold.common.gemm.problem import Extras, Operands, Problem, Variant
 from twofold.common.gemm.testing.inputs import stand_in
 from twofold.common.kernel_base import Kernel
 from twofold.common.memo import Memo
 from twofold.common.program import Program, build
 
-Launch = Callable[[Operands], None]
+
+class Launch(Protocol):
+    def __call__(self, operands: Operands, extras: Extras | None = None) -> None: ...
 
 
 class Plan(Protocol):

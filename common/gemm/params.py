@@ -1,18 +1,20 @@
-"""A GEMM's run-time arguments, on their way from the host into the kernel.
+"""A GEMM's run-time arguments, and the tensors that the kernel's host stub makes of them.
 
-They travel as addresses and integers. Tensors would need a view each per call, to bring them to
-one rank, and a view costs as much host time as the launch.
+They travel as addresses and integers. Torch tensors would need a view each per call, to bring them
+to one rank, and a view costs as much host time as the launch.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import torch
 from cutlass import Float32, Int32, Int64, cute
 
-from twofold.common.dsl.utils import global_pointer
-from twofold.common.gemm.problem import Operands, Problem
+from twofold.common.arith import ceil_div
+from twofold.common.dsl.utils import global_pointer, symbolic
+from twofold.common.gemm.problem import SCALE_BLOCK, Extras, Operands, Problem, TileInput, Variant
 from twofold.common.memory import ALIGNMENT
 
 
@@ -58,6 +60,8 @@ class GemmShape(NamedTuple):
     k: Int32
     batches: Int32
     b_batches: Int32
+    groups: Int32
+    offsets: Int32
     a: tuple[Int64, Int64]
     b: tuple[Int64, Int64]
     d: tuple[Int64, Int64]
@@ -68,7 +72,36 @@ class GemmShape(NamedTuple):
     def of(p: Problem) -> "GemmShape":
         alone = p.b._replace(batch=p.b.row * (p.k if p.variant.b_transposed else p.n))
         b_batches, b = (p.groups or p.batches, p.b) if p.b.batch else (1, alone)
-        return GemmShape(p.m, p.n, p.k, p.batches, b_batches, p.a, b, p.d, p.scale_a, p.scale_b)
+        counts = p.m, p.n, p.k, p.batches, b_batches, p.groups, int(p.offsets)
+        return GemmShape(*counts, p.a, b, p.d, p.scale_a, p.scale_b)
+
+
+class ExtraTensor(NamedTuple):
+    """One of the tensors in `Extras`."""
+
+    address: Int64
+    batch_stride: Int64
+    row_stride: Int64
+    column_stride: Int64
+
+    @staticmethod
+    def all_of(extras: Extras | None) -> tuple[tuple[int, ...], ...] | None:
+        if extras is None:
+            return None
+        tensors = (x for x in (*extras.op_inputs, *extras[1:]) if x is not None)
+        return tuple((x.data_ptr(), *_broadcast_strides(x)) for x in tensors) or None
+
+
+def _broadcast_strides(x: torch.Tensor) -> list[int]:
+    strides = [stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)]
+    return [0, 0, 0, *strides][-3:]
+
+
+def symbolic_arguments(variant: Variant) -> tuple[Any, ...]:
+    """Stand-ins for a GEMM's pointers, shape and extra tensors, to compile against."""
+    others = variant.residual is not None, variant.d_granularity == "1x128", variant.gather_a
+    extras = tuple(symbolic(ExtraTensor) for _ in range(len(variant.op_inputs) + sum(others)))
+    return symbolic(GemmPointers), symbolic(GemmShape), extras or None  # The DSL takes no ().
 
 
 def matrix(
@@ -92,16 +125,19 @@ class Scale:
     number: Float32
     strides: tuple[Int64, Int64, Int64, Int32]  # as in `ScaleStrides`
     rows: Int32
+    mIndex: cute.Tensor | None = None  # for gathered rows
 
     @staticmethod
     def single(address: Int64, number: Float32) -> "Scale":
         return Scale(address, number, (Int64(0), Int64(0), Int64(0), Int32(0)), Int32(1))
 
     def pointer(self, batch: Int32, row: Int32) -> cute.Pointer:
-        """Into the first block of K. Rows past the operand's end get its last row's scale."""
+        """To a row's first scale along K. Rows past the operand's end get its last row's."""
         batch_stride, row_stride, _, shift = self.strides
-        index = cutlass.min(row, self.rows - 1) >> shift
-        offset = batch * batch_stride + index * row_stride
+        row = cutlass.min(row, self.rows - 1)
+        if self.mIndex is not None:
+            row = self.mIndex[row]
+        offset = batch * batch_stride + (row >> shift) * row_stride
         return global_pointer(torch.float32, self.address) + offset
 
     @cute.jit
@@ -113,3 +149,77 @@ class Scale:
             for i in cutlass.range_constexpr(len(rows)):
                 values[i] = cute.make_tensor(self.pointer(batch, rows[i]), 1)[0]
         return values
+
+
+def b_row(variant: Variant, tile_n: int, n: Int32, first: Int32, column: Int32) -> Int32:
+    """The row of B behind a column of the tile that starts at `first`.
+
+    A gated tile holds gate columns in its first half, and the matching up columns in its second.
+    One thread then has both values, and each half keeps its own 128x128 scales.
+    """
+    if not variant.gate:
+        return first + column
+    half, output = column // (tile_n // 2), first // 2 + column % (tile_n // 2)
+    return 2 * output + half if variant.gate == "interleaved" else output + half * (n // 2)
+
+
+@dataclass(frozen=True)
+class GemmTensors:
+    """Everything in global memory. Each part takes what it needs."""
+
+    mA: cute.Tensor  # (M, K, L)
+    mB: cute.Tensor  # (N, K, L) or, gated, (N / 2, K, (gate or up, L))
+    mD: cute.Tensor  # (M, N, L)
+    scale_a: Scale
+    scale_b: Scale
+    scale_result: Scale
+    mBias: cute.Tensor | None  # (N, group)
+    inputs: tuple[cute.Tensor, ...]  # each like mD: the op's, then the residual
+    mScaleD: cute.Tensor | None  # (M, block of 128, L)
+
+    @staticmethod
+    def create(
+        variant: Variant, ptrs: GemmPointers, shape: GemmShape, extras: Sequence[ExtraTensor] | None
+    ) -> "GemmTensors":
+        m, n, k, batches, *_ = shape
+        of_d, extra = (m, n // variant.n_per_output, batches), iter(extras or ())
+        mB = matrix(variant.b_dtype, ptrs.b, (n, k, shape.b_batches), shape.b, variant.b_transposed)
+        mBias = mScaleD = mIndex = None
+        if variant.bias_dtype is not None:
+            stride = 1, Int64(n) if variant.grouped else 0
+            layout = cute.make_layout((n, shape.groups), stride=stride)
+            mBias = cute.make_tensor(global_pointer(variant.bias_dtype, ptrs.bias), layout)
+        forms = *variant.op_inputs, *filter(None, [variant.residual])
+        inputs = tuple(_tile_input(form, next(extra), of_d) for form in forms)
+        if variant.d_granularity == "1x128":
+            address, batch, row, block = next(extra)
+            size = m, ceil_div(of_d[1], SCALE_BLOCK), batches
+            layout = cute.make_layout(size, stride=(row, block, batch))
+            mScaleD = cute.make_tensor(global_pointer(torch.float32, address), layout)
+        if variant.gather_a:
+            mIndex = cute.make_tensor(global_pointer(torch.int32, next(extra)[0]), m)
+        return GemmTensors(
+            matrix(variant.a_dtype, ptrs.a, (m, k, batches), shape.a, variant.a_transposed),
+            _gate_and_up(mB, variant.gate) if variant.gate else mB,
+            matrix(variant.d_dtype, ptrs.d, of_d, shape.d),
+            Scale(ptrs.scale_a, ptrs.scale_a_number, shape.scale_a, m, mIndex),
+            Scale(ptrs.scale_b, ptrs.scale_b_number, shape.scale_b, n),
+            Scale.single(ptrs.scale_result, ptrs.scale_result_number),
+            mBias,
+            inputs,
+            mScaleD,
+        )
+
+
+def _tile_input(form: TileInput, x: ExtraTensor, shape: tuple[Int32, ...]) -> cute.Tensor:
+    address, batch, row, _ = x
+    layout = cute.make_layout(shape, stride=(row if form.by_row else 0, int(form.by_column), batch))
+    return cute.make_tensor(global_pointer(form.dtype, address), layout)
+
+
+def _gate_and_up(mB: cute.Tensor, gate: str) -> cute.Tensor:
+    (n, k, batches), (row, _, batch) = mB.shape, mB.stride
+    step, gap = (2 * row, row) if gate == "interleaved" else (row, row * (n // 2))
+    step, gap = (cute.assume(stride, divby=ALIGNMENT) for stride in (step, gap))
+    layout = cute.make_layout((n // 2, k, (2, batches)), stride=(step, 1, (gap, batch)))
+    return cute.make_tensor(mB.iterator, layout)

@@ -10,6 +10,7 @@ import torch
 
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3, FP8
+from twofold.common.gemm.epilogue_ops import FrozenOp
 from twofold.common.memory import pitch_of
 
 SCALE_BLOCK = 128  # the side of a scale block, in elements
@@ -22,6 +23,14 @@ TRIANGLES = "upper", "lower"
 # reach half of what rounding to fp16 costs, so longer sums of 16-bit operands are promoted too.
 _LONG_K = 2**15
 _LONG_INTERVAL = 64
+
+
+class TileInput(NamedTuple):
+    """A tensor that the epilogue reads, and along which of the result's dimensions it changes."""
+
+    dtype: torch.dtype
+    by_row: bool = True
+    by_column: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,33 @@ class Variant:
     a_transposed: bool = False  # A is contiguous along M, and not along K
     b_transposed: bool = False  # B is contiguous along N
     triangle: str | None = None  # "upper" or "lower": A, B^T and D are zero outside it
+    # The rest is set only for kernels that have opted in. They get `Extras` beside `Operands`.
+    op: FrozenOp | None = None  # applied to the scaled product plus bias
+    op_inputs: tuple[TileInput, ...] = ()
+    residual: TileInput | None = None  # added to the op's result
+    # "stacked" or "interleaved": how B's rows hold a gate and an up projection. The op takes an
+    # element of each, and D has N / 2 columns.
+    gate: str | None = None
+    # How an FP8 D is quantised. "tensor": it is divided by `scale_result`. "1x128": by scales that
+    # the kernel finds.
+    d_granularity: str | None = None
+    gather_a: bool = False  # the rows of A and of its scale are those that an index names
+
+    def __post_init__(self) -> None:
+        fp8 = self.a_dtype in FP8
+        faults = {
+            "FP8 operands must be K-major": fp8 and (self.a_transposed or self.b_transposed),
+            "block scales need promotion every 4 MMAs": (
+                self.block_scaled and self.interval != MMAS_PER_STAGE
+            ),
+            "groups cannot be triangular": self.grouped and self.triangle,
+            "a gate and an op's inputs need an op": (self.gate or self.op_inputs) and not self.op,
+            "only an FP8 result is quantised": self.d_granularity and self.d_dtype not in FP8,
+            "a quantised result cannot be added to": self.d_granularity and self.accumulate,
+        }
+        for fault, found in faults.items():
+            if found:
+                raise ValueError(f"{fault}; got {self}")
 
     @property
     def tile_k(self) -> int:
@@ -58,13 +94,32 @@ class Variant:
         return self.b_columns and not self.b_blocks
 
     @property
-    def has_epilogue_vectors(self) -> bool:
-        """Whether the epilogue has any scale or bias to apply."""
-        none_left = self.mx or (self.a_blocks and self.b_blocks) or self.a_dtype not in FP8
-        return not none_left or self.bias_dtype is not None or self.d_dtype.itemsize == 1
+    def has_epilogue_scales(self) -> bool:
+        """Whether the mainloop leaves a scale of A or B for the epilogue to apply."""
+        return self.a_dtype in FP8 and not (self.mx or (self.a_blocks and self.b_blocks))
+
+    @property
+    def fused(self) -> bool:
+        """Whether the kernel must do more than scale the product and add a bias."""
+        return bool(self.op or self.residual or self.d_granularity or self.gather_a)
+
+    @property
+    def reduce_add(self) -> bool:
+        """Whether TMA adds the result into D. In 16 bits or fewer, that would round twice."""
+        return self.accumulate and self.d_dtype == torch.float32
+
+    @property
+    def n_per_output(self) -> int:
+        """Rows of B that make one column of D."""
+        return 2 if self.gate else 1
 
     # Earlier names, which users' kernels may read.
-    depth, column_factors, has_factors = tile_k, has_column_scales, has_epilogue_vectors
+
+    depth, column_factors = tile_k, has_column_scales
+
+    @property
+    def has_factors(self) -> bool:
+        return self.has_epilogue_scales or self.bias_dtype is not None or self.d_dtype in FP8
 
 
 class Strides(NamedTuple):
@@ -98,7 +153,7 @@ class ScaleStrides(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """All about a GEMM but where its tensors start."""
+    """A GEMM's sizes, strides and variant: everything but its tensors' addresses."""
 
     m: int
     n: int
@@ -122,7 +177,8 @@ class Problem:
         """With rows padded just enough for TMA."""
         a = Strides.packed(m, k, variant.a_dtype, variant.a_transposed)
         b = Strides.packed(n, k, variant.b_dtype, variant.b_transposed)
-        return Problem(m, n, k, batches, a, b, Strides.packed(m, n, variant.d_dtype), variant)
+        d = Strides.packed(m, n // variant.n_per_output, variant.d_dtype)
+        return Problem(m, n, k, batches, a, b, d, variant)
 
     @property
     def k_tiles(self) -> int:
@@ -136,7 +192,7 @@ class Problem:
 
 
 class Operands(NamedTuple):
-    """Where a problem's data is. Tensor scales are fp32 or MXFP8's. The bias is contiguous."""
+    """A problem's tensors. Tensor scales are fp32 or MXFP8's. The bias is contiguous."""
 
     a: torch.Tensor
     b: torch.Tensor
@@ -146,6 +202,16 @@ class Operands(NamedTuple):
     bias: torch.Tensor | None = None
     scale_result: torch.Tensor | float | None = None
     rows: torch.Tensor | None = None  # int32: each group's end with `offsets`, or else its size
+
+
+class Extras(NamedTuple):
+    """The further tensors of a fused variant. `Operands` cannot grow, as kernels unpack it."""
+
+    # These broadcast to D. Their rows are contiguous, and aligned as TMA would need them.
+    op_inputs: tuple[torch.Tensor, ...] = ()
+    residual: torch.Tensor | None = None
+    scale_d: torch.Tensor | None = None  # fp32 (..., M, blocks of 128), with any strides
+    a_index: torch.Tensor | None = None  # int32 (M,), contiguous; every entry is a row of A
 
 
 def check_interval(name: str, interval: object) -> None:

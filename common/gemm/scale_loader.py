@@ -1,29 +1,33 @@
-"""Block scales, from global memory into a pipeline by cp.async."""
+"""The scale load warp: block scales, from global memory into a pipeline's stages by cp.async."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from twofold.common.dsl.pipeline import Pipeline, PipelineState
 from twofold.common.dsl.utils import WARP_SIZE
-from twofold.common.gemm.params import Scale
+from twofold.common.gemm.params import Scale, b_row
 from twofold.common.gemm.schedulers.base import TileScheduler, WorkTile
 
 
-class ScaleSlots(Protocol):
-    """Where the scales go. Each lane of the scale warp arrives once to fill a slot."""
+class ScaleStages(Protocol):
+    """Where the scales go. Each lane of the scale load warp arrives once to fill a stage."""
+
+    @property
+    def traits(self) -> Any: ...
 
     @property
     def pipeline(self) -> Pipeline: ...
 
     @property
-    def sScaleA(self) -> cute.Tensor | None: ...  # (tile M, slot)
+    def sScaleA(self) -> cute.Tensor | None: ...  # (tile M, stage)
 
     @property
-    def sScaleB(self) -> cute.Tensor | None: ...  # (groups of columns, slot)
+    def sScaleB(self) -> cute.Tensor | None: ...  # (groups of columns, stage)
 
 
 @dataclass(frozen=True)
@@ -36,14 +40,12 @@ class ScaleCopies:
 
     @staticmethod
     def create(
-        scale: Scale, sScale: cute.Tensor, batch: Int32, row: Int32, spacing: int
+        scale: Scale, sScale: cute.Tensor, batch: Int32, row_of: Callable[[Int32], Int32]
     ) -> "ScaleCopies":
-        rows = (
-            row + (i + cute.arch.lane_idx()) * spacing for i in range(0, sScale.shape[0], WARP_SIZE)
-        )
-        return ScaleCopies(
-            tuple(scale.pointer(batch, row) for row in rows), scale.strides[2], sScale
-        )
+        """`row_of` gives the operand's row for each place in `sScale`."""
+        places = (i + cute.arch.lane_idx() for i in range(0, sScale.shape[0], WARP_SIZE))
+        sources = tuple(scale.pointer(batch, row_of(place)) for place in places)
+        return ScaleCopies(sources, scale.strides[2], sScale)
 
     @cute.jit
     def start(self, k: Int32, state: PipelineState) -> None:
@@ -60,21 +62,18 @@ class ScaleCopies:
 
 @cute.jit
 def load_block_scales(
-    stages: ScaleSlots,
-    scheduler: TileScheduler,
-    scale_a: Scale,
-    scale_b: Scale,
-    b_columns: Constexpr[int],
+    stages: ScaleStages, scheduler: TileScheduler, scale_a: Scale, scale_b: Scale
 ) -> None:
-    """The scale warp's whole job. To keep pace with TMA, it finds addresses once a tile."""
+    """Fills every stage's scales. To keep pace with TMA, it finds addresses once a tile."""
     pipeline = stages.pipeline
     state = pipeline.start()
     cute.arch.griddepcontrol_wait()
     first, stop, stride = scheduler.steps()
     for step in cutlass.range(first, stop, stride, unroll=1):
         tile = scheduler.tile(step)
-        copies = _scale_copies(stages, tile, scale_a, scale_b, b_columns)
-        for k in cutlass.range(tile.k_start, tile.k_start + tile.k_tiles, unroll=1):
+        copies = _scale_copies(stages, tile, scale_a, scale_b)
+        k_start, k_stop, k_step = tile.k_range
+        for k in cutlass.range(k_start, k_stop, k_step, unroll=1):
             pipeline.producer_acquire(state)
             for i in cutlass.range_constexpr(len(copies)):
                 copies[i].start(k, state)
@@ -85,11 +84,17 @@ def load_block_scales(
 
 
 def _scale_copies(
-    stages: ScaleSlots, tile: WorkTile, scale_a: Scale, scale_b: Scale, b_columns: int
+    stages: ScaleStages, tile: WorkTile, scale_a: Scale, scale_b: Scale
 ) -> list[ScaleCopies]:
-    """`b_columns` columns share each of B's scales."""
-    sides = (
-        (scale_a, stages.sScaleA, tile.group, tile.m, 1),
-        (scale_b, stages.sScaleB, tile.group, tile.n, b_columns),
-    )
-    return [ScaleCopies.create(*side) for side in sides if side[1] is not None]
+    traits = stages.traits
+
+    def of_b(place: Int32) -> Int32:
+        column = place * traits.scale_b_columns
+        return b_row(traits.variant, traits.tiling.tile[1], scale_b.rows, tile.n, column)
+
+    sides = (scale_a, stages.sScaleA, lambda i: tile.m + i), (scale_b, stages.sScaleB, of_b)
+    return [
+        ScaleCopies.create(scale, sScale, tile.group, row_of)
+        for scale, sScale, row_of in sides
+        if sScale is not None
+    ]

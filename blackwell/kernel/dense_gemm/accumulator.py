@@ -1,4 +1,4 @@
-"""How the consumers come by a tile's finished sums. Thread t of the CTA has row t.
+"""The consumers' view of a work tile's finished accumulator. Thread t of the CTA has row t.
 
 For each tile they `acquire`, `read` every chunk, and `release`. As with a `PipelineState`, steps
 that advance return a new value.
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from twofold.blackwell.kernel.dense_gemm.config import CHUNK, CTA_ROWS, SCALE_SLOTS, KernelTraits
+from twofold.blackwell.kernel.dense_gemm.config import CHUNK, CTA_ROWS, SCALE_STAGES, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.tensor_memory import TmemAccumulators
 from twofold.common.dsl.pipeline import Pipeline, PipelineState
 from twofold.common.dsl.utils import WARP_SIZE
@@ -17,25 +17,26 @@ from twofold.common.dsl.utils import WARP_SIZE
 
 @dataclass(frozen=True)
 class BlockScales:
-    """A pipeline of fp32 scales, with a slot for each 128 of K. No CTA shares it."""
+    """A pipeline of fp32 scales, with a stage for each 128 of K. No CTA shares it."""
 
+    traits: Constexpr[KernelTraits]
     pipeline: Pipeline
-    sScaleA: cute.Tensor | None  # (row, slot)
-    sScaleB: cute.Tensor | None  # (column, slot), or (1, slot) if the tile's columns share one
+    sScaleA: cute.Tensor | None  # (row, stage)
+    sScaleB: cute.Tensor | None  # (column, stage), or (1, stage) if the tile's columns share one
 
     @staticmethod
     def allocate(smem: cutlass.memory.SmemAllocator, traits: KernelTraits) -> "BlockScales":
         sScaleA, sScaleB = (
-            smem.allocate_tensor(Float32, cute.make_layout((n, SCALE_SLOTS)), 16) if n else None
+            smem.allocate_tensor(Float32, cute.make_layout((n, SCALE_STAGES)), 16) if n else None
             for n in traits.block_scale_counts
         )
-        return BlockScales(Pipeline.allocate(smem, SCALE_SLOTS), sScaleA, sScaleB)
+        return BlockScales(traits, Pipeline.allocate(smem, SCALE_STAGES), sScaleA, sScaleB)
 
     def initialize(self) -> None:
         self.pipeline.initialize(fills=WARP_SIZE, releases=CTA_ROWS)
 
     def read(self, state: PipelineState, chunk: int) -> cute.TensorSSA:
-        """The scale of each of this thread's sums in a chunk."""
+        """The scale of each of this thread's values in a chunk."""
         scales = cute.full((CHUNK,), 1.0, Float32)
         if self.sScaleA is not None:
             scales *= self.sScaleA[cute.arch.thread_idx()[0], state.index]
@@ -52,17 +53,21 @@ class Direct:
 
     acc: TmemAccumulators
     buffer: PipelineState
+    k_tiles: Int32
 
     def acquire(self, k_tiles: Int32) -> "Direct":
         self.acc.consumer_wait(self.buffer)
-        return self
+        return Direct(self.acc, self.buffer, k_tiles)
 
     def read(self, chunk: Int32) -> cute.TensorSSA:
-        return self.acc.read(self.buffer, chunk)
+        values = self.acc.read(self.buffer, chunk)
+        if self.acc.traits.scheduler.has_empty_tiles:  # No MMA overwrote such a tile's buffer.
+            values = cute.where(cute.full_like(values, self.k_tiles, Int32) > 0, values, 0.0)
+        return values
 
     def release(self) -> "Direct":
         self.acc.release(self.buffer)
-        return Direct(self.acc, self.buffer.next())
+        return Direct(self.acc, self.buffer.next(), self.k_tiles)
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Promoted:
     scales: BlockScales
     totals: cute.Tensor  # (column in its chunk, chunk)
     buffer: PipelineState
-    index: PipelineState
+    stage: PipelineState
 
     @staticmethod
     def create(acc: TmemAccumulators, scales: BlockScales) -> "Promoted":
@@ -84,21 +89,21 @@ class Promoted:
 
     @cute.jit
     def acquire(self, k_tiles: Int32) -> "Promoted":
-        buffer, index = self.buffer, self.index
+        buffer, stage = self.buffer, self.stage
         self.totals.fill(0.0)
         for _ in cutlass.range(k_tiles, unroll=1):
-            self._promote(buffer, index)
-            buffer, index = buffer.next(), index.next()
-        return Promoted(self.chunk_count, self.acc, self.scales, self.totals, buffer, index)
+            self._promote(buffer, stage)
+            buffer, stage = buffer.next(), stage.next()
+        return Promoted(self.chunk_count, self.acc, self.scales, self.totals, buffer, stage)
 
-    def _promote(self, buffer: PipelineState, index: PipelineState) -> None:
-        self.scales.pipeline.consumer_wait(index)
+    def _promote(self, buffer: PipelineState, stage: PipelineState) -> None:
+        self.scales.pipeline.consumer_wait(stage)
         self.acc.consumer_wait(buffer)
         for i in range(self.chunk_count):
             total, block = self.totals[None, i], self.acc.read(buffer, i)
-            total.store(cute.math.fma(block, self.scales.read(index, i), total.load()))
+            total.store(cute.math.fma(block, self.scales.read(stage, i), total.load()))
         self.acc.release(buffer)
-        cute.arch.mbarrier_arrive(self.scales.pipeline.empty(index))
+        cute.arch.mbarrier_arrive(self.scales.pipeline.empty(stage))
 
     def read(self, chunk: int) -> cute.TensorSSA:
         return self.totals[None, chunk].load()

@@ -6,11 +6,13 @@ Plain Python. A wrong count compiles and then hangs, so they are all here, where
 from dataclasses import dataclass, replace
 
 from twofold.common.arith import round_up
+from twofold.common.dsl.smem import Buffer, total_bytes
 from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.gemm import mx
-from twofold.common.gemm.epilogue import vector_counts
+from twofold.common.gemm.epilogue import Epilogue
 from twofold.common.gemm.problem import SCALE_BLOCK, STAGE_K_BYTES, Variant
-from twofold.common.gemm.schedulers.base import Tiling
+from twofold.common.gemm.schedulers.base import TileScheduler, Tiling
+from twofold.common.gemm.schedulers.dense import DenseTileScheduler
 
 CTA_ROWS = 128  # a CTA has one row of sums in each lane of its tensor memory
 CONSUMER_WARPS = CTA_ROWS // WARP_SIZE  # a warp can read only its own 32 lanes
@@ -21,7 +23,7 @@ SMEM_BYTES = 232448
 TMEM_COLUMNS = 512
 MAX_STAGES = 8
 MAX_ACC_STAGES = 4
-SCALE_SLOTS = 8
+SCALE_STAGES = 8
 
 TILE_ROWS = (CTA_ROWS, 2 * CTA_ROWS)
 TILE_COLUMNS = (64, 128, 256)
@@ -107,12 +109,15 @@ class KernelTraits:
 
     config: Config
     variant: Variant
+    scheduler: type[TileScheduler] = DenseTileScheduler
 
     @staticmethod
     def fit(config: Config, variant: Variant) -> "KernelTraits":
-        """The budget, or a ValueError that says what does not fit."""
+        """The traits, or a ValueError that says what does not fit."""
         if variant.grouped:
             raise ValueError("there is no grouped GEMM for Blackwell")
+        if variant.gate or variant.gather_a or variant.d_granularity == "1x128":
+            raise ValueError("Blackwell has no GEMM with a gate, gathered rows or output scales")
         if variant.block_scaled and config.tile[1] > SCALE_BLOCK:
             raise ValueError(
                 f"tile {config.tile} is not allowed with block scales: a thread keeps a whole row "
@@ -121,20 +126,26 @@ class KernelTraits:
         if variant.b_blocks and variant.b_columns and not variant.a_blocks and config.tile[1] > 64:
             # ptxas loads a whole tile's scales ahead of their use, and spills.
             raise ValueError("with 1x128 scales on B alone, the tile's N must be 64")
-        adds_both = variant.accumulate and variant.bias_dtype is not None
-        if variant.a_blocks and variant.has_column_scales and adds_both and config.tile[1] > 64:
-            # The totals leave too few registers for so much in the epilogue.
-            raise ValueError(
-                "with block scales on A, column scales on B, a bias and accumulation, "
-                "the tile's N must be 64"
-            )
+        if variant.block_scaled and Epilogue.input_forms(variant) and config.tile[1] > 64:
+            # A whole row of accumulators leaves too few registers for the inputs.
+            raise ValueError("with block scales and tensors to add, the tile's N must be 64")
         if variant.mx and config.tile[1] % SCALE_BLOCK:
             raise ValueError(
                 f"tile {config.tile} is not allowed with MXFP8: its scales come {SCALE_BLOCK} "
                 f"columns at a time, so the tile's N must be a multiple of {SCALE_BLOCK}"
             )
         # Only block scales make this kernel promote, so all intervals share one binary.
-        return KernelTraits(config, replace(variant, interval=None))
+        interval = variant.interval if variant.block_scaled else None
+        return KernelTraits(config, replace(variant, interval=interval))
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.config.tiling
+
+    @property
+    def part_storage(self) -> list[Buffer]:
+        """The shared memory of the parts that Hopper has too."""
+        return self.scheduler.storage(self) + Epilogue.storage(self)
 
     # Tensor memory: buffers of sums, then the MX scales of A and of B
 
@@ -186,10 +197,9 @@ class KernelTraits:
     @property
     def _fixed_bytes(self) -> int:
         output = CTA_ROWS * CHUNK * OUTPUT_BUFFERS * self.variant.d_dtype.itemsize
-        factors = sum(vector_counts(self.variant, self.config.tiling.tile))
-        floats = factors + SCALE_SLOTS * sum(self.block_scale_counts)
+        scales = 4 * SCALE_STAGES * sum(self.block_scale_counts)
         barriers_and_padding = 512
-        return output + round_up(4 * floats, 16) + barriers_and_padding
+        return output + total_bytes(self.part_storage) + round_up(scales, 16) + barriers_and_padding
 
     @property
     def stages(self) -> int:

@@ -32,7 +32,6 @@ from twofold.common.gemm.problem import MMAS_PER_STAGE, Problem
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.common.gemm.testing.case import Case
 from twofold.common.gemm.testing.runner import GemmRunner, Pair, case_of, gemm_script
-from twofold.common.gemm.testing.sample import Sample
 from twofold.common.harness import Trial, integers, require_integer, require_integers
 
 # What each sets in the variant.
@@ -84,10 +83,10 @@ def _scaled(case: Case, recipe: str) -> Case:
         raise ValueError(f"recipe must be one of {tuple(RECIPES)}; got {recipe!r}")
     if recipe == "tensor":
         return case
-    if (case.scale_a, case.scale_b) != (1, 1):
+    if case.numbers != (1, 1):
         raise ValueError(f"recipe {recipe!r} draws its own scales: only 'tensor' takes numbers")
     p = case.problem
-    return Sample.of_variant(p.m, p.n, p.k, p.batches, replace(p.variant, **RECIPES[recipe]))
+    return Case.of_variant(p.m, p.n, p.k, p.batches, replace(p.variant, **RECIPES[recipe]))
 
 
 def _plan(

@@ -1,12 +1,12 @@
-"""D = (scale_a * A) (scale_b * B)^T on Blackwell, with FP8 operands and sums in tensor memory.
+"""The Blackwell GEMM's driver: D = epilogue((scale_a * A) (scale_b * B)^T), with FP8 operands.
 
-A persistent CTA has four consumer warps and four helper warps:
+A persistent CTA has four consumer warps and four producer warps. Accumulators are in tensor memory.
 
-    load warp   --A, B, MX scales--> stages --> MMA warp --> sums --.
-    scale warp  --fp32 block scales---------------------------------+--> consumers: promote,
-    factor warp --the tile's other scales and bias------------------'    finish, store by TMA
+    TMA warp           --A, B, MX scales--> MMA warp --accumulators--.
+    scale load warp    --fp32 block scales---------------------------+--> consumers: promote,
+    epilogue load warp --row and column scales, bias-----------------'    epilogue, store by TMA
 
-This file sets up memory and gives each warp its role. The roles are in the parts.
+This file launches, sets up memory and gives each warp its role.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, const_expr, cute
+from cutlass import Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from twofold.blackwell.kernel.dense_gemm.accumulator import (
@@ -33,34 +33,36 @@ from twofold.blackwell.kernel.dense_gemm.tensor_cores import (
     fence_before_sync,
 )
 from twofold.blackwell.kernel.dense_gemm.tensor_memory import Allocation, TmemAccumulators
-from twofold.common.arith import ceil_div
 from twofold.common.dsl import tma
 from twofold.common.dsl.pipeline import Pipeline
+from twofold.common.dsl.smem import allocate
 from twofold.common.dsl.utils import symbolic
-from twofold.common.gemm.epilogue import Epilogue, EpilogueInputs
-from twofold.common.gemm.params import GemmPointers, GemmShape, Scale, matrix
-from twofold.common.gemm.problem import STAGE_K_BYTES
+from twofold.common.gemm.epilogue import Epilogue
+from twofold.common.gemm.params import (
+    GemmPointers,
+    GemmShape,
+    GemmTensors,
+    symbolic_arguments,
+)
 from twofold.common.gemm.scale_loader import load_block_scales
-from twofold.common.gemm.schedulers.base import TileScheduler
-from twofold.common.gemm.schedulers.dense import DenseParams, DenseTileScheduler
+from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler
 from twofold.common.program import Program
 
-LOAD_WARP, MMA_WARP, SCALE_WARP, EPILOGUE_LOAD_WARP = range(CONSUMER_WARPS, CONSUMER_WARPS + 4)
+TMA_WARP, MMA_WARP, SCALE_WARP, EPILOGUE_LOAD_WARP = range(CONSUMER_WARPS, CONSUMER_WARPS + 4)
 
 
 @dataclass(frozen=True)
 class SharedStorage:
-    """Everything in shared memory. It lies alike in all CTAs, which address one another's."""
+    """The mainloop's shared memory. It lies alike in all CTAs, which address one another's."""
 
     sD: cute.Tensor
     stages: Stages
     acc_pipeline: Pipeline
     scales: BlockScales | None
-    epilogue: Epilogue
     tmem: Allocation
 
     @staticmethod
-    def allocate(traits: KernelTraits, inputs: EpilogueInputs) -> "SharedStorage":
+    def allocate(traits: KernelTraits) -> "SharedStorage":
         smem, variant = cutlass.memory.SmemAllocator(), traits.variant
         sD = Store.allocate(smem, traits)  # Tiles come first, as they need 1 KiB alignment.
         tensors = tuple(operand.allocate(smem) for operand in OperandLayout.all(traits))
@@ -69,20 +71,18 @@ class SharedStorage:
             Stages(Pipeline.allocate(smem, traits.stages), tensors),
             Pipeline.allocate(smem, traits.acc_stages),
             BlockScales.allocate(smem, traits) if variant.block_scaled else None,
-            Epilogue.allocate(smem, variant, traits.config.tiling.tile, inputs),
             Allocation.allocate(smem, traits),
         )
 
     def initialize(self, traits: KernelTraits) -> None:
         self.stages.pipeline.initialize(fills=1, releases=traits.config.stage_releases)
         self.acc_pipeline.initialize(fills=1, releases=traits.config.acc_releases)
-        self.epilogue.initialize(CONSUMER_WARPS)
         if self.scales is not None:
             self.scales.initialize()
 
     def accumulator(self, acc: TmemAccumulators) -> Accumulator:
         if self.scales is None:
-            return Direct(acc, acc.pipeline.start())
+            return Direct(acc, acc.pipeline.start(), Int32(0))
         return Promoted.create(acc, self.scales)
 
 
@@ -91,29 +91,28 @@ class Tcgen05Gemm(Program):
     traits: KernelTraits
 
     def arguments(self) -> tuple[Any, ...]:
-        return (
-            *map(symbolic, (GemmPointers, GemmShape, DenseParams)),
-            cute.runtime.make_fake_stream(),
-        )
+        params, stream = symbolic(SchedulerParams), cute.runtime.make_fake_stream()
+        return *symbolic_arguments(self.traits.variant), params, stream
 
     @cute.jit
     def __call__(
-        self, ptrs: GemmPointers, shape: GemmShape, params: DenseParams, stream: CUstream
+        self,
+        ptrs: GemmPointers,
+        shape: GemmShape,
+        extras: Any,  # a tuple of `ExtraTensor`, or None
+        params: SchedulerParams,
+        stream: CUstream,
     ) -> None:
-        traits, tiling = self.traits, self.traits.config.tiling
-        mD = matrix(traits.variant.d_dtype, ptrs.d, (shape.m, shape.n, shape.batches), shape.d)
-        scale_a = Scale(ptrs.scale_a, ptrs.scale_a_number, shape.scale_a, shape.m)
-        scale_b = Scale(ptrs.scale_b, ptrs.scale_b_number, shape.scale_b, shape.n)
-        if const_expr(traits.variant.mx):  # The MMAs apply these.
-            scale_a = scale_b = Scale.single(Int64(0), Float32(1))
-        scale_result = Scale.single(ptrs.scale_result, ptrs.scale_result_number)
+        traits, tiling = self.traits, self.traits.tiling
+        tensors = GemmTensors.create(traits.variant, ptrs, shape, extras)
+        scheduler = traits.scheduler.create(traits, shape, params, ptrs.rows)
         self.kernel(
-            DenseTileScheduler.create(tiling, params, shape.m, ceil_div(shape.k, STAGE_K_BYTES)),
-            Loader.create(traits, ptrs, shape),
-            EpilogueInputs(scale_a, scale_b, scale_result, ptrs.bias, mD),
-            Store.create(traits, mD),
+            scheduler,
+            Loader.create(traits, tensors, shape),
+            Epilogue.create(traits, tensors),
+            Store.create(traits, tensors.mD),
         ).launch(
-            grid=(params.clusters * tiling.ctas, 1, 1),
+            grid=(scheduler.clusters * tiling.ctas, 1, 1),
             block=(THREADS, 1, 1),
             cluster=(tiling.ctas, 1, 1),
             smem=traits.smem_bytes,
@@ -124,37 +123,40 @@ class Tcgen05Gemm(Program):
 
     @cute.kernel
     def kernel(
-        self, scheduler: TileScheduler, loader: Loader, inputs: EpilogueInputs, store: Store
+        self, scheduler: TileScheduler, loader: Loader, epilogue: Epilogue, store: Store
     ) -> None:
         traits = self.traits
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        shared = SharedStorage.allocate(traits, inputs)
-        if warp == LOAD_WARP:
+        shared = SharedStorage.allocate(traits)
+        storage = allocate(traits.part_storage)
+        epilogue = epilogue.prepare(storage)
+        if warp == TMA_WARP:
             loader.prefetch_descriptors()
             cpasync.prefetch_descriptor(store.atom)
         if warp == 0:
             with cute.arch.elect_one():
                 shared.initialize(traits)
+                epilogue.initialize(CONSUMER_WARPS)
         cute.arch.mbarrier_init_fence()
         self.cluster_sync()  # A pair may allocate tensor memory only once both CTAs have started.
         if warp == 0:
             shared.tmem.alloc()
         self.cluster_sync()
         acc = TmemAccumulators(traits, shared.acc_pipeline, shared.tmem.start())
+        scheduler = scheduler.prepare(storage)
 
-        if warp == LOAD_WARP:
+        if warp == TMA_WARP:
             loader.run(shared.stages, scheduler)
         if (warp == MMA_WARP) & (cta_rank() == traits.config.leader(cta_rank())):
             MmaWarp(traits, shared.stages, acc).run(scheduler)
         if const_expr(traits.variant.block_scaled):
             if warp == SCALE_WARP:
-                scales = inputs.scale_a, inputs.scale_b
-                load_block_scales(shared.scales, scheduler, *scales, traits.scale_b_columns)
-        if const_expr(traits.variant.has_epilogue_vectors):
+                load_block_scales(shared.scales, scheduler, epilogue.scale_a, epilogue.scale_b)
+        if const_expr(epilogue.loads):
             if warp == EPILOGUE_LOAD_WARP:
-                shared.epilogue.load_vectors(scheduler)
+                epilogue.load_vectors(scheduler)
         if warp < CONSUMER_WARPS:
-            self.consume(warp, scheduler, acc, store, shared)
+            self.consume(warp, scheduler, acc, epilogue, store, shared)
 
         self.cluster_sync()  # No CTA leaves or frees tensor memory while another may reach it.
         if warp == 0:
@@ -166,12 +168,12 @@ class Tcgen05Gemm(Program):
         warp: Int32,
         scheduler: TileScheduler,
         acc: TmemAccumulators,
+        epilogue: Epilogue,
         store: Store,
         shared: SharedStorage,
     ) -> None:
         """Tiles past the matrix's edge go through every step too, so that all counts hold."""
-        epilogue, accumulator = shared.epilogue, shared.accumulator(acc)
-        vectors = epilogue.pipeline.start()
+        accumulator, vectors = shared.accumulator(acc), epilogue.start()
         first, stop, stride = scheduler.steps()
         for step in cutlass.range(first, stop, stride, unroll=1):
             tile = scheduler.tile(step)

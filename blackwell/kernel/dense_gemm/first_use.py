@@ -5,13 +5,13 @@ import warnings
 
 import torch
 
-from twofold.blackwell.kernel.dense_gemm.config import MAX_STAGES, SCALE_SLOTS, KernelTraits
+from twofold.blackwell.kernel.dense_gemm.config import MAX_STAGES, SCALE_STAGES, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
 from twofold.common import cache
 from twofold.common.device import BLACKWELL
 from twofold.common.gemm.kernel import Launch
-from twofold.common.gemm.problem import STAGE_K_BYTES, Operands, Problem
-from twofold.common.gemm.testing.sample import Sample
+from twofold.common.gemm.problem import STAGE_K_BYTES, Extras, Operands, Problem
+from twofold.common.gemm.testing.case import Case
 from twofold.common.program import entry_name
 
 _RIGHT = b"right"
@@ -27,20 +27,20 @@ def bind_checked(problem: Problem, plan: Plan, device: int, salt: str = "") -> L
     if checked := _passes(problem, plan, device, salt):
         return launch
 
-    def check_when_possible(operands: Operands) -> None:
+    def check_when_possible(operands: Operands, extras: Extras | None = None) -> None:
         nonlocal checked
         checked = checked or _passes(problem, plan, device, salt)
-        launch(operands)
+        launch(operands, extras)
 
     return check_when_possible
 
 
-def sample_for(traits: KernelTraits) -> Sample:
+def sample_for(traits: KernelTraits) -> Case:
     """Two batches of 2 x 2 cluster tiles, with an edge inside a tile on every side."""
     tiling = traits.config.tiling
     m, n = (2 * size * ctas - 48 for size, ctas in zip(tiling.tile, tiling.cluster, strict=True))
-    return Sample.of_variant(
-        m + 3, n, max(MAX_STAGES, SCALE_SLOTS) * STAGE_K_BYTES + 48, 2, traits.variant
+    return Case.of_variant(
+        m + 3, n, max(MAX_STAGES, SCALE_STAGES) * STAGE_K_BYTES + 48, 2, traits.variant
     )
 
 

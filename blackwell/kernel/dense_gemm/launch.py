@@ -1,4 +1,4 @@
-"""Ties a compiled GEMM to one problem, so that a call has only addresses left to pass."""
+"""A plan, and the launcher that binds its compiled kernel to one problem."""
 
 from dataclasses import dataclass, field
 
@@ -8,9 +8,9 @@ from twofold.blackwell.kernel.dense_gemm.config import Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.common.device import BLACKWELL, card_of, current_stream, resident_clusters
 from twofold.common.gemm.kernel import Launch
-from twofold.common.gemm.params import GemmPointers, GemmShape
-from twofold.common.gemm.problem import Operands, Problem
-from twofold.common.gemm.schedulers.dense import DenseParams, Raster
+from twofold.common.gemm.params import ExtraTensor, GemmPointers, GemmShape
+from twofold.common.gemm.problem import Extras, Operands, Problem
+from twofold.common.gemm.schedulers.dense import Raster
 from twofold.common.program import load
 
 
@@ -38,12 +38,12 @@ def bind(
     program, tiling = plan.program(problem), plan.config.tiling
     if clusters is None and tiling.ctas > 1:
         clusters = resident_clusters(device, tiling.ctas, program.traits.smem_bytes)
-    mnl = problem.m, problem.n, problem.batches
-    params = DenseParams.of(tiling, plan.order, mnl, clusters or card_of(device).sms // tiling.ctas)
+    params = plan.order.params(clusters or card_of(device).sms // tiling.ctas)
     kernel = load(program, BLACKWELL, salt)
-    fixed = tuple(map(tvm_ffi.convert, (GemmShape.of(problem), params)))
+    shape, params = map(tvm_ffi.convert, (GemmShape.of(problem), params))
 
-    def launch(operands: Operands) -> None:
-        kernel(GemmPointers.of(operands), *fixed, current_stream(device))
+    def launch(operands: Operands, extras: Extras | None = None) -> None:
+        tensors = ExtraTensor.all_of(extras)
+        kernel(GemmPointers.of(operands), shape, tensors, params, current_stream(device))
 
     return launch

@@ -14,7 +14,7 @@ from twofold.common.dsl.pipeline import Pipeline, PipelineState
 from twofold.common.dsl.utils import global_pointer
 from twofold.common.dtypes import DSL_TYPE, E8M0
 from twofold.common.gemm import mx
-from twofold.common.gemm.params import GemmPointers, GemmShape, matrix
+from twofold.common.gemm.params import GemmShape, GemmTensors
 from twofold.common.gemm.problem import STAGE_K_BYTES
 from twofold.common.gemm.schedulers.base import TileScheduler, WorkTile
 from twofold.common.memory import ALIGNMENT
@@ -134,7 +134,9 @@ class Source:
         if operand.scales:
             tXsX, tXgX = cute.filter_zeros(tXsX), cute.filter_zeros(tXgX)
         down = (tile.n if operand.side else tile.m) // rows
-        batch = cutlass.min(tile.batch, cute.size(self.mX, mode=[2]) - 1)  # All may share one.
+        batch = tile.b_batch if operand.side else tile.a_batch
+        if operand.scales:  # All batches may share one matrix of them.
+            batch = cutlass.min(tile.group, cute.size(self.mX, mode=[2]) - 1)
         options = {"mcast_mask": Int16(mask)} if operand.sharers > 1 else {}
         source, target = tXgX[None, down, k, batch], tXsX[None, state.index]
         cute.copy(self.atom, source, target, tma_bar_ptr=full, **options)
@@ -154,15 +156,11 @@ class Loader:
     sources: tuple[Source, ...]
 
     @staticmethod
-    def create(traits: KernelTraits, ptrs: GemmPointers, shape: GemmShape) -> "Loader":
-        variant, operands = traits.variant, OperandLayout.all(traits)
-        tensors = [
-            matrix(variant.a_dtype, ptrs.a, (shape.m, shape.k, shape.batches), shape.a),
-            matrix(variant.b_dtype, ptrs.b, (shape.n, shape.k, shape.b_batches), shape.b),
-        ]
+    def create(traits: KernelTraits, t: GemmTensors, shape: GemmShape) -> "Loader":
+        variant, operands, tensors = traits.variant, OperandLayout.all(traits), [t.mA, t.mB]
         if variant.mx:
-            tensors.append(_mx_scales(ptrs.scale_a, shape.m, shape, shape.scale_a[0]))
-            tensors.append(_mx_scales(ptrs.scale_b, shape.n, shape, shape.scale_b[0]))
+            tensors.append(_mx_scales(t.scale_a.address, shape.m, shape, shape.scale_a[0]))
+            tensors.append(_mx_scales(t.scale_b.address, shape.n, shape, shape.scale_b[0]))
         arriving = sum(
             cute.size_in_bytes(operand.dtype, operand.stage_layout()) for operand in operands
         )
@@ -175,13 +173,14 @@ class Loader:
 
     @cute.jit
     def run(self, stages: Stages, scheduler: TileScheduler) -> None:
-        """The load warp's whole job."""
+        """The TMA warp: fills a stage for each K tile of each work tile."""
         pipeline, leads = stages.pipeline, cta_rank() == self.traits.config.leader(cta_rank())
         state = pipeline.start()
         first, stop, stride = scheduler.steps()
         for step in cutlass.range(first, stop, stride, unroll=1):
             tile = scheduler.tile(step)
-            for k in cutlass.range(tile.k_tiles, unroll=1):
+            k_start, k_stop, k_step = tile.k_range
+            for k in cutlass.range(k_start, k_stop, k_step, unroll=1):
                 pipeline.producer_acquire(state)
                 if leads:
                     with cute.arch.elect_one():

@@ -1,4 +1,4 @@
-"""From registers to the output. Each warp sends its own rows by TMA, and waits for no other."""
+"""The store: from registers to D. Each warp sends its own rows by TMA, and waits for no other."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ from twofold.blackwell.kernel.dense_gemm.config import (
 from twofold.common.dsl import tma
 from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.gemm.epilogue import Epilogue
+from twofold.common.gemm.epilogue import Epilogue, Fragment
 from twofold.common.gemm.schedulers.base import WorkTile
 
 _BOX = WARP_SIZE, CHUNK
@@ -34,7 +34,7 @@ class Store:
     @staticmethod
     def create(traits: KernelTraits, mD: cute.Tensor) -> "Store":
         layout = cute.slice_(_buffers(traits), (None, None, 0))
-        op = cpasync.CopyBulkTensorTileS2GOp()
+        op = tma.store_op(traits.variant.reduce_add)
         atom, coordinates = cpasync.make_tiled_tma_atom(op, mD, layout, _BOX)
         return Store(traits, atom, coordinates)
 
@@ -67,13 +67,14 @@ class Store:
     ) -> None:
         warp, chunk = place
         values = cute.make_rmem_tensor(CHUNK, sD.element_type)
-        values.store(epilogue.apply(acc.read(chunk), tile, partial(_our_part, chunk=chunk)))
+        fragment = Fragment(acc.read(chunk), partial(_our_part, chunk=chunk))
+        values.store(*epilogue.finish(tile, [[fragment]], run=CHUNK))
         tma.store_wait(keep=OUTPUT_BUFFERS - 1)  # TMA must have read what the buffer held.
         sBox = sD[None, None, warp * OUTPUT_BUFFERS + chunk % OUTPUT_BUFFERS]
         cute.autovec_copy(values, cute.coalesce(sBox[cute.arch.lane_idx(), None]))
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()
-        tma.store(self.atom, self.mPlaces, sBox, tile.origin, place)
+        tma.store(self.atom, self.mPlaces, sBox, epilogue.origin(tile), place)
         cute.arch.cp_async_bulk_commit_group()
 
 

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
-import cutlass
-from cutlass import Int32
+from cutlass import Int32, Int64, cute
 
 from twofold.common.arith import ceil_div
+from twofold.common.dsl.smem import SharedStorage
+from twofold.common.gemm.params import GemmShape
+from twofold.common.gemm.part import Part
 
 
 @dataclass(frozen=True)
@@ -34,30 +37,65 @@ class Tiling:
 
 @dataclass(frozen=True)
 class WorkTile:
-    batch: Int32  # of D
-    group: Int32  # which B, scales and bias; and which A, unless groups share its rows
-    m: Int32
-    n: Int32
-    valid_m: Int32  # how many of its rows are real; none, if the cluster overhangs the matrix
-    k_start: Int32  # in blocks of one stage
-    k_tiles: Int32
-    k_step: Int32 = 1  # from one of those blocks to the next
+    """One CTA's next piece of work. Every warp role reads its place and its K from here alone."""
+
+    m: Int32  # its first row
+    n: Int32  # its first row of B
+    valid_m: Int32  # how many of its rows are real; 0 or less, if the cluster overhangs the matrix
+    a_batch: Int32
+    b_batch: Int32
+    d_batch: Int32
+    group: Int32  # the batch of the scales and the bias
+    k_start: Int32  # in K tiles, each one pipeline stage
+    k_tiles: Int32  # with 0, the product is zero; see `has_empty_tiles`
+    k_step: Int32 = 1
 
     @property
-    def origin(self) -> tuple[Int32, Int32, Int32]:
-        return self.m, self.n, self.batch
+    def k_range(self) -> tuple[Int32, Int32, Int32]:
+        """The start, stop and step of its K tiles."""
+        return self.k_start, self.k_start + self.k_tiles * self.k_step, self.k_step
 
 
-class TileScheduler(ABC):
-    """What a kernel asks of a scheduler. All lanes of a warp ask together."""
+class SchedulerParams(NamedTuple):
+    """A plan's run-time choices. None depends on M: a scheduler derives the rest from the shape."""
 
-    def prepare(self, smem: cutlass.memory.SmemAllocator) -> "TileScheduler":
-        """From every thread of the CTA, before anything else is asked."""
+    max_clusters: Int32  # that fit on the card at once
+    along_m: Int32 = 1  # as in `Raster`
+    swizzle_size: Int32 = 1
+    slices: Int32 = 1  # of K, for workspace split-K
+
+
+class TileScheduler(Part, ABC):
+    """Deals work tiles to persistent clusters. All lanes of a warp call its methods together."""
+
+    tiling: Tiling
+    clusters: Int32  # to launch
+
+    # Whether a tile may have no K tiles. The consumers then test for it, which others need not pay.
+    has_empty_tiles: ClassVar[bool] = False
+
+    @classmethod
+    @abstractmethod
+    def create(
+        cls, traits: Any, shape: GemmShape, params: SchedulerParams, rows: Int64
+    ) -> "TileScheduler":
+        """In the host stub. `rows` is the address of `Operands.rows`, or 0."""
+
+    def prepare(self, smem: SharedStorage) -> "TileScheduler":
+        """From every thread of the CTA, before any other method."""
         return self
 
     @abstractmethod
-    def steps(self) -> tuple[Int32, Int32, Int32]:
-        """The start, stop and stride of this cluster's steps."""
+    def step_count(self) -> Int32:
+        """How many cluster tiles there are in all."""
 
     @abstractmethod
-    def tile(self, step: Int32) -> WorkTile: ...
+    def tile_of(self, step: Int32, rank: Int32) -> WorkTile:
+        """The work of the CTA with that rank in its cluster."""
+
+    def steps(self) -> tuple[Int32, Int32, Int32]:
+        """The start, stop and stride of this cluster's steps."""
+        return cute.arch.block_idx()[0] // self.tiling.ctas, self.step_count(), self.clusters
+
+    def tile(self, step: Int32) -> WorkTile:
+        return self.tile_of(step, cute.arch.block_idx()[0] % self.tiling.ctas)

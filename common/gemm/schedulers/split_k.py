@@ -1,51 +1,56 @@
-"""Which tile comes next, when K is cut into slices so that a small output fills the card.
+"""The tile scheduler of workspace split-K: K is cut into slices so a small output fills the card.
 
 Each slice of each batch writes a batch of D, and a later kernel adds those up. The slices take
-the blocks of K in turn, so that those at work at one time read long runs of each row.
+the K tiles in turn, so that those at work at one time read long runs of each row.
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
-from cutlass import Int32, cute
+import cutlass
+from cutlass import Constexpr, Int32, Int64, cute
 
-from twofold.common.gemm.schedulers.base import TileScheduler, Tiling, WorkTile
-from twofold.common.gemm.schedulers.dense import DenseParams, DenseTileScheduler
-
-
-class SplitKParams(NamedTuple):
-    whole: DenseParams  # over the batches of D
-    slices: Int32
-
-    @property
-    def clusters(self) -> Int32:
-        return self.whole.clusters
+from twofold.common.gemm.params import GemmShape
+from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler, Tiling, WorkTile
+from twofold.common.gemm.schedulers.dense import DenseTileScheduler
 
 
 @dataclass(frozen=True)
 class SplitKTileScheduler(TileScheduler):
-    whole: DenseTileScheduler
+    tiling: Constexpr[Tiling]
+    clusters: Int32
+    dense: DenseTileScheduler  # over the batches of D
     slices: Int32
-    divisor: cute.FastDivmodDivisorV2  # the same
-    length: Int32  # in blocks
-    longer: Int32  # how many slices have one block more
+    by_slices: cute.FastDivmodDivisorV2
+    length: Int32  # of a slice, in K tiles
+    longer: Int32  # how many slices have one more
 
-    @staticmethod
+    @classmethod
+    def check(cls, traits: Any) -> None:
+        if traits.tiling.split_k > 1:
+            raise ValueError(f"{traits.tiling} is not allowed: use slices to split K")
+
+    @classmethod
     def create(
-        tiling: Tiling, params: SplitKParams, m: Int32, k_tiles: Int32
+        cls, traits: Any, shape: GemmShape, params: SchedulerParams, rows: Int64
     ) -> "SplitKTileScheduler":
-        whole, slices = DenseTileScheduler.create(tiling, params.whole, m, k_tiles), params.slices
-        divisor = cute.fast_divmod_create_divisor_v2(slices)
-        return SplitKTileScheduler(whole, slices, divisor, k_tiles // slices, k_tiles % slices)
+        dense, slices = DenseTileScheduler.create(traits, shape, params, rows), params.slices
+        by_slices = cute.fast_divmod_create_divisor_v2(slices)
+        lengths = dense.k_tiles // slices, dense.k_tiles % slices
+        return cls(dense.tiling, dense.clusters, dense, slices, by_slices, *lengths)
 
-    def steps(self) -> tuple[Int32, Int32, Int32]:
-        return self.whole.steps()
-
-    def tile(self, step: Int32) -> WorkTile:
-        return self.tile_of(step, cute.arch.block_idx()[0] % self.whole.tiling.ctas)
+    def step_count(self) -> Int32:
+        return self.dense.count
 
     def tile_of(self, step: Int32, rank: Int32) -> WorkTile:
-        tile: WorkTile = self.whole.tile_of(step, rank)
-        group, index = map(Int32, divmod(tile.batch, self.divisor))
-        k_tiles = self.length + Int32(index < self.longer)
-        return replace(tile, group=group, k_start=index, k_tiles=k_tiles, k_step=self.slices)
+        tile: WorkTile = self.dense.tile_of(step, rank)
+        batch, index = map(Int32, divmod(tile.d_batch, self.by_slices))
+        return replace(
+            tile,
+            a_batch=batch,
+            b_batch=cutlass.min(batch, self.dense.b_batches - 1),
+            group=batch,
+            k_start=index,
+            k_tiles=self.length + Int32(index < self.longer),
+            k_step=self.slices,
+        )

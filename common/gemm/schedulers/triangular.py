@@ -1,73 +1,77 @@
-"""Which tile comes next in a product of triangular matrices, and what part of K it needs.
+"""The tile scheduler for a product of triangular matrices, whose tiles skip most of K.
 
 Element (i, j) sums only over K from i to j. So work grows with the distance from the diagonal, and
-steps take the farthest diagonal first. The last ones write the other triangle's zeros.
+steps take the farthest diagonal first. The last are empty tiles: the other triangle's zeros.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
-from cutlass import Constexpr, Float32, Int32, const_expr, cute
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
+from twofold.common.gemm.params import GemmShape
 from twofold.common.gemm.problem import Variant
-from twofold.common.gemm.schedulers.base import TileScheduler, Tiling, WorkTile
-
-
-class TriangularParams(NamedTuple):
-    side: Int32  # in cluster tiles, which are square
-    batches: Int32
-    steps: Int32
-    clusters: Int32
-
-    @staticmethod
-    def of(tiling: Tiling, size: int, batches: int, resident: int) -> "TriangularParams":
-        side = tiling.grid(size, size)[0]
-        steps = side * side * batches
-        return TriangularParams(side, batches, steps, min(steps, resident))
+from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler, Tiling, WorkTile
 
 
 @dataclass(frozen=True)
 class TriangularTileScheduler(TileScheduler):
     tiling: Constexpr[Tiling]
     variant: Constexpr[Variant]
-    params: TriangularParams
+    clusters: Int32
     size: Int32
+    side: Int32  # in cluster tiles
+    batches: Int32
+    b_batches: Int32
 
-    def steps(self) -> tuple[Int32, Int32, Int32]:
-        return cute.arch.block_idx()[0] // self.tiling.ctas, self.params.steps, self.params.clusters
+    has_empty_tiles = True
 
-    def tile(self, step: Int32) -> WorkTile:
-        tile: WorkTile = self.tile_of(step, cute.arch.block_idx()[0] % self.tiling.ctas)
-        return tile
+    @classmethod
+    def check(cls, traits: Any) -> None:
+        tiling = traits.tiling
+        height, width = (a * b for a, b in zip(tiling.tile, tiling.cluster, strict=True))
+        if height != width or tiling.split_k > 1:
+            raise ValueError(
+                f"{tiling} is not allowed: a triangle needs square cluster tiles, and K whole"
+            )
+
+    @classmethod
+    def create(
+        cls, traits: Any, shape: GemmShape, params: SchedulerParams, rows: Int64
+    ) -> "TriangularTileScheduler":
+        side = traits.tiling.grid(shape.m, shape.m)[0]
+        clusters = cutlass.min(side * side * shape.batches, params.max_clusters)
+        sizes = shape.m, side, shape.batches, shape.b_batches
+        return cls(traits.tiling, traits.variant, clusters, *sizes)
+
+    def step_count(self) -> Int32:
+        return self.side * self.side * self.batches
 
     @cute.jit
     def tile_of(self, step: Int32, rank: Int32) -> WorkTile:
-        params, tiling, tile_k = self.params, self.tiling, self.variant.tile_k
-        # Every second round is dealt backwards, which evens out the clusters' shares.
-        round_, seat = step // params.clusters, step % params.clusters
-        if round_ % 2 == 1:
-            step += min(params.clusters, params.steps - (step - seat)) - 1 - 2 * seat
-        index, batch = step // params.batches, step % params.batches
+        tiling, tile_k, side = self.tiling, self.variant.tile_k, self.side
+        # Every second wave is dealt backwards, which evens out the clusters' shares.
+        wave, seat = step // self.clusters, step % self.clusters
+        in_wave = min(self.clusters, self.step_count() - (step - seat))
+        if wave % 2 == 1:
+            step += in_wave - 1 - 2 * seat
+        index, batch = step // self.batches, step % self.batches
 
-        empty = index >= params.side * (params.side + 1) // 2
-        diagonal, near = _unrank(params.side * params.side - 1 - index if empty else index)
-        far = near + params.side - 1 - diagonal
+        empty = index >= side * (side + 1) // 2
+        diagonal, near = _unrank(side * side - 1 - index if empty else index)
+        far = near + side - 1 - diagonal
         above = empty != (self.variant.triangle == "upper")
         i, j = (near if above else far), (far if above else near)
 
         span = const_expr(tiling.tile[0] * tiling.cluster[0])
-        k_start, k_stop = (
-            near * (span // tile_k),
-            ceil_div(min((far + 1) * span, self.size), tile_k),
-        )
-        if empty:  # TMA fills a block that lies past the end of K with zeros.
-            k_start = ceil_div(self.size, tile_k)
-            k_stop = k_start + 1
+        k_start = near * (span // tile_k)
+        k_stop = k_start if empty else ceil_div(min((far + 1) * span, self.size), tile_k)
         rank_m, rank_n, _ = tiling.place(rank)
-        row, column = i * span + rank_m * tiling.tile[0], j * span + rank_n * tiling.tile[1]
-        rows = min(tiling.tile[0], self.size - row)
-        return WorkTile(batch, batch, row, column, rows, k_start, k_stop - k_start)
+        m, n = i * span + rank_m * tiling.tile[0], j * span + rank_n * tiling.tile[1]
+        valid_m, b_batch = min(tiling.tile[0], self.size - m), min(batch, self.b_batches - 1)
+        return WorkTile(m, n, valid_m, batch, b_batch, batch, batch, k_start, k_stop - k_start)
 
 
 def _unrank(index: Int32) -> tuple[Int32, Int32]:

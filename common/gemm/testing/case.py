@@ -1,4 +1,4 @@
-"""A GEMM's check and timed call, for any architecture's `run()`."""
+"""A GEMM's test case: its data, its float64 result and its timed call, for any architecture."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,34 +8,49 @@ from typing import Any
 import torch
 
 from twofold.common import reference, timing
-from twofold.common.dtypes import DSL_TYPE, E4M3, FLOATS
+from twofold.common.dtypes import DSL_TYPE, E4M3, FLOATS, FP8
+from twofold.common.gemm import mx
 from twofold.common.gemm.kernel import Launch
-from twofold.common.gemm.problem import Operands, Problem, Variant, check_interval, check_sizes
+from twofold.common.gemm.problem import (
+    SCALE_BLOCK,
+    Extras,
+    Operands,
+    Problem,
+    Variant,
+    check_interval,
+    check_sizes,
+)
+from twofold.common.gemm.scales import scale_form, spread
 from twofold.common.gemm.testing.inputs import (
     Draw,
     ends_of,
+    extras_of,
+    finest_scales,
     gaussian,
     generator,
     operands_of,
+    random_mx_scale,
     small_integers,
 )
 from twofold.common.harness import require_integers, require_number
-from twofold.common.memory import empty_aligned
 
 OUTPUT_TYPES = {DSL_TYPE[dtype]: dtype for dtype in (*FLOATS, E4M3)}
+
+_OP_TOLERANCE = 5e-3  # An epilogue op may use approximate instructions.
 
 
 @dataclass(frozen=True)
 class Case:
-    """A problem with per-tensor scales, and the data to try it on."""
+    """It is checked on small integers, whose fp32 sums are exact, and timed on Gaussian data."""
 
     problem: Problem
-    scale_a: float
-    scale_b: float
+    # The per-tensor scales of A and B. With None, they are as fine as the variant allows.
+    numbers: tuple[float, float] | None = None
     sizes: tuple[int, ...] = ()  # of the groups, if there are any
 
     @staticmethod
     def of(mnkl: object, c_dtype: Any, interval: int, scale_a: float, scale_b: float) -> "Case":
+        """From the arguments of `run()`, which it checks."""
         m, n, k, batches = require_integers("mnkl", mnkl, 4)
         check_sizes(m, n, k, batches)
         if not isinstance(c_dtype, type) or c_dtype not in OUTPUT_TYPES:
@@ -44,7 +59,23 @@ class Case:
         check_interval("mma_promotion_interval", interval)
         variant = Variant(d_dtype=OUTPUT_TYPES[c_dtype], interval=interval)
         scales = require_number("scale_a_val", scale_a), require_number("scale_b_val", scale_b)
-        return Case(Problem.packed(m, n, k, batches, variant), *scales)
+        return Case(Problem.packed(m, n, k, batches, variant), scales)
+
+    @staticmethod
+    def of_variant(
+        m: int, n: int, k: int, batches: int, variant: Variant, sizes: Sequence[int] = ()
+    ) -> "Case":
+        """A case that uses all of a variant's scales and options."""
+        case = Case(Problem.packed(m, n, k, batches, variant))
+        case = case.in_groups(sizes) if sizes else case
+        of_a, of_b = (torch.empty(shape, device="meta") for shape in _scale_shapes(case.problem))
+        if variant.mx:
+            scale_a = mx.strides("scale_a", of_a, (batches, m, k))
+            scale_b = mx.strides("scale_b", of_b, (batches, n, k))
+        else:
+            scale_a = scale_form("scale_a", of_a, len(of_a), m, k, k_first=False).strides
+            scale_b = scale_form("scale_b", of_b, len(of_b), n, k, k_first=True).strides
+        return replace(case, problem=replace(case.problem, scale_a=scale_a, scale_b=scale_b))
 
     def in_groups(self, sizes: Sequence[int]) -> "Case":
         variant = replace(self.problem.variant, grouped=True)
@@ -52,25 +83,90 @@ class Case:
         return replace(self, problem=problem, sizes=tuple(sizes))
 
     def check(self, launch: Launch, tolerance: float) -> None:
-        operands = self._operands(small_integers)
-        operands.d.fill_(torch.nan)
-        launch(operands)
-        # The sums are exact. Scaling them in fp32, as the kernel must, keeps an FP8 output from
-        # differing by a whole step where the exact value lies next to a tie.
-        a = operands.a[0] if self.sizes else operands.a
-        acc = reference.exact_product(a, operands.b.mT, sizes=self.sizes or None).float()
-        scale = torch.tensor(self.scale_a, dtype=torch.float32) * torch.tensor(
-            self.scale_b, dtype=torch.float32
-        )
-        expected = reference.saturate(acc * scale, operands.d.dtype).view_as(operands.d)
-        reference.assert_close(operands.d, expected, atol=tolerance, rtol=1e-3)
+        """Raises an AssertionError that says where the result is wrong."""
+        variant, (operands, extras) = self.problem.variant, self.tensors(small_integers)
+        d, expected = operands.d, self.exact(operands, extras)
+        if not variant.accumulate:
+            d.fill_(torch.nan)
+        launch(operands, extras) if variant.fused else launch(operands)
+        if extras.scale_d is not None:
+            padded = torch.nn.functional.pad(expected, (0, -d.shape[-1] % SCALE_BLOCK))
+            amax = padded.unflatten(-1, (-1, SCALE_BLOCK)).abs().amax(-1)
+            scales = amax / torch.finfo(d.dtype).max
+            reference.assert_close(extras.scale_d, scales, atol=1e-5, rtol=_OP_TOLERANCE)
+            expected /= spread(extras.scale_d, d.shape)
+        rtol = 1e-3 if self.numbers else 1e-6
+        if variant.op or variant.d_granularity:  # Their error may tip the rounding.
+            tolerance = max(tolerance, _OP_TOLERANCE)
+            rtol = _OP_TOLERANCE + torch.finfo(d.dtype).eps
+        defined = ~expected.isnan()  # A user's op need not be, for these numbers.
+        found, expected = d.float(), reference.saturate(expected, d.dtype).float()
+        reference.assert_close(found.where(defined, 0), expected.where(defined, 0), tolerance, rtol)
 
     def timed_call(self, launch: Launch) -> timing.Call:
-        return partial(launch, self._operands(gaussian))
+        operands, extras = self.tensors(gaussian)
+        return partial(launch, operands, *[extras] * self.problem.variant.fused)
 
-    def _operands(self, draw: Draw) -> Operands:
-        p, rng = self.problem, generator()
+    def tensors(self, draw: Draw) -> tuple[Operands, Extras]:
+        p, v, rng = self.problem, self.problem.variant, generator()
         a, b = operands_of(p, draw, p.groups or p.batches, rng)
-        d = empty_aligned((p.batches, p.m, p.n), p.variant.d_dtype, rng.device)
+        d = small_integers((p.batches, p.m, p.n // v.n_per_output), v.d_dtype, rng)
+        scales: Sequence[Any]
+        if self.numbers:
+            scales = self.numbers
+        elif v.mx:
+            scales = random_mx_scale(a.shape, rng), random_mx_scale(b.shape, rng)
+        else:
+            scales = [_quarters(shape, rng) for shape in _scale_shapes(p)]
+            if v.op:  # An activation bends near 0.
+                scales[0] /= 2 ** (p.k.bit_length() // 2)
+        bias = None
+        if v.bias_dtype is not None:
+            shape = (p.groups, p.n) if p.groups else (p.n,)
+            bias = small_integers(shape, v.bias_dtype, rng).contiguous()
+        result = 0.5 if v.d_dtype in FP8 and not self.numbers else None
         rows = ends_of(self.sizes, rng.device) if self.sizes else None
-        return Operands(a, b, d, self.scale_a, self.scale_b, rows=rows)
+        return Operands(a, b, d, scales[0], scales[1], bias, result, rows), extras_of(p, rng)
+
+    def exact(self, operands: Operands, extras: Extras) -> torch.Tensor:
+        """D in float64, before any 1x128 scales divide it."""
+        v, exact = self.problem.variant, self._product(operands, extras.a_index)
+        if (bias := operands.bias) is not None:
+            sizes = torch.tensor(self.sizes, device=bias.device)
+            exact += bias.repeat_interleave(sizes, 0) if self.sizes else bias
+        if v.op is not None:
+            halves = exact.chunk(v.n_per_output, -1)
+            if v.gate == "interleaved":
+                halves = exact[..., ::2], exact[..., 1::2]
+            exact = v.op.op.reference(*halves, *(x.double() for x in extras.op_inputs))
+        if extras.residual is not None:
+            exact = exact + extras.residual.double()
+        if (result := operands.scale_result) is not None and v.d_granularity != "1x128":
+            exact = exact / result if v.d_granularity else exact * result
+        return exact + operands.d.double() if v.accumulate else exact
+
+    def _product(self, operands: Operands, index: torch.Tensor | None) -> torch.Tensor:
+        a, b, _, scale_a, scale_b = operands[:5]
+        if self.numbers:
+            # Multiplied in fp32, as the kernel must, or an FP8 output could round the other way.
+            scale_a, scale_b = 1.0, torch.tensor(self.numbers, dtype=torch.float32).prod().item()
+        elif mx.fits(scale_a, a.shape) and mx.fits(scale_b, b.shape):
+            scale_a, scale_b = mx.spread(scale_a, a.shape), mx.spread(scale_b, b.shape).mT
+        rows = a.double() * (spread(scale_a, a.shape) if torch.is_tensor(scale_a) else scale_a)
+        rows = rows if index is None else rows[:, index]
+        if self.sizes:
+            return reference.exact_product(rows[0], b.mT, 1.0, scale_b, self.sizes)[None]
+        return reference.exact_product(rows, b.mT, 1.0, scale_b)
+
+
+def _scale_shapes(p: Problem) -> list[tuple[int, ...]]:
+    """The finest scales that the variant can apply."""
+    if p.variant.mx:
+        return [mx.shape_for((p.batches, rows, p.k)) for rows in (p.m, p.n)]
+    of_a, of_b = finest_scales(p)
+    return [(p.batches, *of_a), (p.groups or p.batches, *of_b)]
+
+
+def _quarters(shape: tuple[int, ...], rng: torch.Generator) -> torch.Tensor:
+    """Random scales that keep fp32 sums of small integers exact."""
+    return torch.randint(2, 7, shape, dtype=torch.float32, device=rng.device, generator=rng) / 4

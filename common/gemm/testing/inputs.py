@@ -11,7 +11,15 @@ from twofold.common import timing
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E8M0, FP8
 from twofold.common.gemm import mx
-from twofold.common.gemm.problem import SCALE_BLOCK, STAGE_K_BYTES, Operands, Problem, ScaleStrides
+from twofold.common.gemm.problem import (
+    SCALE_BLOCK,
+    STAGE_K_BYTES,
+    Extras,
+    Operands,
+    Problem,
+    ScaleStrides,
+    TileInput,
+)
 from twofold.common.gemm.scales import scale_form
 from twofold.common.memory import aligned_copy, empty_aligned
 
@@ -52,6 +60,24 @@ def operands_of(
         for x in (a, b.mT):
             x.triu_() if v.triangle == "upper" else x.tril_()
     return a, b
+
+
+def extras_of(p: Problem, rng: torch.Generator) -> Extras:
+    """Tensors for all that a fused variant reads or writes."""
+    v, n = p.variant, p.n // p.variant.n_per_output
+
+    def tile_input(form: TileInput) -> torch.Tensor:
+        shape = p.batches, p.m if form.by_row else 1, n if form.by_column else 1
+        return small_integers(shape, form.dtype, rng)
+
+    scale_d = index = None
+    if v.d_granularity == "1x128":
+        shape = p.batches, ceil_div(n, SCALE_BLOCK), p.m
+        scale_d = torch.zeros(shape, dtype=torch.float32, device=rng.device).mT
+    if v.gather_a:
+        index = torch.randint(p.m, (p.m,), dtype=torch.int32, device=rng.device, generator=rng)
+    residual = None if v.residual is None else tile_input(v.residual)
+    return Extras(tuple(map(tile_input, v.op_inputs)), residual, scale_d, index)
 
 
 def random_scale(shape: Sequence[int], rng: torch.Generator) -> torch.Tensor:
@@ -106,7 +132,7 @@ def stand_in(p: Problem) -> tuple[Problem, list[Operands]]:
         timing.cold_copies((p.batches * p.m + weights * p.n) * p.k_tiles * STAGE_K_BYTES)
     ):
         a, b = operands_of(p, gaussian, weights, rng)
-        d = empty_aligned((p.batches, p.m, p.n), v.d_dtype, rng.device).zero_()
+        d = empty_aligned((p.batches, p.m, p.n // v.n_per_output), v.d_dtype, rng.device).zero_()
         copies.append(Operands(a, b, d, scale_a, scale_b, bias, None, rows))
     packed = Problem.packed(p.m, p.n, p.k, p.batches, v)
     twin = replace(

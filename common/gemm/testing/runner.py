@@ -1,4 +1,4 @@
-"""What the entry points of all GEMMs share."""
+"""The runner and the flags behind every GEMM's `run()` and script."""
 
 import argparse
 from collections.abc import Callable

@@ -16,16 +16,18 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
     sys.path.append(str(Path(__file__).resolve().parents[3]))
 
 
+from twofold.common.device import HOPPER
 from twofold.common.gemm.problem import Problem
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.common.gemm.testing.case import Case
-from twofold.common.gemm.testing.runner import Pair, case_of, gemm_script
+from twofold.common.gemm.testing.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.harness import Trial, integers, require_integer, require_integers
 from twofold.hopper.kernel.dense_gemm import heuristic
-from twofold.hopper.kernel.dense_gemm.trial import card_at_hand, report, try_plan
 from twofold.hopper.kernel.gemm.config import CLUSTERS, Config
-from twofold.hopper.kernel.gemm.launch import Plan
-from twofold.hopper.kernel.gemm.traits import KernelTraits
+from twofold.hopper.kernel.gemm.launch import Plan, bind
+from twofold.hopper.kernel.gemm.parts import fit
+
+_RUNNER = GemmRunner(HOPPER, bind)
 
 
 def run(
@@ -57,14 +59,14 @@ def run(
     case = Case.of(mnkl, c_dtype, mma_promotion_interval, scale_a_val, scale_b_val)
     trial = Trial(tolerance, warmup_iterations, iterations, skip_ref_check, use_cold_l2)
     shapes = tile_shape_mn, cluster_shape_mn
-    return try_plan(case, _plan(case.problem, *shapes, swizzle_size, raster_along_m), trial)
+    return _RUNNER.try_plan(case, _plan(case.problem, *shapes, swizzle_size, raster_along_m), trial)
 
 
 def _plan(
     problem: Problem, tile: Pair | None, cluster: Pair | None, swizzle: int, along_m: bool
 ) -> Plan:
     order = Raster(bool(along_m), require_integer("swizzle_size", swizzle))
-    card = card_at_hand()
+    card = _RUNNER.card_at_hand()
     if tile is None and cluster is None:
         return heuristic.choose(problem, card)
     if tile is None:
@@ -78,9 +80,7 @@ def _plan(
         )
         configs = [Config(tile, each) for each in clusters]
     # If none fits as it is, `fit` adapts the first or says what is wrong with it.
-    among = heuristic.fitting(configs, problem.variant) or [
-        KernelTraits.fit(configs[0], problem.variant)
-    ]
+    among = heuristic.fitting(configs, problem.variant) or [fit(configs[0], problem.variant)]
     return replace(heuristic.choose(problem, card, among), order=order)
 
 
@@ -88,7 +88,7 @@ def _main(flags: argparse.Namespace, trial: Trial) -> None:
     case, shapes = case_of(flags.mnkl, flags), (flags.tile_shape_mn, flags.cluster_shape_mn)
     plan = _plan(case.problem, *shapes, flags.swizzle_size, flags.raster_order == "along_m")
     print(f"problem: mnkl {flags.mnkl}, {flags.c_dtype}, interval {flags.mma_promotion_interval}")
-    report(case, plan, trial)
+    _RUNNER.report(case, plan, trial)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""From a problem and a card to a plan. Needs no GPU.
+"""The dense FP8 GEMM's heuristic: it picks a plan for a problem and a card. Needs no GPU.
 
 Each config is a kernel to compile, and a server meets every M. So each weight gets a short menu:
 the configs that together serve a ladder of Ms best. A call takes the menu's cheapest for its own M.
@@ -19,6 +19,7 @@ from twofold.common.gemm.schedulers.dense import Raster
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.cost import CostModel, resident_clusters
 from twofold.hopper.kernel.gemm.launch import Plan
+from twofold.hopper.kernel.gemm.parts import fit
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 MENU_SIZE = 11  # with the quantiser, 12 kernels for one weight
@@ -64,15 +65,16 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
 
 
 def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[KernelTraits, ...]:
-    """The budgets of those that fit as they are, with stages enough to be worth trying."""
+    """The traits of those that fit as they are, with stages enough to be worth trying."""
     all_traits = []
     for config in dict.fromkeys(candidates):
         with contextlib.suppress(ValueError):
-            traits = KernelTraits.fit(config, variant)
-            deep_enough = traits.stages + traits.raw_stages >= 3
-            # With no register to spare, the inboxes' addresses may spill.
+            traits = fit(config, variant)
+            deep_enough = traits.stages + traits.parts.loader.extra_stages >= 3
+            # With no register to spare, cluster split-K's addresses may spill.
             spills = config.split_k > 1 and traits.register_need == traits.consumer_registers
-            all_traits += [traits] * (traits.config == config and deep_enough and not spills)
+            if traits.config == config and deep_enough and not spills:
+                all_traits.append(traits)
     return tuple(all_traits)
 
 

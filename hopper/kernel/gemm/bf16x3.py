@@ -1,24 +1,85 @@
-"""fp32 operands on the tensor cores: each number is split into three of bf16, which sum to it.
+"""bf16x3: fp32 operands on the tensor cores, each number split into three of bf16 that sum to it.
 
-    load warp --fp32--> landing pipeline --> splitter --3 planes of bf16--> pipeline of stages
+    TMA warp --fp32--> raw stages --> second producer warpgroup --3 planes of bf16--> stages
 
 The MMAs read bf16 in either major order, so the split is the same for all: line for line.
 """
 
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
 import cutlass
+import torch
 from cutlass import Float32, Int32, Uint32, cute
 
 from twofold.common.dsl.pipeline import PipelineState
+from twofold.common.dsl.smem import Buffer, SharedStorage
+from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.gemm.part import UNPREPARED
+from twofold.common.gemm.problem import Variant
 from twofold.common.gemm.schedulers.base import TileScheduler
-from twofold.hopper.kernel.gemm.config import WARPGROUP
+from twofold.hopper.kernel.gemm.config import WARPGROUP, WGMMA_M
+from twofold.hopper.kernel.gemm.loader import TMA_WARP, Loader
 from twofold.hopper.kernel.gemm.stages import Stages
+from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 _RUN = 8 * WARPGROUP  # elements split together: 16 bytes of each plane for each thread
+_WORKING_REGISTERS = 32  # beside a quarter of a register for each row of A or B
+# Which planes of A and B are multiplied, the smallest products first. Those left out are about
+# 2^-24 of the whole, as fp32's own rounding is.
+_TERMS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
+
+
+@dataclass(frozen=True)
+class Bf16x3Loader(Loader):
+    raw: Stages = UNPREPARED  # where TMA puts the fp32 operands
+
+    warpgroups: ClassVar[int] = 2
+    planes: ClassVar[int] = 3
+    extra_stages: ClassVar[int] = 3
+    mmas: ClassVar[list[tuple[int, int, int]]] = [(*term, k) for term in _TERMS for k in range(2)]
+
+    @staticmethod
+    def mma_types(variant: Variant) -> tuple[torch.dtype, torch.dtype]:
+        return torch.bfloat16, torch.bfloat16
+
+    @staticmethod
+    def registers(traits: KernelTraits) -> int:
+        return sum(traits.config.tile) // 4 + _WORKING_REGISTERS
+
+    @classmethod
+    def storage(cls, traits: KernelTraits) -> list[Buffer]:
+        return Stages.storage("raw", traits, (torch.float32,) * 2, cls.extra_stages)
+
+    @classmethod
+    def check(cls, traits: KernelTraits) -> None:
+        if any(size % WGMMA_M for size in traits.config.tile):
+            raise ValueError(
+                f"tile {traits.config.tile} is not allowed: in fp32, each side must be a multiple "
+                f"of {WGMMA_M}"
+            )
+
+    def prepare(self, smem: SharedStorage) -> Self:
+        stages = Stages.of("stages", self.traits, smem, by_tma=False)
+        return replace(self, stages=stages, raw=Stages.of("raw", self.traits, smem))
+
+    def initialize(self) -> None:
+        self.raw.initialize(1, WARPGROUP // WARP_SIZE)
+        Loader.initialize(self)
+
+    def _fills(self) -> int:
+        return WARPGROUP
+
+    @cute.jit
+    def run(self, warp: Int32, scheduler: TileScheduler) -> None:
+        if warp == TMA_WARP:
+            self._load_by_tma(self.raw, scheduler)
+        if warp >= WARPGROUP // WARP_SIZE:
+            _split_operands(self.raw, self.stages, scheduler)
 
 
 @cute.jit
-def split_operands(raw: Stages, stages: Stages, scheduler: TileScheduler) -> None:
-    """The splitter warpgroup's whole job."""
+def _split_operands(raw: Stages, stages: Stages, scheduler: TileScheduler) -> None:
     source, target = raw.pipeline.start(), stages.pipeline.start()
     first, stop, stride = scheduler.steps()
     for step in cutlass.range(first, stop, stride, unroll=1):
@@ -28,8 +89,8 @@ def split_operands(raw: Stages, stages: Stages, scheduler: TileScheduler) -> Non
 
 
 def _split_stage(raw: Stages, source: PipelineState, stages: Stages, target: PipelineState) -> None:
-    planes, thread = stages.traits.planes, cute.arch.thread_idx()[0] % WARPGROUP
-    # The registers serve as one more slot: they are filled before the planes are free.
+    planes, thread = Bf16x3Loader.planes, cute.arch.thread_idx()[0] % WARPGROUP
+    # The registers serve as one more stage: they are filled before the planes are free.
     raw.pipeline.consumer_wait(source)
     held = [
         [_chunks(sX, source.index, 2 * thread + half).load() for half in range(2)]
@@ -40,10 +101,10 @@ def _split_stage(raw: Stages, source: PipelineState, stages: Stages, target: Pip
     raw.consumer_release(source)
 
     stages.pipeline.producer_acquire(target)
-    for across, sX in zip(held, (stages.sA, stages.sB), strict=True):
+    for halves, sX in zip(held, (stages.sA, stages.sB), strict=True):
         tXsX = [_chunks(sX, target.index * planes + plane, thread) for plane in range(planes)]
         for run in range(tXsX[0].shape[1]):
-            pairs = [_split(half[i, run], half[i + 1, run]) for half in across for i in (0, 2)]
+            pairs = [_split(half[i, run], half[i + 1, run]) for half in halves for i in (0, 2)]
             for plane in range(planes):
                 rChunk = cute.make_rmem_tensor(len(pairs), Uint32)
                 for i, pair in enumerate(pairs):

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from twofold.common.gemm.schedulers.base import Tiling
 
-WGMMA_M = 64
-WARPGROUP = 128
-WARP_ROWS = 16  # each warp of a warpgroup holds this many of a band's rows
+WGMMA_M = 64  # rows of one wgmma
+WARPGROUP = 128  # threads
+WARP_ROWS = 16  # each warp of a warpgroup holds this many of a wgmma's rows
 
 TILE_ROWS = (16, 32, 64, 128, 192, 256)
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1))

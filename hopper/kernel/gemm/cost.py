@@ -1,4 +1,4 @@
-"""How long each of many configs should take on a problem.
+"""The cost model: how long each of many configs should take on a problem.
 
 Three things can hold a GEMM back, and the estimate is a smooth maximum of them: the busiest SM,
 the power limit, and HBM. The constants were fitted to sustained timings of an H200.
@@ -6,7 +6,7 @@ the power limit, and HBM. The constants were fitted to sustained timings of an H
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class Rates:
     exposed_share: float = 0.592
     load_per_row: float = 1.35  # of 128 bytes, into an SM
     load_latency: float = 1130
-    least_block: float = 28.6  # the helper warps' own pace
+    least_block: float = 28.6  # the producer warps' own pace
     scale_per_row: float = 1.6
     tile_latency: float = 81.5
     store_per_kib: float = 24.6
@@ -67,68 +67,100 @@ def resident_clusters(config: Config, card: DeviceInfo) -> int:
     return sms * config.ctas_per_sm // config.ctas
 
 
+class _Facts(NamedTuple):
+    """What the estimate needs of a config. In a `CostModel`, each field has a value for each."""
+
+    rows: Array
+    columns: Array
+    along_m: Array
+    along_n: Array
+    split_k: Array
+    per_sm: Array
+    resident: Array
+    consumer_rows: Array
+    mma_tiles: Array
+    mma_n: Array
+    stages: Array
+    chunk: Array
+    scale_columns: Array
+    swap_ab: Array
+
+    @staticmethod
+    def of(traits: KernelTraits, card: DeviceInfo) -> "_Facts":
+        config, swap_ab = traits.config, traits.swap_ab
+        return _Facts(
+            rows=config.tile[0],
+            columns=config.tile[1],
+            along_m=config.cluster[0],
+            along_n=config.cluster[1],
+            split_k=config.split_k,
+            per_sm=config.ctas_per_sm,
+            resident=resident_clusters(config, card),
+            consumer_rows=traits.consumer_rows,
+            mma_tiles=traits.swapped_mma_tiles if swap_ab else len(traits.mma_tiles),
+            mma_n=WARP_ROWS if swap_ab else traits.mma_n,
+            stages=traits.stages + traits.parts.loader.extra_stages,
+            chunk=traits.output_chunks[0],
+            scale_columns=traits.scale_b_columns,
+            swap_ab=swap_ab,
+        )
+
+
 class CostModel:
-    """Estimates many budgets at once. All share one variant."""
+    """Estimates many configs at once. All share one variant."""
 
     def __init__(self, all_traits: Sequence[KernelTraits], card: DeviceInfo) -> None:
         self.all_traits, self.card, self.variant = tuple(all_traits), card, all_traits[0].variant
-        facts = [
-            (
-                *(*b.config.tile, *b.config.cluster, b.config.split_k, b.config.ctas_per_sm),
-                *(resident_clusters(b.config, card), b.consumer_rows),
-                *((b.swapped_mma_tiles, WARP_ROWS) if b.swap_ab else (len(b.mma_tiles), b.mma_n)),
-                *(b.stages + b.raw_stages, b.output_chunks[0], b.scale_b_columns, b.swap_ab),
-            )
-            for b in all_traits
-        ]
-        self._facts = np.array(facts, dtype=float).T
+        table = np.array([_Facts.of(traits, card) for traits in all_traits], dtype=float)
+        self._facts = _Facts._make(table.T)
 
     def estimate_us(self, m: Array, n: int, k: Array, batches: Array, r: Rates = RATES) -> Array:
-        """For each budget. With a column of Ms, a row of estimates for each."""
-        rows, columns, along_m, along_n, split_k, per_sm, resident = self._facts[:7]
-        consumer_rows, mma_tiles, mma_n, stages, chunk, scale_columns, swap_ab = self._facts[7:]
-        variant, blocks, ctas = (
-            self.variant,
-            np.ceil(k / STAGE_K_BYTES),
-            along_m * along_n * split_k,
-        )
-        grid_m, grid_n = np.ceil(m / (rows * along_m)), np.ceil(n / (columns * along_n))
+        """For each config. With a column of Ms, a row of estimates for each."""
+        f, variant, blocks = self._facts, self.variant, np.ceil(k / STAGE_K_BYTES)
+        ctas = f.along_m * f.along_n * f.split_k
+        d_bytes = variant.d_dtype.itemsize / variant.n_per_output  # for each row of B
+        grid_m, grid_n = np.ceil(m / (f.rows * f.along_m)), np.ceil(n / (f.columns * f.along_n))
         steps = grid_m * grid_n * batches
-        rounds = np.ceil(steps / resident)
-        sharing = np.ceil(np.minimum(steps / resident, 1) * per_sm)  # CTAs on one SM
-        busy_rows = np.ceil(m / consumer_rows) * consumer_rows
+        rounds = np.ceil(steps / f.resident)
+        sharing = np.ceil(np.minimum(steps / f.resident, 1) * f.per_sm)  # CTAs on one SM
+        busy_rows = np.ceil(m / f.consumer_rows) * f.consumer_rows
 
         # The busiest SM
-        consumers = np.minimum(rows, busy_rows) / consumer_rows
-        run = MMAS_PER_STAGE * np.maximum(mma_n / 2, 16 + np.maximum(mma_n, 32) / 4)
-        pause = r.mma_latency + r.promotion_per_column * mma_n
+        consumers = np.minimum(f.rows, busy_rows) / f.consumer_rows
+        run = MMAS_PER_STAGE * np.maximum(f.mma_n / 2, 16 + np.maximum(f.mma_n, 32) / 4)
+        pause = r.mma_latency + r.promotion_per_column * f.mma_n
         pause += variant.block_scaled * r.scaling_latency
-        pause += variant.b_blocks * r.scaling_per_group * mma_n / scale_columns
+        pause += variant.b_blocks * r.scaling_per_group * f.mma_n / f.scale_columns
         pause = pause / (variant.interval / MMAS_PER_STAGE if variant.interval else blocks)
-        pause = pause / np.where(swap_ab, mma_tiles, 1)  # Swapped pieces share one.
+        pause = pause / np.where(f.swap_ab, f.mma_tiles, 1)  # Swapped MMA tiles share one.
         # Only another consumer's MMAs can cover a pause.
         exposed = np.where(sharing * consumers > 1, r.exposed_share, 1)
         block = _smooth_max(
             r.sm_sharpness,
-            mma_tiles * (sharing * consumers * run + exposed * pause),
-            sharing * (np.minimum(rows, m) + columns) * r.load_per_row,
-            r.load_latency / (stages - 1),
-            r.least_block + variant.block_scaled * r.scale_per_row * rows,
+            f.mma_tiles * (sharing * consumers * run + exposed * pause),
+            sharing * (np.minimum(f.rows, m) + f.columns) * r.load_per_row,
+            r.load_latency / (f.stages - 1),
+            r.least_block + variant.block_scaled * r.scale_per_row * f.rows,
         )
-        tile_kib = np.minimum(rows, np.ceil(m / WARP_ROWS) * WARP_ROWS) * columns / 1024
-        finish = r.tile_latency + r.store_per_kib * tile_kib * variant.d_dtype.itemsize
-        finish += r.store_per_chunk * np.ceil(consumer_rows / WGMMA_M) * columns / chunk
-        sm_us = rounds * (np.ceil(blocks / split_k) * block + finish) / r.cycles_per_us
+        tile_kib = np.minimum(f.rows, np.ceil(m / WARP_ROWS) * WARP_ROWS) * f.columns / 1024
+        finish = r.tile_latency + r.store_per_kib * tile_kib * d_bytes
+        finish += (
+            r.store_per_chunk
+            * np.ceil(f.consumer_rows / WGMMA_M)
+            * f.columns
+            / variant.n_per_output
+            / f.chunk
+        )
+        sm_us = rounds * (np.ceil(blocks / f.split_k) * block + finish) / r.cycles_per_us
 
         # Power and memory
-        gb, padded_n = batches * k / 1e9, grid_n * along_n * columns
-        mma_rows = busy_rows * np.maximum(WGMMA_M / consumer_rows, 1)
-        a_reads = np.where(
-            swap_ab, busy_rows * mma_tiles / columns, mma_rows / mma_n
-        )  # for each column
-        a_gb, b_gb = np.ceil(m / 8) * 8 * grid_n * along_n * gb, grid_m * along_m * n * gb
-        l2_gb = a_gb / along_n + b_gb / along_m
-        hbm_gb = (m + n) * gb + m * n * batches * variant.d_dtype.itemsize / 1e9
+        gb, padded_n = batches * k / 1e9, grid_n * f.along_n * f.columns
+        mma_rows = busy_rows * np.maximum(WGMMA_M / f.consumer_rows, 1)
+        swapped_reads = busy_rows * f.mma_tiles / f.columns
+        a_reads = np.where(f.swap_ab, swapped_reads, mma_rows / f.mma_n)  # for each column
+        a_gb, b_gb = np.ceil(m / 8) * 8 * grid_n * f.along_n * gb, grid_m * f.along_m * n * gb
+        l2_gb = a_gb / f.along_n + b_gb / f.along_m
+        hbm_gb = (m + n) * gb + m * n * batches * d_bytes / 1e9
         busy = np.minimum(steps * ctas / (rounds * sharing * self.card.sms), 1)
         power_us = (1 + r.idle_share * (1 / busy - 1)) * (
             (r.tflop_us + r.scaled_tflop_us * variant.block_scaled) * m * n * gb / 500
@@ -137,14 +169,14 @@ class CostModel:
             + r.l2_gb_us * l2_gb
             + r.hbm_gb_us * hbm_gb
         )
-        waste = r.hbm_idle_share * (1 / busy - 1) + r.hbm_split_loss * (split_k > 1)
+        waste = r.hbm_idle_share * (1 / busy - 1) + r.hbm_split_loss * (f.split_k > 1)
         waste += r.hbm_sharing_loss * (sharing - 1) + r.hbm_twice_loss * (grid_m > 1)
         memory_us = 1000 * (1 + waste) * hbm_gb / r.hbm_tbs, 1000 * l2_gb / r.l2_tbs
 
-        fixed_us = r.start_us + r.lone_start_us * (sharing == per_sm)
-        fixed_us += r.cluster_us * ((ctas > split_k) + split_k - 1)
+        fixed_us = r.start_us + r.lone_start_us * (sharing == f.per_sm)
+        fixed_us += r.cluster_us * ((ctas > f.split_k) + f.split_k - 1)
         exchange_us = r.split_us + r.split_k_per_kib * 4 * tile_kib / r.cycles_per_us
-        fixed_us += (split_k > 1) * rounds * exchange_us
+        fixed_us += (f.split_k > 1) * rounds * exchange_us
         return fixed_us + _smooth_max(r.sharpness, sm_us, power_us, *memory_us)
 
 

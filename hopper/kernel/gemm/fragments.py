@@ -1,4 +1,6 @@
-"""Which elements of a tile a thread holds, and how tiles lie in shared memory."""
+"""Layouts: a thread's fragment of a wgmma accumulator, and tiles in shared memory."""
+
+from typing import Any
 
 import torch
 from cutlass import Int32, cute
@@ -11,7 +13,7 @@ from twofold.hopper.kernel.gemm.config import WARP_ROWS
 
 
 def warp_layout(columns: int) -> cute.Layout:
-    """(lane, value) -> place in a warp's 16 x columns of wgmma sums, counted down the columns.
+    """(lane, value) -> place in a warp's 16 x columns of accumulator, counted down the columns.
 
     Of every 8 columns a lane holds two neighbours, in row lane // 4 and again 8 rows below.
     """
@@ -26,8 +28,19 @@ def fragment(tensor: cute.Tensor, columns: int, place: tuple[Int32, Int32]) -> c
 
 def swizzled(dtype: torch.dtype, shape: tuple[int, ...]) -> cute.ComposedLayout:
     """Row-major (rows, width, ...) in the widest swizzle that the width allows."""
-    kind = hopper_helpers.get_smem_layout_atom(LayoutEnum.ROW_MAJOR, DSL_TYPE[dtype], shape[1])
-    atom = warpgroup.make_smem_layout_atom(kind, DSL_TYPE[dtype])
+    return _swizzled(DSL_TYPE[dtype], shape)
+
+
+def swizzled_view(buffer: cute.Tensor) -> cute.Tensor:
+    """A buffer declared as (width, rows, ...), as a swizzled (rows, width, ...)."""
+    width, rows, *others = buffer.shape
+    layout = _swizzled(buffer.element_type, (rows, width, *others))
+    return cute.make_tensor(cute.recast_ptr(buffer.iterator, layout.inner), layout.outer)
+
+
+def _swizzled(dtype: Any, shape: tuple[int, ...]) -> cute.ComposedLayout:
+    kind = hopper_helpers.get_smem_layout_atom(LayoutEnum.ROW_MAJOR, dtype, shape[1])
+    atom = warpgroup.make_smem_layout_atom(kind, dtype)
     return cute.tile_to_shape(atom, shape, order=tuple(range(len(shape))))
 
 

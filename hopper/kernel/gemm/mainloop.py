@@ -1,28 +1,38 @@
-"""How products are summed: directly on the tensor cores, or promoted into fp32 as we go.
+"""The mainloop: a work tile's K tiles, summed on the tensor cores and promoted into fp32 as we go.
 
-`acc` is (value, piece): a consumer's share of the tile, in pieces of one MMA's size.
+`acc` is (value, MMA tile): a consumer's share of the work tile, in results of one wgmma each.
 """
-
-from collections.abc import Callable
 
 import cutlass
 from cutlass import Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from twofold.common.dsl.pipeline import PipelineState
+from twofold.common.gemm.epilogue import Partition
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WARPGROUP, WGMMA_M
 from twofold.hopper.kernel.gemm.fragments import fragment
 from twofold.hopper.kernel.gemm.stages import Stages
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 from twofold.hopper.kernel.gemm.wgmma import Wgmma
 
-Pick = Callable[[cute.Tensor], cute.Tensor]  # from a whole tile to this thread's elements of it
 
-
+@cute.jit
 def mainloop(
     mma: Wgmma, acc: cute.Tensor, state: PipelineState, k_tiles: Int32, warp: Int32
 ) -> PipelineState:
-    """Sets `acc` to the product of the next `k_tiles` stages, and returns the cursor after them."""
+    """Sets `acc` to the product of the next `k_tiles` stages, and returns the state after them."""
+    if const_expr(not mma.traits.parts.scheduler.has_empty_tiles):
+        return _multiply(mma, acc, state, k_tiles, warp)
+    if k_tiles > 0:
+        state = _multiply(mma, acc, state, k_tiles, warp)
+    else:
+        acc.fill(0.0)
+    return state
+
+
+def _multiply(
+    mma: Wgmma, acc: cute.Tensor, state: PipelineState, k_tiles: Int32, warp: Int32
+) -> PipelineState:
     traits = mma.traits
     if not traits.promotes:
         targets = {mma_tile: acc[None, mma_tile] for mma_tile in range(len(traits.mma_tiles))}
@@ -67,9 +77,8 @@ def _promote_every_stage(
         following = state.next()
         for mma_tile in cutlass.range_constexpr(mma_tiles):
             mma.issue({mma_tile: acc_partial}, state, overwrite=True)
-            scales = _block_scales(
-                stages, state, _pick(mma.traits, warp, mma_tile)
-            )  # before consumer_release
+            # These are read before the stage is released.
+            scales = _block_scales(stages, state, _partition(mma.traits, warp, mma_tile))
             if const_expr(mma_tile == mma_tiles - 1):
                 if k_tile < k_tiles - 1:
                     stages.pipeline.consumer_wait(following)
@@ -95,7 +104,8 @@ def _promote_swapped(
     for k_tile in cutlass.range(k_tiles, unroll=1):
         mma.issue({i: acc_partial[None, i] for i in range(mma_tiles)}, state, overwrite=True)
         scales = [
-            _block_scales(stages, state, _pick_swapped(traits, warp, i)) for i in range(mma_tiles)
+            _block_scales(stages, state, _partition_swapped(traits, warp, i))
+            for i in range(mma_tiles)
         ]
         last, state = state, state.next()
         if k_tile < k_tiles - 1:
@@ -124,12 +134,12 @@ def _transpose(
     cute.arch.barrier(barrier_id=1, number_of_threads=WARPGROUP)  # No MMA still reads it.
     for mma_tile in cutlass.range_constexpr(total.shape[1]):
         if _swapped_warp_tile(traits, warp, mma_tile) >= 0:
-            _copy(total[None, mma_tile], _pick_swapped(traits, warp, mma_tile)(sTile))
+            _copy(total[None, mma_tile], _partition_swapped(traits, warp, mma_tile)(sTile))
     cute.arch.fence_proxy("async.shared", space="cta")  # TMA writes there next.
     cute.arch.barrier(barrier_id=1, number_of_threads=WARPGROUP)
     if warp < traits.storing_warps:
         for mma_tile in cutlass.range_constexpr(len(traits.mma_tiles)):
-            _copy(_pick(traits, warp, mma_tile)(sTile), acc[None, mma_tile])
+            _copy(_partition(traits, warp, mma_tile)(sTile), acc[None, mma_tile])
     cute.arch.sync_warp()
 
 
@@ -144,13 +154,15 @@ def _promote(total: cute.Tensor, acc_partial: cute.Tensor, scales: cute.TensorSS
         total.store(cute.math.fma(acc_partial.load(), scales.reshape(total.shape), total.load()))
 
 
-def _block_scales(stages: Stages, state: PipelineState, pick: Pick) -> cute.TensorSSA | None:
-    """The scale of each of a piece's sums in this stage. The compiler folds the repeats."""
+def _block_scales(
+    stages: Stages, state: PipelineState, partition: Partition
+) -> cute.TensorSSA | None:
+    """The scale of each value of an MMA tile in this stage. The compiler folds the repeats."""
     traits = stages.traits
     rows, columns = traits.config.tile
 
     def spread(sScale: cute.Tensor, layout: cute.Layout) -> cute.TensorSSA:
-        picked = pick(cute.make_tensor(sScale[None, state.index].iterator, layout))
+        picked = partition(cute.make_tensor(sScale[None, state.index].iterator, layout))
         return picked.load().reshape((cute.size(picked),))
 
     scales = None
@@ -164,28 +176,28 @@ def _block_scales(stages: Stages, state: PipelineState, pick: Pick) -> cute.Tens
     return scales
 
 
-def _pick(traits: KernelTraits, warp: Int32, mma_tile: int) -> Pick:
-    mma_m, half = traits.mma_tiles[mma_tile]
-    place = warp_row(traits, warp, mma_m) % (traits.config.tile[0] // WARP_ROWS), half
+def _partition(traits: KernelTraits, warp: Int32, mma_tile: int) -> Partition:
+    mma_m, mma_n = traits.mma_tiles[mma_tile]
+    place = warp_row(traits, warp, mma_m) % (traits.config.tile[0] // WARP_ROWS), mma_n
     return lambda tile: fragment(tile, traits.mma_n, place)
 
 
-def _pick_swapped(traits: KernelTraits, warp: Int32, mma_tile: int) -> Pick:
+def _partition_swapped(traits: KernelTraits, warp: Int32, mma_tile: int) -> Partition:
     place = cutlass.max(_swapped_warp_tile(traits, warp, mma_tile), 0), 0
 
-    def pick(tile: cute.Tensor) -> cute.Tensor:
+    def partition(tile: cute.Tensor) -> cute.Tensor:
         transposed = cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
         return fragment(transposed, traits.config.tile[0], place)
 
-    return pick
+    return partition
 
 
 def _swapped_warp_tile(traits: KernelTraits, warp: Int32, mma_tile: int) -> Int32:
-    """Which 16 columns of the tile a warp holds in a swapped piece. Under 0, it holds none."""
+    """Which 16 columns of the tile a warp holds in a swapped MMA tile. Under 0, it holds none."""
     return warp + (mma_tile * WGMMA_M - traits.overhang) // WARP_ROWS
 
 
 def warp_row(traits: KernelTraits, warp: Int32, mma_m: int) -> Int32:
-    """Which 16 rows of the tile a consumer warp holds in its `mma_m`."""
+    """Which 16 rows of the tile a consumer warp holds in its `mma_m`-th row of MMA tiles."""
     warps = WGMMA_M // WARP_ROWS
     return warp // warps * (traits.consumer_rows // WARP_ROWS) + mma_m * warps + warp % warps

@@ -1,53 +1,69 @@
-"""Adds up the sums of CTAs that split K, through distributed shared memory.
+"""Cluster split-K: CTAs that split K add up their accumulators through distributed shared memory.
 
 The warps with the same number in each CTA hold the same rows. One of them owns those rows, and the
-owners are spread over the CTAs. The others post their sums to its inbox, and it adds them in rank
-order, so the result has the same bits every time.
+owners are spread over the CTAs. The others write their accumulators to its buffer, and it adds
+them in rank order, so the result has the same bits every time.
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, cute
+import torch
+from cutlass import Boolean, Constexpr, Int32, cute
 
+from twofold.common.arith import ceil_div
+from twofold.common.dsl.smem import Buffer, SharedStorage
 from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.gemm.part import Part
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 _VECTOR = 4  # floats in one remote store
 
 
 @dataclass(frozen=True)
-class ClusterSplitK:
-    traits: Constexpr[KernelTraits]
-    sPartials: cute.Tensor  # (float, lane, vector, sender, inbox)
-    barriers: cute.Pointer  # one for each inbox
+class ClusterSplitK(Part):
+    """With K whole, its buffers are None, and it does nothing."""
 
-    @staticmethod
-    def allocate(smem: cutlass.memory.SmemAllocator, traits: KernelTraits) -> "ClusterSplitK":
+    traits: Constexpr[KernelTraits]
+    sPartials: cute.Tensor  # (float, lane, vector, sender, buffer)
+    barriers: cute.Tensor  # one for each buffer
+
+    @classmethod
+    def storage(cls, traits: KernelTraits) -> list[Buffer]:
+        split_k = traits.config.split_k
+        owners = ceil_div(traits.storing_warps, split_k) if split_k > 1 else 0
         vectors = len(traits.mma_tiles) * traits.mma_tile_registers // _VECTOR
-        shape = _VECTOR, WARP_SIZE, vectors, traits.config.split_k - 1, traits.split_k_buffers
-        sPartials = smem.allocate_tensor(Float32, cute.make_layout(shape), 16)
-        return ClusterSplitK(
-            traits, sPartials, smem.allocate_array(cutlass.Int64, traits.split_k_buffers)
-        )
+        return [
+            Buffer("sPartials", torch.float32, (_VECTOR, WARP_SIZE, vectors, split_k - 1, owners)),
+            Buffer("split_k_barriers", torch.int64, (owners,)),
+        ]
+
+    @classmethod
+    def prepare(cls, traits: KernelTraits, smem: SharedStorage) -> Self:
+        return cls(traits, smem.get("sPartials"), smem.get("split_k_barriers"))
 
     def initialize(self) -> None:
-        for buffer in range(self.traits.split_k_buffers):
-            cute.arch.mbarrier_init(self.barriers + buffer, 1)
+        if self.barriers is not None:
+            for buffer in range(cute.size(self.barriers)):
+                cute.arch.mbarrier_init(self.barriers.iterator + buffer, 1)
 
-    @cute.jit
     def reduce(self, acc: cute.Tensor, warp: Int32, has_rows: Boolean) -> Boolean:
         """Whether this warp has rows, and owns them. If so, `acc` now covers the whole of K."""
+        return has_rows if self.sPartials is None else self._exchange(acc, warp, has_rows)
+
+    @cute.jit
+    def _exchange(self, acc: cute.Tensor, warp: Int32, has_rows: Boolean) -> Boolean:
         config = self.traits.config
         rank = cute.arch.block_idx_in_cluster()
         ours, owner, buffer = config.place(rank)[2], warp % config.split_k, warp // config.split_k
-        barrier = self.barriers + buffer
+        barrier = self.barriers.iterator + buffer
         tPsP = self.sPartials[None, cute.arch.lane_idx(), None, None, buffer]
         flat = cute.make_tensor(acc.iterator, tPsP[None, None, 0].shape)
         owns = has_rows & (ours == owner)
         if owns:
             with cute.arch.elect_one():
-                cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * self.traits.split_k_floats)
+                cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * WARP_SIZE * cute.size(tPsP))
             cute.arch.mbarrier_wait(barrier, 0)
             for sender in cutlass.range(config.split_k - 1, unroll=1):
                 for i in cutlass.range_constexpr(flat.shape[1]):

@@ -1,47 +1,57 @@
-"""The pipeline of stages, which lies between the loaders and the consumers."""
+"""The mainloop pipeline: the stages of shared memory between the loader and the consumers."""
 
 from dataclasses import dataclass
 
-import cutlass
-from cutlass import Boolean, Constexpr, Float32, const_expr, cute
+import torch
+from cutlass import Boolean, Constexpr, const_expr, cute
 
 from twofold.common.dsl.pipeline import Pipeline, PipelineState
+from twofold.common.dsl.smem import SWIZZLE_ALIGNMENT, Buffer, SharedStorage, barriers
+from twofold.hopper.kernel.gemm.fragments import swizzled_view
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 
 @dataclass(frozen=True)
 class Stages:
-    """The pipeline: each slot holds one block of K for the whole tile."""
+    """Each stage holds one K tile of A and B, and its block scales."""
 
     traits: Constexpr[KernelTraits]
     pipeline: Pipeline
-    sA: cute.Tensor  # (tile M, depth, plane and slot), as lines; `staged` says what is in them
-    sB: cute.Tensor  # (tile N, depth, plane and slot)
-    sScaleA: cute.Tensor | None  # (tile M, slot)
-    sScaleB: cute.Tensor | None  # (groups of columns, slot)
+    sA: cute.Tensor  # (tile M, tile K, plane and stage), as lines; `staged` says what is in them
+    sB: cute.Tensor  # (tile N, tile K, plane and stage)
+    sScaleA: cute.Tensor | None  # (tile M, stage)
+    sScaleB: cute.Tensor | None  # (groups of columns, stage)
     sharers: Constexpr[int]  # CTAs that fill it
-    releases: Boolean  # whether this lane tells the CTA of its number that a slot is free
+    releases: Boolean  # whether this lane tells the CTA of its number that a stage is free
 
     @staticmethod
-    def allocate(
-        smem: cutlass.memory.SmemAllocator,
+    def storage(
+        name: str,
         traits: KernelTraits,
-        tiles: list[cute.Tensor],
+        types: tuple[torch.dtype, ...],
         stages: int,
-        by_tma: bool = True,
-    ) -> "Stages":
-        config, (sA, sB) = traits.config, tiles
-        sScaleA, sScaleB = (
-            smem.allocate_tensor(Float32, cute.make_layout((count, stages)), 16) if count else None
-            for count in traits.block_scale_counts
-        )
-        # TMA fills a slot from the CTAs in our row and our column of the cluster, so we tell those.
+        planes: int = 1,
+    ) -> list[Buffer]:
+        sides = zip("AB", types, traits.config.tile, traits.block_scale_counts, strict=True)
+        buffers = [barriers(f"{name}.barriers", stages)]
+        for side, dtype, rows, scales in sides:
+            shape = traits.variant.tile_k, rows, planes * stages
+            buffers.append(Buffer(f"{name}.s{side}", dtype, shape, SWIZZLE_ALIGNMENT))
+            buffers.append(Buffer(f"{name}.sScale{side}", torch.float32, (scales, stages)))
+        return buffers
+
+    @staticmethod
+    def of(name: str, traits: KernelTraits, smem: SharedStorage, by_tma: bool = True) -> "Stages":
+        config = traits.config
+        sA, sB = (swizzled_view(smem[f"{name}.s{side}"]) for side in "AB")
+        sScaleA, sScaleB = (smem.get(f"{name}.sScale{side}") for side in "AB")
+        # TMA fills a stage from the CTAs in our row and column of the cluster, so we tell those.
         sharers = sum(config.cluster) - 1 if by_tma else 1
         lane = cute.arch.lane_idx()
         theirs, ours = config.place(lane), config.place(cute.arch.block_idx_in_cluster())
         shares = (theirs[0] == ours[0]) | (theirs[1] == ours[1])
         releases = shares & (theirs[2] == ours[2])
-        pipeline = Pipeline.allocate(smem, stages)
+        pipeline = Pipeline.of(smem[f"{name}.barriers"])
         return Stages(traits, pipeline, sA, sB, sScaleA, sScaleB, sharers, releases)
 
     def initialize(self, fills: int, reading_warps: int) -> None:
@@ -49,7 +59,7 @@ class Stages:
 
     @cute.jit
     def consumer_release(self, state: PipelineState) -> None:
-        """From every warp that reads the pipeline, once it has read the slot."""
+        """From every warp that reads the pipeline, once it has read the stage."""
         if const_expr(self.sharers == 1):
             if cute.arch.lane_idx() == 0:
                 cute.arch.mbarrier_arrive(self.pipeline.empty(state))

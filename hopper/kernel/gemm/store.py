@@ -1,18 +1,24 @@
-"""From registers to the output. Each warp sends its own rows by TMA, and waits for no other."""
+"""The store: from registers to D. Each warp sends its own rows by TMA, and waits for no other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
+import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.nvgpu.warp import StMatrix8x8x16bOp
 
+from twofold.common.arith import ceil_div
 from twofold.common.dsl import tma
-from twofold.common.dsl.tma import evict_first_if
-from twofold.common.gemm.epilogue import Epilogue
+from twofold.common.dsl.smem import SWIZZLE_ALIGNMENT, Buffer, SharedStorage
+from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.gemm.epilogue import Chunk, Epilogue, Fragment
+from twofold.common.gemm.part import UNPREPARED, Part
 from twofold.common.gemm.schedulers.base import WorkTile
-from twofold.hopper.kernel.gemm.config import WARP_ROWS
-from twofold.hopper.kernel.gemm.fragments import fragment, swizzled, warp_layout
+from twofold.common.memory import ALIGNMENT
+from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M
+from twofold.hopper.kernel.gemm.fragments import fragment, swizzled, swizzled_view, warp_layout
 from twofold.hopper.kernel.gemm.mainloop import warp_row
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -20,55 +26,101 @@ _LARGE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Store:
+class Store(Part):
     traits: Constexpr[KernelTraits]
     atom: cute.CopyAtom
     mD: cute.Tensor  # (M, N, L)
     mPlaces: cute.Tensor  # its coordinates, for TMA
     l2_policy: Int64
+    sD: cute.Tensor = UNPREPARED  # (16, chunk width, buffer, warp)
 
     @classmethod
-    def create(cls, traits: KernelTraits, mD: cute.Tensor) -> "Store":
-        chunk = WARP_ROWS, traits.output_chunks[0]
-        op, layout = cpasync.CopyBulkTensorTileS2GOp(), swizzled(traits.variant.d_dtype, chunk)
+    def storage(cls, traits: KernelTraits) -> list[Buffer]:
+        columns, buffers = traits.output_chunks
+        shape = columns, WARP_ROWS, buffers, traits.storing_warps
+        return [Buffer("sD", traits.variant.d_dtype, shape, SWIZZLE_ALIGNMENT)]
+
+    @classmethod
+    def create(cls, traits: KernelTraits, mD: cute.Tensor) -> Self:
+        variant, chunk = traits.variant, (WARP_ROWS, traits.output_chunks[0])
+        op, layout = tma.store_op(variant.reduce_add), swizzled(variant.d_dtype, chunk)
         atom, coordinates = cpasync.make_tiled_tma_atom(op, mD, layout, chunk)
         # An output that L2 cannot keep for the next kernel should not push out our operands.
         m, n, batches = mD.shape
-        large = Int64(m) * n * batches > _LARGE_BYTES // traits.variant.d_dtype.itemsize
-        return cls(traits, atom, mD, coordinates, evict_first_if(large))
+        large = Int64(m) * n * batches > _LARGE_BYTES // variant.d_dtype.itemsize
+        return cls(traits, atom, mD, coordinates, tma.evict_first_if(large))
 
-    def write(
-        self, acc: cute.Tensor, epilogue: Epilogue, tile: WorkTile, sD: cute.Tensor, warp: Int32
-    ) -> None:
-        """Finishes a warp's sums chunk by chunk. `sD` is (16, chunk width, buffer, warp)."""
-        traits = self.traits
-        columns, buffers = traits.output_chunks
-        per_mma_tile = traits.mma_n // columns
-        chunks = cute.make_tensor(
-            acc.iterator, ((2, 2, columns // 8), per_mma_tile * len(traits.mma_tiles))
-        )
-        for i in range(chunks.shape[1]):
-            mma_m, half = traits.mma_tiles[i // per_mma_tile]
-            place = warp_row(traits, warp, mma_m), half * per_mma_tile + i % per_mma_tile
-            values = cute.make_rmem_tensor(chunks.shape[:1], sD.element_type)
-            pick = partial(fragment, columns=columns, place=place)
-            values.store(epilogue.apply(chunks[None, i].load(), tile, pick))
+    def prepare(self, smem: SharedStorage) -> Self:
+        return replace(self, sD=swizzled_view(smem["sD"]))
 
+    def write(self, acc: cute.Tensor, epilogue: Epilogue, tile: WorkTile, warp: Int32) -> None:
+        """Runs the epilogue on a warp's accumulators, and stores the result chunk by chunk."""
+        buffers, (places, chunks) = self.traits.output_chunks[1], self._chunks(acc, warp)
+        for i, values in enumerate(epilogue.finish(tile, chunks, run=2)):
             if i == 0 or i >= buffers:  # TMA must have read what the buffer held.
                 tma.store_wait(keep=buffers - 1 if i else 0)
-            sChunk = sD[None, None, i % buffers, warp]
+            sChunk = self.sD[None, None, i % buffers, warp]
             _write_chunk(values, sChunk)
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
-            self.send(sChunk, tile, place)
+            self._send(sChunk, epilogue.origin(tile), places[i], tile.valid_m)
             cute.arch.cp_async_bulk_commit_group()
 
-    def send(self, sChunk: cute.Tensor, tile: WorkTile, place: tma.Place) -> None:
-        tma.store(self.atom, self.mPlaces, sChunk, tile.origin, place, cache_policy=self.l2_policy)
+    def _chunks(self, acc: cute.Tensor, warp: Int32) -> tuple[list[tma.Place], list[Chunk]]:
+        """Each chunk's place in D's tile, and the accumulators that make it."""
+        traits, columns = self.traits, self.traits.output_chunks[0]
+        down, across = ceil_div(traits.consumer_rows, WGMMA_M), traits.output_n // columns
+        halves = traits.variant.n_per_output
+        # (value, chunk across, gate or up, chunk down)
+        acc = cute.make_tensor(acc.iterator, ((2, 2, columns // 8), across, halves, down))
+
+        def part(i: int, j: int, half: int) -> Fragment:
+            place = warp_row(traits, warp, i), half * across + j
+            partition = partial(fragment, columns=columns, place=place)
+            return Fragment(acc[None, j, half, i].load(), partition)
+
+        grid = [(i, j) for i in range(down) for j in range(across)]
+        places = [(warp_row(traits, warp, i), j) for i, j in grid]
+        return places, [[part(i, j, half) for half in range(halves)] for i, j in grid]
+
+    def _send(self, sChunk: cute.Tensor, origin: tma.Origin, place: tma.Place, rows: Int32) -> None:
+        tma.store(self.atom, self.mPlaces, sChunk, origin, place, cache_policy=self.l2_policy)
 
 
-def _write_chunk(values: cute.Tensor, sChunk: cute.Tensor) -> None:
+@dataclass(frozen=True)
+class RaggedStore(Store):
+    """Stores only a tile's valid rows, as the next belong to another group.
+
+    TMA cannot stop inside the matrix, so the warp that holds the last row stores lane by lane.
+    """
+
+    @classmethod
+    def check(cls, traits: KernelTraits) -> None:
+        if traits.variant.reduce_add:
+            raise ValueError("a GEMM whose groups cut M cannot add into an fp32 output")
+
+    @cute.jit
+    def _send(self, sChunk: cute.Tensor, origin: tma.Origin, place: tma.Place, rows: Int32) -> None:
+        left = rows - place[0] * WARP_ROWS
+        if left >= WARP_ROWS:
+            Store._send(self, sChunk, origin, place, rows)
+        else:
+            width = ALIGNMENT // self.traits.variant.d_dtype.itemsize
+            columns = self.traits.output_chunks[0]
+            across = columns // width
+            for i in cutlass.range(cute.arch.lane_idx(), left * across, WARP_SIZE, unroll=1):
+                row = origin[0] + place[0] * WARP_ROWS + i // across
+                column = origin[1] + place[1] * columns + i % across * width
+                if column < self.mD.shape[1]:
+                    start = self.mD[row, None, origin[2]].iterator + Int64(column)
+                    source = cute.local_tile(sChunk[i // across, None], (width,), (i % across,))
+                    cute.autovec_copy(source, cute.make_tensor(start.align(ALIGNMENT), width))
+
+
+def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor) -> None:
     dtype = sChunk.element_type
+    registers = cute.make_rmem_tensor(values.shape, dtype)
+    registers.store(values)
     if dtype.width == 16:
         atom = cute.make_copy_atom(StMatrix8x8x16bOp(transpose=False, num_matrices=4), dtype)
     else:
@@ -77,4 +129,4 @@ def _write_chunk(values: cute.Tensor, sChunk: cute.Tensor) -> None:
         )
     copy = cute.make_tiled_copy(atom, warp_layout(16), (WARP_ROWS, 16))
     tDsD = copy.get_slice(cute.arch.lane_idx()).partition_D(sChunk)
-    cute.copy(copy, cute.make_tensor(values.iterator, tDsD.shape), tDsD)
+    cute.copy(copy, cute.make_tensor(registers.iterator, tDsD.shape), tDsD)

@@ -1,4 +1,4 @@
-"""The MMAs of one stage, and chains of them."""
+"""wgmma: the MMAs of one pipeline stage, and chains of them over several stages."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 
 def _make_mma(traits: KernelTraits) -> cute.TiledMma:
-    types = [DSL_TYPE[dtype] for dtype in traits.mma_types]
+    types = [DSL_TYPE[dtype] for dtype in traits.parts.loader.mma_types(traits.variant)]
     sides = traits.variant.a_transposed, traits.variant.b_transposed
     majors = (OperandMajorMode.MN if transposed else OperandMajorMode.K for transposed in sides)
     tile = WGMMA_M, traits.mma_n
@@ -27,12 +27,12 @@ def _make_mma(traits: KernelTraits) -> cute.TiledMma:
 
 @dataclass(frozen=True)
 class Wgmma:
-    """One consumer's MMAs on the pipeline of stages. If the budget swaps, their A is our B."""
+    """One consumer warpgroup's MMAs. With `swap_ab`, their A is our B."""
 
     traits: Constexpr[KernelTraits]
     stages: Stages
-    tCrA: cute.Tensor  # (MMA, band, K step, plane and slot) of descriptors
-    tCrB: cute.Tensor  # (MMA, half, K step, plane and slot)
+    tCrA: cute.Tensor  # (MMA, MMA_M, MMA_K, plane and stage) of descriptors
+    tCrB: cute.Tensor  # (MMA, MMA_N, MMA_K, plane and stage)
 
     @staticmethod
     def create(stages: Stages, consumer: Int32) -> "Wgmma":
@@ -43,7 +43,7 @@ class Wgmma:
             return cute.make_tensor(sX.iterator + first * variant.tile_k, layout)
 
         # Where a side is no multiple of 64, the MMA reads its neighbours in shared memory too.
-        # That spoils only sums that are never stored.
+        # That spoils only results that are never stored.
         if traits.swap_ab:
             rows, columns = traits.config.tile
             sA = operand(stages.sB, -traits.overhang, traits.overhang + columns, False)
@@ -58,25 +58,18 @@ class Wgmma:
         return Wgmma(traits, stages, tCrA, mma.make_fragment_B(share.partition_B(sB)))
 
     def issue(self, targets: dict[int, cute.Tensor], state: PipelineState, overwrite: bool) -> None:
-        """Starts one stage's MMAs. `targets` maps pieces to the registers that sum them."""
-        atom = cute.make_mma_atom(_make_mma(self.traits).op)
-        first = state.index * self.traits.planes
+        """Starts one stage's MMAs. `targets` maps MMA tiles to their accumulators."""
+        traits, loader = self.traits, self.traits.parts.loader
+        atom = cute.make_mma_atom(_make_mma(traits).op)
+        first = state.index * loader.planes
         warpgroup.fence()
-        for i, (of_a, of_b, k) in enumerate(self.traits.mmas):
+        for i, (of_a, of_b, k) in enumerate(loader.mmas):
             atom.set(warpgroup.Field.ACCUMULATE, i > 0 or not overwrite)
             for mma_tile, target in targets.items():
-                mma_m, half = (
-                    (mma_tile, 0) if self.traits.swap_ab else self.traits.mma_tiles[mma_tile]
-                )
-                a, b = (
-                    self.tCrA[None, mma_m, k, first + of_a],
-                    self.tCrB[None, half, k, first + of_b],
-                )
-                a, b, c = (
-                    cute.append_ones(a, 2),
-                    cute.append_ones(b, 2),
-                    cute.append_ones(target, 3),
-                )
+                down, across = (mma_tile, 0) if traits.swap_ab else traits.mma_tiles[mma_tile]
+                a = cute.append_ones(self.tCrA[None, down, k, first + of_a], 2)
+                b = cute.append_ones(self.tCrB[None, across, k, first + of_b], 2)
+                c = cute.append_ones(target, 3)
                 cute.gemm(atom, c, a, b, c)
         warpgroup.commit_group()
 
@@ -89,7 +82,7 @@ class Wgmma:
         first: Constexpr[bool],
         last: Constexpr[bool],
     ) -> PipelineState:
-        """Accumulators `k_tiles` stages on the tensor cores alone. Returns the state after them.
+        """Sums `k_tiles` stages on the tensor cores alone. Returns the state after them.
 
         Of chains that read the same stages, the `first` waits for them and the `last` frees them.
         """

@@ -12,16 +12,17 @@ from typing import Any
 if __name__ == "__main__":  # So that it runs from a checkout that was never installed.
     sys.path.append(str(Path(__file__).resolve().parents[3]))
 
+from twofold.common.device import HOPPER
 from twofold.common.gemm.problem import Problem
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.common.gemm.testing.case import Case
-from twofold.common.gemm.testing.runner import Pair, case_of, gemm_script
+from twofold.common.gemm.testing.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.harness import Trial, integers, require_integer, require_integers
-from twofold.hopper.kernel.dense_gemm.trial import card_at_hand, report, try_plan
 from twofold.hopper.kernel.gemm.config import Config
-from twofold.hopper.kernel.gemm.launch import Plan
+from twofold.hopper.kernel.gemm.launch import Plan, bind
 from twofold.hopper.kernel.grouped_gemm import heuristic
-from twofold.hopper.kernel.grouped_gemm.parts import GroupedPlan
+
+_RUNNER = GemmRunner(HOPPER, bind)
 
 
 def run(
@@ -39,7 +40,9 @@ def run(
     scales = scale_a_val, scale_b_val
     case = Case.of(_mnkl(group_sizes, nk), c_dtype, mma_promotion_interval, *scales)
     case = case.in_groups(group_sizes)
-    return try_plan(case, _plan(case.problem, tile_shape_mn, cluster_shape_mn), Trial(**trial))
+    return _RUNNER.try_plan(
+        case, _plan(case.problem, tile_shape_mn, cluster_shape_mn), Trial(**trial)
+    )
 
 
 def _mnkl(sizes: Sequence[int], nk: Pair) -> tuple[int, ...]:
@@ -50,19 +53,17 @@ def _mnkl(sizes: Sequence[int], nk: Pair) -> tuple[int, ...]:
 
 
 def _plan(problem: Problem, tile: Pair | None, cluster: Pair | None) -> Plan:
-    chosen = heuristic.choose(problem, card_at_hand()).config
+    chosen = heuristic.choose(problem, _RUNNER.card_at_hand()).config
     tile = chosen.tile if tile is None else require_integers("tile_shape_mn", tile, 2)
     cluster = (
         chosen.cluster if cluster is None else require_integers("cluster_shape_mn", cluster, 2)
     )
-    return GroupedPlan(
-        Config(tile, cluster, ctas_per_sm=chosen.ctas_per_sm if tile == chosen.tile else 1)
-    )
+    return Plan(Config(tile, cluster, ctas_per_sm=chosen.ctas_per_sm if tile == chosen.tile else 1))
 
 
 def _main(flags: argparse.Namespace, trial: Trial) -> None:
     case = case_of(_mnkl(flags.group_sizes, flags.nk), flags).in_groups(flags.group_sizes)
-    report(case, _plan(case.problem, flags.tile_shape_mn, flags.cluster_shape_mn), trial)
+    _RUNNER.report(case, _plan(case.problem, flags.tile_shape_mn, flags.cluster_shape_mn), trial)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from twofold.hopper.kernel.dense_gemm.heuristic import fitting
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.launch import Plan
 from twofold.hopper.kernel.gemm.traits import KernelTraits
-from twofold.hopper.kernel.grouped_gemm.parts import GroupedPlan
 
 # Each with the average size from which it is the best. Uneven routing makes the large groups about
 # three times the average, and a tile that holds a whole group reads its weights once.
@@ -29,11 +28,11 @@ def choose(p: Problem, card: DeviceInfo) -> Plan:
         ctas = p.groups * math.prod(config.grid(max(rows, 1), p.n)) * config.ctas
         if config in larger and rows >= least and ctas >= 2 * card.sms:
             chosen = config
-    return GroupedPlan(chosen)
+    return Plan(chosen)
 
 
 def contenders(p: Problem, card: DeviceInfo) -> list[Plan]:
-    return [GroupedPlan(each.config) for each in menu(p.variant) + fitting(_OTHERS, p.variant)]
+    return [Plan(each.config) for each in menu(p.variant) + fitting(_OTHERS, p.variant)]
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from twofold.hopper.kernel.grouped_gemm import heuristic
 
 
 class HopperGroupedGemm(HopperGemm):
-    """To choose your own tiles, subclass it and return a `GroupedPlan` from `plan`."""
+    """To choose your own tiles, subclass it and override `plan`."""
 
     typical = replace(HopperGemm.typical, variant=Variant(grouped=True), groups=8, offsets=True)
 

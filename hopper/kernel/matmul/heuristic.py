@@ -14,12 +14,12 @@ from twofold.hopper.kernel.dense_gemm.heuristic import fitting, tile_order
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.cost import Array, CostModel, resident_clusters
 from twofold.hopper.kernel.gemm.traits import KernelTraits
-from twofold.hopper.kernel.matmul.parts import MatmulPlan, is_square
+from twofold.hopper.kernel.matmul.plan import MatmulPlan
 
 # A pair of CTAs shares its wider operand.
 _WIDE = (64, 64), (64, 128), (128, 128), (128, 192), (128, 256)
 _TALL = (64, 64), (128, 64), (128, 128), (256, 128)
-_LEAST_SLICE = 8  # blocks of K
+_LEAST_SLICE = 8  # K tiles
 # Adding up slices: a launch, and then their sums out of L2.
 _ADD_US, _ADD_BYTES_PER_US = 2.0, 3e6
 _CONTENDERS = 8
@@ -47,7 +47,7 @@ def contenders(p: Problem, card: DeviceInfo) -> list[MatmulPlan]:
 
 def _estimate_us(model: CostModel, p: Problem, slices: Array) -> Array:
     # An MMA takes as long in any type, so this is the K of an FP8 GEMM with as many.
-    k = p.k_tiles * STAGE_K_BYTES * len(model.all_traits[0].mmas) / MMAS_PER_STAGE
+    k = p.k_tiles * STAGE_K_BYTES * len(model.all_traits[0].parts.loader.mmas) / MMAS_PER_STAGE
     add_us = _ADD_US + 4 * slices * p.batches * p.m * p.n / _ADD_BYTES_PER_US
     return model.estimate_us(p.m, p.n, k / slices, p.batches * slices) + (slices > 1) * add_us
 
@@ -57,8 +57,7 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
     """All that the heuristic chooses from."""
     product = itertools.product
     shapes = *product(_WIDE, [(1, 1), (2, 1)]), *product(_TALL, [(1, 1), (1, 2)])
-    every = itertools.starmap(Config, shapes)
-    return fitting((each for each in every if not variant.triangle or is_square(each)), variant)
+    return fitting(itertools.starmap(Config, shapes), variant)
 
 
 @functools.cache
@@ -67,7 +66,7 @@ def _model(variant: Variant, card: DeviceInfo) -> CostModel:
 
 
 def plan(config: Config, p: Problem, card: DeviceInfo, slices: int = 1) -> MatmulPlan:
-    return MatmulPlan(config, tile_order(config, p, card), slices)
+    return MatmulPlan(config, tile_order(config, p, card), slices=slices)
 
 
 def _most_slices(config: Config, p: Problem, card: DeviceInfo) -> int:

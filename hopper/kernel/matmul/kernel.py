@@ -4,12 +4,12 @@ import torch
 
 from twofold.common.device import CARDS, HOPPER, DeviceInfo
 from twofold.common.gemm.kernel import GemmKernel, Launch
-from twofold.common.gemm.problem import Operands, Problem, variant_of
+from twofold.common.gemm.problem import Extras, Operands, Problem, variant_of
 from twofold.common.kernel.repack import Repack
 from twofold.common.memory import empty_aligned
 from twofold.hopper.kernel.gemm import launch
 from twofold.hopper.kernel.matmul import heuristic
-from twofold.hopper.kernel.matmul.parts import MatmulPlan
+from twofold.hopper.kernel.matmul.plan import MatmulPlan
 
 
 class HopperMatmul(GemmKernel[MatmulPlan]):
@@ -38,7 +38,7 @@ class HopperMatmul(GemmKernel[MatmulPlan]):
             return multiply
         shape, add = (problem.batches, plan.slices, problem.m, problem.n), Repack()
 
-        def in_slices(operands: Operands) -> None:
+        def in_slices(operands: Operands, extras: Extras | None = None) -> None:
             # From torch's allocator, which keeps streams and captured graphs apart.
             acc = empty_aligned(shape, torch.float32, operands.d.device)
             multiply(operands._replace(d=acc))

@@ -23,7 +23,7 @@ from twofold.common.harness import Script, Trial, integers, require_integer, req
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.matmul import heuristic
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
-from twofold.hopper.kernel.matmul.parts import MatmulPlan
+from twofold.hopper.kernel.matmul.plan import MatmulPlan
 
 _RUNNER = GemmRunner(HOPPER, HopperMatmul().bind)
 
@@ -68,7 +68,7 @@ def _case(
     if a_major not in ("k", "m") or b_major not in ("k", "n"):
         raise ValueError(f"a_major must be k or m, and b_major k or n; got {a_major}, {b_major}")
     variant = variant_of(dtype, k, a_major == "m", b_major == "n", triangle)
-    return Case(Problem.packed(m, n, k, batches, variant), 1.0, 1.0)
+    return Case(Problem.packed(m, n, k, batches, variant), (1.0, 1.0))
 
 
 def _plan(problem: Problem, tile: Pair | None, cluster: Pair, slices: int) -> MatmulPlan:

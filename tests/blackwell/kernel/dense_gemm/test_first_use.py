@@ -14,7 +14,8 @@ from twofold.blackwell.kernel.dense_gemm.launch import Plan
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, E5M2
 from twofold.common.gemm.problem import Problem, Variant
-from twofold.common.gemm.testing import inputs, sample
+from twofold.common.gemm.testing import case as cases
+from twofold.common.gemm.testing import inputs
 from twofold.ops.gemm.dense import Arguments, describe
 
 pytestmark = pytest.mark.filterwarnings("ignore:twofold's Blackwell")
@@ -26,7 +27,7 @@ def card(monkeypatch, empty_cache):
     """Records the problems that are launched."""
     card = SimpleNamespace(launched=[], faulty=False, capturing=False)
 
-    def launch(problem, operands):
+    def launch(problem, operands, extras=None):
         card.launched.append(problem)
         if operands is not None:
             a, b, d, *scales = operands[:5]
@@ -35,7 +36,7 @@ def card(monkeypatch, empty_cache):
 
     monkeypatch.setattr(first_use, "bind", lambda problem, *_: partial(launch, problem))
     monkeypatch.setattr(first_use, "_verdicts", {})
-    monkeypatch.setattr(sample, "generator", partial(inputs.generator, device="cpu"))
+    monkeypatch.setattr(cases, "generator", partial(inputs.generator, device="cpu"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a B200")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: card.capturing)
     return card
@@ -86,5 +87,5 @@ def test_a_sample_is_a_call_that_needs_its_variant(card, flags):
         scales = dict(zip(("a_blocks", "b_blocks", "b_columns"), flags, strict=True))
     variant = Variant(E5M2, E4M3, E4M3, bias_dtype=torch.float16, accumulate=True, **scales)
     case = first_use.sample_for(KernelTraits(Config((128, 128)), variant))
-    a, b, d, *factors, _ = case._operands(inputs.small_integers)
+    a, b, d, *factors, _ = case.tensors(inputs.small_integers)[0]
     assert describe(Arguments(a, b.mT, *factors, out=d, accumulate=True)).problem == case.problem

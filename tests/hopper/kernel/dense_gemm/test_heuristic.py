@@ -8,7 +8,7 @@ from twofold.common.device import CARDS
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.cost import CostModel
-from twofold.hopper.kernel.gemm.traits import KernelTraits
+from twofold.hopper.kernel.gemm.parts import fit
 
 H100 = CARDS["H100"]
 SCALE_BLOCK = Variant(a_blocks=True, b_blocks=True)
@@ -37,7 +37,7 @@ def test_the_menu_gives_up_little_of_the_estimate():
     for _ in range(40):
         problem = Problem.packed(int(2 ** rng.uniform(0, 13)), 5120, 3584, 1, Variant())
         plans = heuristic.choose(problem, H100), heuristic.contenders(problem, H100)[0]
-        model = CostModel([KernelTraits.fit(plan.config, problem.variant) for plan in plans], H100)
+        model = CostModel([fit(plan.config, problem.variant) for plan in plans], H100)
         ours, best = model.estimate_us(problem.m, 5120, 3584, 1)
         losses.append(ours / best)
     assert statistics.geometric_mean(losses) < 1.02

@@ -4,7 +4,7 @@ import torch
 from twofold.common.gemm.problem import Variant
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.config import Config
-from twofold.hopper.kernel.gemm.traits import KernelTraits
+from twofold.hopper.kernel.gemm.parts import fit
 
 VARIANTS = [
     Variant(),
@@ -27,7 +27,7 @@ def test_every_budget_fits_an_sm(variant):
 
 
 def test_an_interval_longer_than_the_ring_cannot_hang():
-    traits = KernelTraits.fit(Config((128, 256)), Variant(interval=64))
+    traits = fit(Config((128, 256)), Variant(interval=64))
     assert not traits.takes_turns
 
 
@@ -43,4 +43,4 @@ def test_an_interval_longer_than_the_ring_cannot_hang():
 )
 def test_an_impossible_config_says_what_is_allowed(fields, words):
     with pytest.raises(ValueError, match=words):
-        KernelTraits.fit(Config(**fields), Variant())
+        fit(Config(**fields), Variant())

@@ -9,8 +9,8 @@ from hopper.kernel.grouped_gemm.grouped_gemm_fp8 import run
 from tests.support import clean_gemm_sass, label, python
 from twofold.common.gemm.problem import Variant
 from twofold.common.gemm.testing.inputs import uneven_sizes
+from twofold.hopper.kernel.gemm.driver import Gemm
 from twofold.hopper.kernel.grouped_gemm import heuristic
-from twofold.hopper.kernel.grouped_gemm.parts import GroupedGemm
 
 SIZES = [162, 0, 2577, 446, 0, 83]
 VARIANTS = {
@@ -43,7 +43,7 @@ def test_bad_arguments(arguments, words):
 @pytest.mark.L0
 @pytest.mark.parametrize("name", TRAITS)
 def test_compiles_cleanly(name):
-    sass = clean_gemm_sass(GroupedGemm(TRAITS[name]))
+    sass = clean_gemm_sass(Gemm(TRAITS[name]))
     assert all(instruction in sass for instruction in ("QGMMA", "UTMASTG", "STG.E.128"))
 
 

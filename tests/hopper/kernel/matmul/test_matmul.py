@@ -16,7 +16,7 @@ from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.matmul import heuristic
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
 from twofold.hopper.kernel.matmul.matmul import run
-from twofold.hopper.kernel.matmul.parts import MatmulPlan
+from twofold.hopper.kernel.matmul.plan import MatmulPlan
 from twofold.ops.matmul import MatmulOp
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -95,7 +95,7 @@ def test_ragged(dtype, plan, a_t, b_t):
 
 @pytest.mark.L1
 @pytest.mark.parametrize(("dtype", "plan", "a_t", "b_t"), CASES[:1] + CASES[4:5], ids=label)
-def test_ragged_with_b_kept_in_the_ring(dtype, plan, a_t, b_t):
+def test_ragged_with_a_short_k(dtype, plan, a_t, b_t):
     """Each CTA meets several tiles in a row with one column, then a new column or batch."""
     for k in (8, 96, 128, 192, 256):
         a, b = randn(2, 40_008, k, dtype=dtype), randn(2, k, 328, dtype=dtype, seed=1)

@@ -1,0 +1,155 @@
+"""Epilogue ops: elementwise functions that a GEMM applies to its fp32 result before the cast."""
+
+import copy
+import functools
+import hashlib
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from cutlass import Constexpr, Float32, Int64, cute
+
+from twofold.common.device import HOPPER
+from twofold.common.dsl import math
+from twofold.common.dsl.utils import global_pointer
+from twofold.common.program import Fingerprinted, Program, trace
+
+
+class EpilogueOp(Fingerprinted, ABC):
+    """A function of each element of the scaled product plus bias.
+
+    An instance's attributes are compiled in, so they must be plain values such as numbers. What
+    changes from call to call comes in tensors: each adds an argument to both methods.
+    """
+
+    @abstractmethod
+    def __call__(self, acc: Float32, *inputs: Float32) -> Float32:
+        """In the DSL, for one element."""
+
+    @abstractmethod
+    def reference(self, acc: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        """In torch, on float64 tensors. Tests and Blackwell's first-use check compare with it."""
+
+
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": torch.relu,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+}
+
+
+@dataclass(frozen=True)
+class Activation(EpilogueOp):
+    name: str  # one of ACTIVATIONS
+    rough: bool = False  # whether a form that is exact only to 16 bits will do
+
+    def __call__(self, acc: Float32, *inputs: Float32) -> Float32:
+        if self.name == "gelu_tanh":
+            return math.gelu_tanh(acc)
+        return math.FUNCTIONS[self.name].of(acc, Float32(0), self.rough)
+
+    def reference(self, acc: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return ACTIVATIONS[self.name](acc)
+
+
+@dataclass(frozen=True)
+class Glu(EpilogueOp):
+    """A gated linear unit: activation(alpha * gate) / alpha * (up + up_offset).
+
+    With a limit, the gate is first clamped from above, and up on both sides.
+    """
+
+    activation: Activation
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+    def __call__(self, acc: Float32, *inputs: Float32) -> Float32:
+        gate, (up,) = acc, inputs
+        if self.limit is not None:
+            gate = cute.arch.fmin(gate, Float32(self.limit), nan=True)
+            up = math.clamp(up, -self.limit, self.limit)
+        if self.up_offset:
+            up += self.up_offset
+        return self.activation(self.alpha * gate) * (1 / self.alpha) * up
+
+    def reference(self, acc: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        gate, (up,) = acc, inputs
+        if self.limit is not None:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return self.activation.reference(self.alpha * gate) / self.alpha * (up + self.up_offset)
+
+
+@dataclass(frozen=True)
+class FrozenOp:
+    """An op as a `Variant` holds it. Equal keys mean equal code, here and in the disk cache."""
+
+    op: EpilogueOp = field(compare=False, repr=False)
+    key: str
+
+
+def identity(op: EpilogueOp) -> tuple[type, str]:
+    """What tells one op from another within a process. It is cheap enough for every call."""
+    return type(op), repr(vars(op))
+
+
+_frozen: dict[tuple[type, str, int], FrozenOp] = {}
+
+
+def freeze(op: EpilogueOp, arguments: int = 1) -> FrozenOp:
+    """Checks an op that is to be called with that many arguments, and gives it its key."""
+    if type(op).__module__ == __name__:  # The library's fingerprint covers our own.
+        return FrozenOp(op, repr(op))
+    for name, value in vars(op).items():
+        if not _is_plain(value):
+            raise TypeError(
+                f"{type(op).__name__}.{name} is compiled in, so it must be a number, a string or "
+                f"a tuple of them; got {type(value).__name__}. Pass tensors as activation_inputs"
+            )
+    known = *identity(op), arguments
+    if known not in _frozen:
+        op = copy.deepcopy(op)
+        digest = hashlib.sha256((op.fingerprint + _ptx(op, arguments)).encode()).hexdigest()
+        _frozen[known] = FrozenOp(op, f"{type(op).__name__}-{digest[:32]}")
+    return _frozen[known]
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | None)
+
+
+def _ptx(op: EpilogueOp, arguments: int) -> str:
+    """The op compiled alone. Its source cannot show the globals and closures that it reads."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            compiled = trace(_Alone(op, arguments), HOPPER, f"--dump-dir {folder} --keep-ptx")
+        except Exception as error:
+            raise TypeError(
+                f"{type(op).__name__} does not compile as a function from {arguments} Float32 "
+                f"values to one: {error}"
+            ) from error
+        return str(compiled.__ptx__)
+
+
+@dataclass(frozen=True)
+class _Alone(Program):
+    op: Constexpr[EpilogueOp] = field(repr=False, compare=False)
+    count: Constexpr[int]
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (Int64(0),)
+
+    @cute.jit
+    def __call__(self, address: Int64) -> None:
+        self.kernel(address).launch(grid=(1, 1, 1), block=(1, 1, 1))
+
+    @cute.kernel
+    def kernel(self, address: Int64) -> None:
+        values = cute.make_tensor(global_pointer(torch.float32, address), self.count)
+        values[0] = Float32(self.op(*[values[i] for i in range(self.count)]))

@@ -1,0 +1,64 @@
+"""The parts of one GEMM kernel. A new feature is a new class in one of these fields."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from twofold.common.dtypes import FP8
+from twofold.common.gemm.epilogue import Epilogue
+from twofold.common.gemm.problem import Variant
+from twofold.common.gemm.schedulers.base import TileScheduler
+from twofold.common.gemm.schedulers.dense import DenseTileScheduler
+from twofold.common.gemm.schedulers.grouped import GroupedTileScheduler
+from twofold.common.gemm.schedulers.split_k import SplitKTileScheduler
+from twofold.common.gemm.schedulers.triangular import TriangularTileScheduler
+from twofold.hopper.kernel.gemm.bf16x3 import Bf16x3Loader
+from twofold.hopper.kernel.gemm.config import WGMMA_M, Config
+from twofold.hopper.kernel.gemm.gather import GatherLoader
+from twofold.hopper.kernel.gemm.loader import Loader
+from twofold.hopper.kernel.gemm.quantizing import QuantizingEpilogue
+from twofold.hopper.kernel.gemm.split_k import ClusterSplitK
+from twofold.hopper.kernel.gemm.store import RaggedStore, Store
+from twofold.hopper.kernel.gemm.traits import KernelTraits
+
+
+class Parts(NamedTuple):
+    scheduler: type[TileScheduler] = DenseTileScheduler
+    loader: type[Loader] = Loader
+    reduction: type[ClusterSplitK] = ClusterSplitK
+    epilogue: type[Epilogue] = Epilogue
+    store: type[Store] = Store
+
+    @staticmethod
+    def of(variant: Variant) -> "Parts":
+        """The usual parts for a variant."""
+        parts = Parts()
+        if variant.grouped:
+            parts = parts._replace(scheduler=GroupedTileScheduler, store=RaggedStore)
+        elif variant.triangle:
+            parts = parts._replace(scheduler=TriangularTileScheduler)
+        elif variant.a_dtype not in FP8:
+            parts = parts._replace(scheduler=SplitKTileScheduler)
+        if variant.a_dtype == torch.float32:
+            parts = parts._replace(loader=Bf16x3Loader)
+        elif variant.gather_a:
+            parts = parts._replace(loader=GatherLoader)
+        if variant.d_granularity == "1x128":
+            parts = parts._replace(epilogue=QuantizingEpilogue)
+        return parts
+
+    def __repr__(self) -> str:
+        return f"Parts({', '.join(part.__name__ for part in self)})"
+
+
+def fit(config: Config, variant: Variant, parts: Parts | None = None) -> KernelTraits:
+    """The kernel's traits, or a ValueError that says what does not fit."""
+    traits = KernelTraits(config, variant, parts or Parts.of(variant))
+    traits.check()
+    if traits.takes_turns and traits.interval_stages > traits.stages:
+        # MMA tiles that take turns each need the whole interval in shared memory. Where it does
+        # not fit, each becomes a work tile of its own.
+        smaller = replace(config, tile=(WGMMA_M * traits.consumers, traits.mma_n))
+        return fit(smaller, variant, parts)
+    return traits

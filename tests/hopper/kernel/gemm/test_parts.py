@@ -1,0 +1,143 @@
+"""Schedulers, loaders, epilogues and stores, in combination."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from cutlass import Int32
+
+from tests.epilogues import ScaleAndShift
+from tests.support import clean_gemm_sass
+from twofold.common.dsl.smem import Buffer
+from twofold.common.dtypes import E4M3
+from twofold.common.gemm.epilogue_ops import Activation, Glu, freeze
+from twofold.common.gemm.problem import TileInput, Variant
+from twofold.common.gemm.schedulers.dense import DenseTileScheduler
+from twofold.common.gemm.testing.case import Case
+from twofold.common.gemm.testing.inputs import small_integers
+from twofold.hopper.kernel.gemm.config import Config
+from twofold.hopper.kernel.gemm.launch import Plan, bind
+from twofold.hopper.kernel.gemm.parts import Parts, fit
+
+BF16, FP32 = torch.bfloat16, torch.float32
+ROW, BLOCK = {"b_columns": True}, {"a_blocks": True, "b_blocks": True}
+GELU = {"op": freeze(Activation("gelu", rough=True)), "bias_dtype": BF16}
+SWIGLU = {"op": freeze(Glu(Activation("silu"))), "gate": "stacked"}
+CLAMPED = {"op": freeze(Glu(Activation("silu"), 2.0, 1.702, 1.0)), "gate": "interleaved"}
+QUANTISED = {"d_dtype": E4M3, "d_granularity": "1x128"}
+EXPERTS = {"grouped": True, "gather_a": True}
+RESIDUAL = {"residual": TileInput(BF16)}
+LARGE, PAIRED = Config((128, 256)), Config((128, 256), (2, 1))
+
+CASES = {
+    "gelu": (PAIRED, ROW | GELU),
+    "gelu-residual": (Config((192, 128), (1, 2)), ROW | GELU | RESIDUAL),
+    "residual": (Config((256, 128), (1, 2)), BLOCK | RESIDUAL),
+    "residual-split": (Config((16, 48), split_k=4, ctas_per_sm=2), BLOCK | RESIDUAL),
+    "fp8-out": (Config((128, 144)), GELU | RESIDUAL | {"d_dtype": E4M3}),
+    "fp8-added-to": (Config((128, 128)), GELU | RESIDUAL | {"d_dtype": E4M3, "accumulate": True}),
+    "reduce-add": (LARGE, BLOCK | {"d_dtype": FP32, "accumulate": True}),
+    "swiglu": (PAIRED, ROW | SWIGLU | {"bias_dtype": BF16}),
+    "swiglu-narrow": (Config((16, 96), ctas_per_sm=2), BLOCK | SWIGLU),
+    "swiglu-quantised": (PAIRED, BLOCK | SWIGLU | QUANTISED),
+    "swiglu-quantised-split": (Config((16, 256), split_k=2), BLOCK | SWIGLU | QUANTISED),
+    "swiglu-static": (Config((256, 128)), SWIGLU | {"d_dtype": E4M3, "d_granularity": "tensor"}),
+    "gelu-quantised": (Config((256, 128), (1, 2)), ROW | GELU | QUANTISED),
+    "experts": (LARGE, BLOCK | SWIGLU | QUANTISED | EXPERTS),
+    "experts-clamped": (
+        Config((64, 128), ctas_per_sm=2),
+        ROW | CLAMPED | EXPERTS | {"bias_dtype": BF16},
+    ),
+    "experts-few-rows": (Config((16, 128), ctas_per_sm=2), BLOCK | CLAMPED | EXPERTS),
+}
+every_case = pytest.mark.parametrize(("config", "options"), CASES.values(), ids=CASES)
+
+
+@pytest.mark.L0
+@every_case
+def test_compiles_cleanly(config, options):
+    variant = Variant(**options)
+    sass = clean_gemm_sass(Plan(config).program(case_of(variant, 512, 512, 512).problem))
+    assert ("UTMAREDG" in sass, "UTMASTG" in sass) == (variant.reduce_add, not variant.reduce_add)
+    assert ("LDGSTS.E.BYPASS" in sass) == variant.gather_a
+
+
+def case_of(variant, m, n, k):
+    if variant.gate == "stacked" and variant.b_blocks:
+        n += -n % 256  # Each half starts a block of scales.
+    if variant.grouped:
+        return Case.of_variant(m, n, k, 1, variant, [m // 7, 0, 1, m - m // 7 - 1])
+    return Case.of_variant(m, n, k, 2, variant)
+
+
+@pytest.mark.L1
+@every_case
+def test_ragged(config, options):
+    for mnk in ((5, 160, 1040), (700, 608, 520), (2500, 4128, 640)):
+        case = case_of(Variant(**options), *mnk)
+        case.check(bind(case.problem, Plan(config), 0), tolerance=0)
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize(("by_row", "by_column"), [(False, False), (True, False), (False, True)])
+def test_an_ops_inputs_broadcast(by_row, by_column):
+    inputs = TileInput(FP32, by_row, by_column), TileInput(torch.float16)
+    case = case_of(Variant(op=freeze(ScaleAndShift(), 3), op_inputs=inputs), 333, 264, 256)
+    case.check(bind(case.problem, Plan(Config((128, 128))), 0), tolerance=0)
+
+
+@dataclass(frozen=True)
+class OddBatchesEmpty(DenseTileScheduler):
+    has_empty_tiles = True
+
+    def tile_of(self, step, rank):
+        tile = super().tile_of(step, rank)
+        return replace(tile, k_tiles=tile.k_tiles * Int32(tile.d_batch % 2 == 0))
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        (PAIRED, BLOCK),
+        (PAIRED, {"interval": None}),
+        (Config((128, 128)), {"interval": 8}),
+        (Config((16, 64), split_k=2), BLOCK),
+    ],
+)
+def test_a_tile_with_no_k_steps_gives_zeros(config, options):
+    case = Case.of_variant(900, 2560, 384, 5, Variant(**options))
+    operands, extras = case.tensors(small_integers)
+    expected = case.exact(operands, extras).to(BF16)
+    expected[1::2] = 0
+    bind(case.problem, Plan(config, parts=Parts(OddBatchesEmpty)), 0)(operands)
+    assert torch.equal(operands.d, expected)
+
+
+def test_a_parts_shared_memory_is_paid_for_in_stages():
+    class Hungry(DenseTileScheduler):
+        @classmethod
+        def storage(cls, traits):
+            return [Buffer("table", torch.uint8, (64 << 10,))]
+
+    plain, hungry = (fit(Config((128, 128)), Variant(), each) for each in (None, Parts(Hungry)))
+    assert hungry.stages == plain.stages - 2
+    assert hungry.smem_bytes <= 227 << 10
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "words"),
+    [
+        (Config((128, 128)), SWIGLU | QUANTISED, "output must be a multiple of 128"),
+        (Config((128, 144)), SWIGLU, "a multiple of 32"),
+        (Config((128, 128), (1, 2)), EXPERTS, "cannot share them"),
+        (LARGE, {"grouped": True, "d_dtype": FP32, "accumulate": True}, "cannot add"),
+        (LARGE, {"a_transposed": True}, "K-major"),
+        (LARGE, BLOCK | {"interval": None}, "need promotion"),
+        (LARGE, {"grouped": True, "triangle": "upper"}, "cannot be triangular"),
+        (LARGE, {"gate": "stacked"}, "need an op"),
+    ],
+)
+def test_each_part_refuses_what_it_cannot_do(config, options, words):
+    with pytest.raises(ValueError, match=words):
+        fit(config, Variant(**options))
