@@ -57,7 +57,8 @@ def test_fills_the_cache_once(empty_cache):
 
 def test_experts_get_the_grouped_kernels():
     programs = programs_for(CARDS["H100"], (8, 256, 512), "block", torch.bfloat16, bias=True)
-    assert {type(program).__name__ for program in programs} == {"GroupedGemm", "QuantizeProgram"}
+    assert {type(program).__name__ for program in programs} == {"Gemm", "QuantizeProgram"}
+    assert all(each.traits.variant.grouped for each in programs if hasattr(each, "traits"))
 
 
 @pytest.mark.parametrize("weight", ["row", "128x128"])

@@ -102,7 +102,8 @@ def test_a_bad_flag_gives_one_line():
 def assert_compiles(config, variant):
     traits = KernelTraits.fit(config, variant)
     sass, paired = clean_gemm_sass(Tcgen05Gemm(traits), 100), config.tile[0] == 256
-    assert all(each in sass for each in ("UTMALDG", "UTCBAR", "LDTM.x32", "UTMASTG"))
+    store = "UTMAREDG" if variant.reduce_add else "UTMASTG"
+    assert all(each in sass for each in ("UTMALDG", "UTCBAR", "LDTM.x32", store))
     assert sass.count("UTCQMMA") == 4
     assert ("UTCQMMA.2CTA" in sass) == paired
     assert ("UTMALDG.3D.MULTICAST" in sass) == (config.tiling.ctas > config.mma_ctas)
