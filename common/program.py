@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import platform
 import tempfile
 import threading
@@ -14,6 +15,7 @@ from typing import Any, ClassVar
 import cutlass
 import tvm_ffi
 from cutlass import cute
+from cutlass._mlir import ir
 from cutlass.cutlass_dsl import CuTeDSL
 
 from twofold.common import cache
@@ -23,8 +25,17 @@ Launch = Callable[..., None]
 
 log = logging.getLogger("twofold")
 
-# The DSL traces into global state, so one thread compiles at a time.
+# LLVM's name for the least CPU of each architecture, and a feature that it has.
+_BASELINE_CPUS = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
+
+# The DSL traces into global state, so one thread compiles at a time. A fork waits for that thread:
+# the child would inherit a held lock and half a trace, with no thread to finish either.
 _compiler_lock = threading.RLock()
+os.register_at_fork(
+    before=_compiler_lock.acquire,
+    after_in_parent=_compiler_lock.release,
+    after_in_child=_compiler_lock.release,
+)
 _loaded: dict[tuple["Program", int, str], Launch] = {}
 _printing_ir = False
 
@@ -74,7 +85,9 @@ def build(program: Program, arch: int, salt: str = "") -> bytes:
         start = time.perf_counter()
         with _compiler_lock, tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "kernel.o")
-            trace(program, arch).export_to_c(str(path), function_name="kernel")
+            compiled = trace(program, arch)
+            _target_baseline_cpu(compiled.ir_module)
+            compiled.export_to_c(str(path), function_name="kernel")
             seconds = time.perf_counter() - start
             log.info("compiled for sm_%d in %.1f s, as %s: %r", arch, seconds, reason, program)
             return path.read_bytes()
@@ -82,6 +95,21 @@ def build(program: Program, arch: int, salt: str = "") -> bytes:
     if _printing_ir:
         return compile_object("its IR was asked for")
     return cache.fetch(entry_name(program, arch, salt), compile_object)
+
+
+def _target_baseline_cpu(module: Any) -> None:
+    """Has the host code that launches a kernel built for any CPU of this architecture.
+
+    The DSL builds it for this very CPU, and refuses `--host-target` with tvm-ffi. A cache filled
+    with AVX-512 would then kill a server without it. LLVM lets each function name its own target.
+    """
+    cpu, feature = _BASELINE_CPUS[platform.machine()]
+    with module.context:
+        features = ir.Attribute.parse(f'#llvm.target_features<["{feature}"]>')
+        for op in module.body.operations:
+            if op.operation.name == "llvm.func":
+                op.attributes["target_cpu"] = ir.StringAttr.get(cpu)
+                op.attributes["target_features"] = features
 
 
 def load(program: Program, arch: int, salt: str = "") -> Launch:

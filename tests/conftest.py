@@ -1,5 +1,12 @@
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
+
+from twofold.common import cache
 
 
 @pytest.fixture
@@ -7,6 +14,32 @@ def empty_cache(tmp_path, monkeypatch):
     folder = tmp_path / "cache"
     monkeypatch.setenv("TWOFOLD_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def closed_cache(monkeypatch):
+    """A context in which the cache holds x.o, and the path that is named cannot be read.
+
+    Root can read anything, so it acts as an ordinary user inside.
+    """
+
+    @contextlib.contextmanager
+    def closing(name):
+        with tempfile.TemporaryDirectory() as parent:  # pytest's own folders are private
+            os.chmod(parent, 0o755)
+            monkeypatch.setenv("TWOFOLD_CACHE_DIR", f"{parent}/cache")
+            umask, user = os.umask(0o022), os.geteuid()
+            cache.fetch("x.o", lambda reason: b"code")
+            os.umask(umask)
+            if name:
+                Path(parent, "cache", name).chmod(0)
+            os.seteuid(user or 65534)
+            try:
+                yield
+            finally:
+                os.seteuid(user)
+
+    return closing
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -18,10 +19,31 @@ def never(reason):
     raise AssertionError(f"made again, as {reason}")
 
 
-def test_an_entry_is_made_once_in_a_private_folder(empty_cache):
-    assert cache.fetch("x", lambda reason: b"code") == b"code"
+@pytest.mark.parametrize(
+    ("umask", "modes"), [(0o022, (0o755, 0o644)), (0, (0o755, 0o644)), (0o077, (0o700, 0o600))]
+)
+def test_an_entry_is_made_once_and_only_its_owner_may_write_it(empty_cache, umask, modes):
+    before = os.umask(umask)
+    try:
+        assert cache.fetch("x", lambda reason: b"code") == b"code"
+    finally:
+        os.umask(before)
     assert cache.fetch("x", never) == b"code"
-    assert empty_cache.stat().st_mode & 0o777 == 0o700
+    assert tuple(path.stat().st_mode & 0o777 for path in (empty_cache, empty_cache / "x")) == modes
+
+
+@pytest.mark.parametrize("closed", [".", "x.o"])
+def test_a_cache_closed_to_this_user_is_not_taken_for_empty(closed_cache, closed, caplog):
+    with closed_cache(closed):
+        assert b"cannot be read" in cache.fetch("x.o", str.encode)
+        with pytest.raises(PermissionError):
+            cache.count_kernels()
+    assert "chmod -R a+rX" in caplog.text
+
+
+def test_another_user_reads_the_cache(closed_cache):
+    with closed_cache(None):
+        assert (cache.fetch("x.o", never), cache.count_kernels()) == (b"code", 1)
 
 
 def test_the_default_folder_is_the_users_cache(monkeypatch, tmp_path):
@@ -73,6 +95,30 @@ def test_a_killed_writer_blocks_nobody(empty_cache):
     writer.join()
     assert writer.exitcode == -signal.SIGKILL
     assert cache.fetch("x", lambda reason: b"code") == cache.fetch("x", never) == b"code"
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_fork_while_an_entry_is_made_does_not_keep_its_lock(empty_cache, killed):
+    (ready, say_ready), (finish, say_finish) = os.pipe(), os.pipe()
+
+    def make(reason):
+        if not os.fork():
+            os.write(say_ready, b".")
+            os._exit(len(os.read(finish, 1)))
+        os.read(ready, 1)
+        if killed:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return b"code"
+
+    writer = fork.Process(target=cache.fetch, args=("x", make))
+    writer.start()
+    writer.join()
+    try:
+        with open(empty_cache / "x.lock") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises if it is held
+    finally:
+        os.write(say_finish, b".")
+    assert writer.exitcode == -signal.SIGKILL * killed
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(empty_cache, caplog):

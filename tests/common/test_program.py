@@ -1,12 +1,21 @@
 import importlib
+import multiprocessing
+import platform
+import re
+import shutil
+import subprocess
 import sys
+import threading
 
 import pytest
 import torch
+from cutlass import cute
 
 from tests.support import finish, python
+from twofold.common.device import CARDS
 from twofold.common.kernel.stream.mapping import MapProgram
 from twofold.common.program import build, entry_name, printing_ir
+from twofold.precompile import programs_for
 
 RUN = """
 import logging, cutlass
@@ -52,6 +61,44 @@ def test_printing_ir_neither_reads_nor_fills_the_cache(empty_cache, capsys):
     assert not (empty_cache / entry_name(other, 90)).exists()
     build(other, 90)
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.L0
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("objdump"), reason="needs x86 binutils"
+)
+def test_host_code_runs_on_any_x86_cpu(tmp_path):
+    gemm = next(programs_for(CARDS["H100"], (4096, 4096), "block", torch.bfloat16))
+    (tmp_path / "x.o").write_bytes(build(gemm, 90))
+    listing = subprocess.check_output(["objdump", "-d", tmp_path / "x.o"], text=True)
+    used = set(re.findall(r"^ +\w+:\t[^\t]+\t(\w+)", listing, re.MULTILINE))
+    assert "call" in " ".join(used)
+    later = r"v\w+|k\w+|bzhi|bextr|andn|mulx|(sh[lr]|sar|ror)x|[lt]zcnt"  # AVX, AVX-512 and BMI
+    assert not [name for name in used if re.fullmatch(later, name)]
+
+
+@pytest.mark.L0
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_process_forked_during_a_compile_can_compile(empty_cache, monkeypatch):
+    begun, compile_now = threading.Event(), cute.compile
+
+    def announce(*args, **kwargs):
+        begun.set()
+        return compile_now(*args, **kwargs)
+
+    monkeypatch.setattr(cute, "compile", announce)
+    first, second = (MapProgram("relu", dtype, 1) for dtype in (torch.float16, torch.float32))
+    thread = threading.Thread(target=build, args=(first, 90))
+    thread.start()
+    begun.wait()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: (build(first, 90), build(second, 90))
+    )
+    child.start()
+    child.join(60)
+    child.kill()
+    thread.join()
+    assert child.exitcode == 0
 
 
 def test_the_key_covers_the_choices_the_architecture_and_the_salt():

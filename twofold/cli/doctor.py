@@ -65,7 +65,13 @@ def _platform() -> Iterator[Finding]:
 
 
 def _cache() -> Finding:
-    found = f"{cache.cache_dir()}: {len(list(cache.cache_dir().glob('*.o')))} kernels"
+    try:
+        found = f"{cache.cache_dir()}: {cache.count_kernels()} kernels"
+    except PermissionError:
+        found = f"{cache.cache_dir()}: this user may not read it"
+        return Finding("cache", found, cache.sharing_advice())
+    except OSError as error:
+        return Finding("cache", str(error), "set TWOFOLD_CACHE_DIR to a writable folder")
     try:
         cache.require_writable()
     except OSError:

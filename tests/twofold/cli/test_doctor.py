@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 import twofold
 from twofold.cli import app
+from twofold.cli.doctor import _cache
 
 
 def doctor():
@@ -21,6 +22,12 @@ def test_with_no_gpu_it_says_what_is_missing(no_gpu, empty_cache):
 def test_a_cache_that_cannot_be_written(empty_cache):
     empty_cache.touch()
     assert "set TWOFOLD_CACHE_DIR" in doctor()
+
+
+def test_a_cache_that_cannot_be_read_is_not_called_empty(closed_cache):
+    with closed_cache("."):
+        _, found, advice = _cache()
+    assert "may not read" in found and "chmod" in advice
 
 
 def test_on_a_blackwell(monkeypatch):
