@@ -11,11 +11,13 @@ from cuda.bindings import driver
 
 HOPPER = 90
 BLACKWELL = 100
+BLACKWELLS = (BLACKWELL, 103)  # They take the same kernels, but each needs its own binary.
+ARCHS = (HOPPER, *BLACKWELLS)
 MOST_SMEM = 227 << 10  # bytes that a CTA can have, on either
 
 _GPU_NAMES = {
     HOPPER: "a Hopper GPU (sm_90, such as an H100)",
-    BLACKWELL: "a Blackwell GPU (sm_100, such as a B200)",
+    BLACKWELL: "a Blackwell GPU (sm_100 or sm_103, such as a B200 or B300)",
 }
 
 _empty_strided_cuda: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)[
@@ -40,6 +42,7 @@ CARDS = {
     "GH200": DeviceInfo(HOPPER, 132),
     "H20": DeviceInfo(HOPPER, 78),
     "B200": DeviceInfo(BLACKWELL, 148),
+    "B300": DeviceInfo(103, 148),
 }
 
 
@@ -55,10 +58,14 @@ def get_sm_version() -> int | None:
 
 
 def card_at_hand(arch: int) -> DeviceInfo:
-    """The current device if it has that architecture, or else the first of `CARDS` that does."""
-    if get_sm_version() == arch:
+    """The current device if it takes the kernels for `arch`, or else the first such of `CARDS`."""
+    if _takes_kernels_for(arch):
         return card_of(torch.cuda.current_device())
     return next(card for card in CARDS.values() if card.arch == arch)
+
+
+def _takes_kernels_for(arch: int) -> bool:
+    return get_sm_version() in (BLACKWELLS if arch == BLACKWELL else (arch,))
 
 
 def require_cuda(what: str) -> None:
@@ -67,7 +74,8 @@ def require_cuda(what: str) -> None:
 
 
 def require_arch(arch: int, what: str) -> None:
-    if (present := get_sm_version()) != arch:
+    if not _takes_kernels_for(arch):
+        present = get_sm_version()
         wanted = _GPU_NAMES.get(arch, f"an sm_{arch} GPU")
         found = (
             "no CUDA GPU" if present is None else f"{torch.cuda.get_device_name()} (sm_{present})"
