@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint
+.PHONY: run test test-versions lint
 
 run: $(READY)
 	$(BIN)/python examples/first_run.py
@@ -10,6 +10,9 @@ run: $(READY)
 # Each worker holds a CUDA context and a compiler, so more than 8 gain little.
 test: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-versions:
+	PYTHON=$(PYTHON) .ci/versions $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
