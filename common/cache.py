@@ -68,7 +68,7 @@ def fetch(name: str, make: Callable[[str], bytes]) -> bytes:
 
 
 def fetch_unless_capturing(name: str, make: Callable[[str], bytes]) -> bytes | None:
-    """For a `make` that uses the GPU. During a graph capture, a missing entry stays missing."""
+    """`fetch` for a `make` that uses the GPU: in a graph capture, a missing entry gives None."""
     return read(name) if torch.cuda.is_current_stream_capturing() else fetch(name, make)
 
 
@@ -89,7 +89,7 @@ def sharing_advice() -> str:
 
 
 def require_writable() -> None:
-    """For callers that compile only to fill the cache."""
+    """Raises unless entries can be saved, for callers that compile only to fill the cache."""
     with _lock(cache_dir() / "writable") as locked:
         if not (locked and os.access(cache_dir(), os.W_OK)):
             raise OSError(f"cannot write to the cache at {cache_dir()}; set TWOFOLD_CACHE_DIR")

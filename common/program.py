@@ -41,7 +41,7 @@ _printing_ir = False
 
 
 class Fingerprinted:
-    """Notes each subclass's source as it is defined: the file may be edited while we run."""
+    """A base whose subclasses hash their source when defined, as the file may be edited later."""
 
     fingerprint: ClassVar[str] = ""
 
@@ -51,7 +51,7 @@ class Fingerprinted:
 
 
 class Program(Fingerprinted, ABC):
-    """Subclass it as a frozen dataclass with a `@cute.jit` `__call__` that launches.
+    """The base of programs: frozen dataclasses with a `@cute.jit` `__call__` that launches.
 
     The fields are the compile-time choices. Their `repr` is part of the cache key.
     """

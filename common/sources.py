@@ -16,13 +16,13 @@ _KERNEL_FOLDERS = ("common", "hopper", "blackwell")
 
 @functools.cache
 def library_fingerprint() -> str:
-    """Covers all of twofold's kernel code, since the DSL inlines whatever a kernel imports."""
+    """A hash of all of twofold's kernel code, since the DSL inlines whatever a kernel imports."""
     root = Path(__file__).parent.parent
     return _digest(path for name in _KERNEL_FOLDERS for path in sorted((root / name).rglob("*.py")))
 
 
 def class_fingerprint(cls: type) -> str:
-    """Covers the module that defines `cls`, and the modules of its project that it imports from."""
+    """A hash of the module that defines `cls`, and of its project's modules that it imports."""
     if _is_ours(cls.__module__):
         return ""
     home = sys.modules.get(cls.__module__)

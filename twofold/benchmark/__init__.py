@@ -1,1 +1,1 @@
-"""Our GEMM beside its peers: what `twofold bench` runs."""
+"""The benchmarks of `twofold bench`: our GEMMs and layers beside their peers. See sets.py."""

@@ -17,7 +17,7 @@ WGRAD = "wgrad"  # the recipe of a weight gradient: 1x128 scales on both operand
 
 
 class Inputs(NamedTuple):
-    """As `scaled_mm` takes them, and with scales laid out as `quantize` writes them."""
+    """The operands of `scaled_mm`, with scales laid out as `quantize` writes them."""
 
     a: torch.Tensor
     b: torch.Tensor
@@ -142,7 +142,7 @@ def _deep_gemm_grouped(inputs: Inputs, dtype: torch.dtype) -> Multiply:
 
 
 def grouped_contenders(recipes: Collection[str]) -> list[Contender]:
-    """There is none for tensor scales, since no peer takes one scale an expert."""
+    """Our grouped GEMM and its peers. Tensor scales are left out, as no peer takes them."""
     field = [
         Contender("twofold row", "row", _ours_grouped, peers=("torch row",)),
         Contender("torch row", "row", _torch_grouped),

@@ -78,12 +78,12 @@ MODELS: dict[str, Callable[[int], list[Weight]]] = {
 
 
 def weights_of(model: str, shards: int) -> list[Weight]:
-    """Those whose sides are multiples of 16, as cuBLASLt requires."""
+    """One shard's weights whose sides are multiples of 16, as cuBLASLt requires."""
     return [(n, k) for n, k in MODELS[model](shards) if n % 16 == k % 16 == 0]
 
 
 def draw(seed: int, count: int = COUNT) -> list[Shape]:
-    """M is log-uniform, up to `FEW_ROWS` and over it in turn. A smaller count gives a prefix."""
+    """A seed's first `count` shapes. M is log-uniform, up to `FEW_ROWS` and over it in turn."""
     rng = random.Random(seed)  # Only its random() is the same in every version of Python.
 
     def pick(items: Sequence[_Item]) -> _Item:

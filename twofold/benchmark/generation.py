@@ -38,7 +38,7 @@ _SLOTS = 256  # of the cache
 
 
 class Decoding:
-    """Each call makes one more token for each sequence. Its state stays on the GPU."""
+    """A greedy decoding step: each call adds a token to each sequence, with no host state."""
 
     def __init__(self, model: Any, sequences: int) -> None:
         self.model = model
@@ -61,7 +61,7 @@ class Decoding:
 
 
 def race(name: str, settings: Settings) -> list[Row]:
-    """One model at a time is on the card, so each recipe builds it again."""
+    """The rows for one model. Each recipe builds it again, so that one copy is on the card."""
     rows: list[Row] = []
     for recipe in settings.recipes:
         model = random_model(name)

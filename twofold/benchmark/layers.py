@@ -1,4 +1,4 @@
-"""One case of a set of whole layers: check every contender, then time those that were right.
+"""The race on one whole layer: check every contender, then time those that were right.
 
 A set is a module with its cases and a `race(case, settings)`, and one row in `sets.LAYER_SETS`.
 """

@@ -1,4 +1,4 @@
-"""One shape: check every contender, then time those that were right."""
+"""The race on one GEMM shape: check every contender, then time those that were right."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.gemm.testing.inputs import ends_of, gaussian, generator, random_scale
 from twofold.measure import roofline
 
-# Of an error, relative to the result: rounding to bf16, or the drift of sums that never promote.
+# The most relative error, by whether a contender promotes: bf16's rounding, or else its drift.
 _LIMITS = {True: 5e-3, False: 0.1}
 
 

@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """FP8 in, and bf16 out. An expert with no rows need not be read."""
+        """Bytes moved, with FP8 in and bf16 out. An expert with no rows need not be read."""
         weights = sum(size > 0 for size in self.sizes)
         return (self.m + weights * self.n) * self.k + 2 * self.m * self.n
 

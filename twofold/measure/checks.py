@@ -1,4 +1,4 @@
-"""All bad input to the kit is a ValueError that names the argument."""
+"""Checks of the kit's arguments. Each raises a ValueError that names the argument."""
 
 import math
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ def require_count(name: str, value: Any, least: int, most: float = math.inf) -> 
 
 
 def require_amount(name: str, value: Any, zero: bool = False, optional: bool = False) -> None:
-    """A finite number above 0; or 0 too, or None too."""
+    """Requires a finite number above 0. `zero` also admits 0, and `optional` admits None."""
     if value is None and optional:
         return
     number = isinstance(value, Real) and not isinstance(value, bool)

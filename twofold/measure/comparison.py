@@ -1,4 +1,4 @@
-"""Whether a difference between two functions is rounding or a bug."""
+"""`compare`: checks a function against a reference, and tells rounding from a bug."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -88,7 +88,7 @@ def _call(function: Function, args: Sequence[Any]) -> list[Any]:
 
 
 def _copy(x: Any) -> Any:
-    """With the same strides and alignment."""
+    """A deep copy whose tensors keep their strides and alignment."""
     if type(x) in (tuple, list):
         return type(x)(map(_copy, x))
     if type(x) is dict:

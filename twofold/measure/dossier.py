@@ -1,4 +1,4 @@
-"""What the card can really do."""
+"""`probe_device`: the card's measured bandwidths, latencies and peak rates."""
 
 import statistics
 import time
@@ -70,7 +70,7 @@ class _Card:
         return timing.sustained({0: [call]}, self.window_ms, rounds=1)[0]
 
     def rate(self, probe: Probe, count: int, work_per_thread: float, per_sm: int = 8) -> float:
-        """Work a nanosecond."""
+        """The probe's units of work a nanosecond, over the whole card."""
         ctas = self.sms * per_sm
         us = self.us(probe.launcher(self.zeros, self.sink, count, ctas))
         return ctas * probe.threads * count * work_per_thread / us / 1e3

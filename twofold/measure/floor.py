@@ -73,7 +73,7 @@ def roofline(
 
 
 def priced_as(dtype: torch.dtype | str) -> str:
-    """Which of a dossier's MMA rates a type is held to."""
+    """The name of the MMA rate, in a dossier, that sets the roofline for `dtype`."""
     if str(dtype) not in _PRICED_AS:
         raise ValueError(f"dtype must be one of {', '.join(_PRICED_AS)}; got {dtype!r}")
     return _PRICED_AS[str(dtype)]

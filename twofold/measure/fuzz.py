@@ -1,4 +1,4 @@
-"""An op on the shapes and layouts that break kernels."""
+"""`fuzz_shapes`: checks an op on the shapes and layouts that tend to break kernels."""
 
 import itertools
 from collections.abc import Callable, Sequence

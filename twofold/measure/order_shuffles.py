@@ -27,6 +27,6 @@ def matmul_k() -> Shuffle:
 
 
 def _permuted(x: torch.Tensor, dim: int, order: torch.Tensor) -> torch.Tensor:
-    """In the major order of x, which FP8 GEMMs insist on."""
+    """x permuted along `dim`. It keeps its major order, which FP8 GEMMs insist on."""
     bits = x.view(INTEGERS[1]) if x.itemsize == 1 else x
     return torch.empty_like(bits).copy_(bits.index_select(dim, order.to(x.device))).view(x.dtype)

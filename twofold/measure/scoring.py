@@ -1,4 +1,4 @@
-"""From a timed result to its place on the roofline, and a reward."""
+"""Scoring of a timed result: its place on the roofline, and its reward."""
 
 import math
 import os

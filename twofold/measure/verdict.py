@@ -1,4 +1,4 @@
-"""One set of outputs against another, in slices, so that large ones need little more memory."""
+"""Elementwise comparison of outputs, in slices, so that large ones need little more memory."""
 
 import math
 from collections import Counter
@@ -68,13 +68,13 @@ def judge(
 
 
 def largest_change(x: torch.Tensor, y: torch.Tensor) -> float:
-    """Among the elements that are finite in both."""
+    """max|x - y| over the elements that are finite in both."""
     changes = ((_wide(a) - _wide(b)).abs().nan_to_num(0, 0).max() for a, b in slices(x, y))
     return max(map(float, changes), default=0.0)
 
 
 def slices(x: torch.Tensor, y: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Flat, in order, and on the device of x."""
+    """Matching flat slices of x and y, in order, on the device of x."""
     if x.numel() > _SLICE:
         step = _SLICE // ceil_div(x.numel(), len(x))
         parts = zip(*((torch.split(t, step) if step else t) for t in (x, y)), strict=True)
