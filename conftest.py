@@ -6,13 +6,13 @@ import re
 
 import pytest
 
-from twofold.common.device import BLACKWELL, HOPPER, get_sm_version
+from twofold.common.device import ARCHS, BLACKWELLS, HOPPER, get_sm_version
 
 LEVELS = ("L0", "L1", "smoke", "bench")
 NO_GPU = {
     (HOPPER,): "needs a Hopper GPU",
-    (BLACKWELL,): "needs a Blackwell GPU",
-    (HOPPER, BLACKWELL): "needs a Hopper or Blackwell GPU",
+    BLACKWELLS: "needs a Blackwell GPU",
+    ARCHS: "needs a Hopper or Blackwell GPU",
 }
 NEEDS_GPU = pytest.StashKey[bool]()
 BENCH_ROWS = pytest.StashKey[list]()
@@ -48,15 +48,15 @@ def pytest_runtest_setup(item):
             pytest.skip(f"{what} run only with -m {name}")
     if item.stash[NEEDS_GPU] and (arch := get_sm_version()) not in (archs := _archs_of(item)):
         # No card can run all the tests, so those for the other architecture are always skipped.
-        if item.config.option.require_gpu and arch not in (HOPPER, BLACKWELL):
+        if item.config.option.require_gpu and arch not in ARCHS:
             pytest.fail(f"{NO_GPU[archs]}, and --require-gpu was given", pytrace=False)
         pytest.skip(NO_GPU[archs])
 
 
 def _archs_of(item):
     if item.get_closest_marker("either_gpu"):
-        return HOPPER, BLACKWELL
-    return (BLACKWELL,) if item.get_closest_marker("needs_blackwell") else (HOPPER,)
+        return ARCHS
+    return BLACKWELLS if item.get_closest_marker("needs_blackwell") else (HOPPER,)
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 import torch
 
 from twofold.common.arith import ceil_div
-from twofold.common.device import BLACKWELL
+from twofold.common.device import BLACKWELLS
 from twofold.common.dtypes import E8M0
 from twofold.common.gemm.problem import MAX_SIZE, SCALE_BLOCK, ScaleStrides
 
@@ -60,9 +60,9 @@ def spread(scale: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 
 def require_support(arch: int) -> None:
-    if arch != BLACKWELL:
+    if arch not in BLACKWELLS:
         raise ValueError(
-            f"MXFP8 scales need a Blackwell GPU (sm_{BLACKWELL}), not sm_{arch}, where a scale "
+            f"MXFP8 scales need a Blackwell GPU (sm_100 or sm_103), not sm_{arch}, where a scale "
             "cannot change along K more finely than every 128: quantise with '1x128' instead"
         )
 

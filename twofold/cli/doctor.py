@@ -11,7 +11,7 @@ import tvm_ffi
 import twofold
 from twofold.cli.console import out
 from twofold.common import cache
-from twofold.common.device import BLACKWELL, card_of, driver_version, get_sm_version
+from twofold.common.device import BLACKWELLS, card_of, driver_version, get_sm_version
 from twofold.ops import Op, QuantizeOp, ReluFwdOp, ScaledGroupedMmOp, ScaledMmOp
 
 _OPS: dict[str, type[Op]] = {
@@ -25,6 +25,7 @@ _EXTRAS = {
     "transformers": "from_pretrained needs it: pip install 'twofold[transformers]'",
     "deep_gemm": "install DeepGEMM if twofold bench should time it as a peer",
 }
+_OLDEST_DRIVER = (12, 9)  # that of the DSL's CUDA 12 compiler
 
 
 class Finding(NamedTuple):
@@ -50,18 +51,24 @@ def _platform() -> Iterator[Finding]:
         advice = "kernels compile here, but run only on a GPU; check CUDA_VISIBLE_DEVICES"
         yield Finding("card", "none that torch can see", advice)
 
-    compiler = cutlass.CUDA_VERSION
-    if (driver := driver_version()) is None:
+    driver, compiler = driver_version(), cutlass.CUDA_VERSION
+    if driver is None:
         yield Finding("driver", "none", "to run kernels, install NVIDIA's driver for CUDA 13")
     else:
-        upgrade = "upgrade to a driver for CUDA 13, the only one we have tested"
-        yield Finding("driver", "for CUDA {}.{}".format(*driver), upgrade * (driver[0] < 13))
+        old = "upgrade it: twofold needs a driver for CUDA {}.{} or later".format(*_OLDEST_DRIVER)
+        yield Finding("driver", "for CUDA {}.{}".format(*driver), old * (driver < _OLDEST_DRIVER))
     versions = f"CUDA {compiler.major}.{compiler.minor} compiler, tvm-ffi {tvm_ffi.__version__}"
-    yield Finding("CuTe DSL", f"{cutlass.__version__}, {versions}")
-    if torch.version.cuda:
-        yield Finding("torch", f"{torch.__version__}, for CUDA {torch.version.cuda}")
-    else:
+    advice = (
+        "the GPU tests have run only with the CUDA 13 compiler, which needs a driver for CUDA 13 "
+        "and nvidia-cutlass-dsl[cu13]; a cache filled by one compiler is of no use to the other"
+    )
+    yield Finding("CuTe DSL", f"{cutlass.__version__}, {versions}", advice * (compiler.major < 13))
+    if not (cuda := torch.version.cuda):
         yield Finding("torch", torch.__version__, "to run kernels, install a CUDA build of torch")
+    else:
+        too_new = driver is not None and driver[0] < int(cuda.partition(".")[0])
+        advice = "the driver is too old for it: upgrade that, or install a torch for its CUDA"
+        yield Finding("torch", f"{torch.__version__}, for CUDA {cuda}", advice * too_new)
 
 
 def _cache() -> Finding:
@@ -96,9 +103,9 @@ def _kernels() -> Iterator[Finding]:
 
 
 def _blackwell() -> Finding:
-    found = f"the kernels for sm_{BLACKWELL} compile, but their authors have never run them"
+    found = "the kernels for sm_100 and sm_103 compile, but their authors have never run them"
     advice = 'each GEMM is checked on first use; in a checkout, make test ARGS="-m L1" checks all'
-    return Finding("Blackwell", found, advice if get_sm_version() == BLACKWELL else None)
+    return Finding("Blackwell", found, advice if get_sm_version() in BLACKWELLS else None)
 
 
 def _extras() -> Iterator[Finding]:

@@ -47,7 +47,7 @@ def sample_for(traits: KernelTraits) -> Case:
 def _passes(problem: Problem, plan: Plan, device: int, salt: str) -> bool:
     """False if there is no verdict yet, and a graph capture keeps us from finding one."""
     program, card = plan.program(problem), torch.cuda.get_device_name(device)
-    key = entry_name(program, BLACKWELL, salt), card
+    key = entry_name(program, BLACKWELL, salt), card  # The card's name tells sm_103 apart.
     name = f"checked-{cache.digest_of(key)}.txt"
 
     def check(reason: str) -> bytes:

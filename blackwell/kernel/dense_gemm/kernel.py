@@ -3,7 +3,7 @@
 from twofold.blackwell.kernel.dense_gemm import heuristic
 from twofold.blackwell.kernel.dense_gemm.first_use import bind_checked
 from twofold.blackwell.kernel.dense_gemm.launch import Plan
-from twofold.common.device import BLACKWELL, CARDS, DeviceInfo
+from twofold.common.device import BLACKWELLS, CARDS, DeviceInfo
 from twofold.common.gemm.kernel import GemmKernel, Launch
 from twofold.common.gemm.problem import Problem
 
@@ -11,7 +11,7 @@ from twofold.common.gemm.problem import Problem
 class BlackwellGemm(GemmKernel[Plan]):
     """To choose your own tiles, subclass it and override `plan`."""
 
-    supported_archs = [BLACKWELL]
+    supported_archs = list(BLACKWELLS)
     usual_card = CARDS["B200"]
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:

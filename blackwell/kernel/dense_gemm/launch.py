@@ -6,7 +6,7 @@ import tvm_ffi
 
 from twofold.blackwell.kernel.dense_gemm.config import Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
-from twofold.common.device import BLACKWELL, card_of, current_stream, resident_clusters
+from twofold.common.device import card_of, current_stream, resident_clusters
 from twofold.common.gemm.kernel import Launch
 from twofold.common.gemm.params import ExtraTensor, GemmPointers, GemmShape
 from twofold.common.gemm.problem import Extras, Operands, Problem
@@ -39,7 +39,7 @@ def bind(
     if clusters is None and tiling.ctas > 1:
         clusters = resident_clusters(device, tiling.ctas, program.traits.smem_bytes)
     params = plan.order.params(clusters or card_of(device).sms // tiling.ctas)
-    kernel = load(program, BLACKWELL, salt)
+    kernel = load(program, card_of(device).arch, salt)
     shape, params = map(tvm_ffi.convert, (GemmShape.of(problem), params))
 
     def launch(operands: Operands, extras: Extras | None = None) -> None:

@@ -33,7 +33,7 @@ class GemmRunner:
 
         return trial.run(
             self.arch,
-            build=lambda: build(plan.program(case.problem), self.arch),
+            build=lambda: build(plan.program(case.problem), self.card_at_hand().arch),
             check=lambda tolerance: case.check(launcher(), tolerance),
             make_call=lambda: case.timed_call(launcher()),
         )

@@ -7,7 +7,7 @@ import torch
 import tvm_ffi
 
 from twofold.common.arith import ceil_div
-from twofold.common.device import BLACKWELL, HOPPER, card_of, current_stream, empty
+from twofold.common.device import ARCHS, card_of, current_stream, empty
 from twofold.common.dtypes import E4M3, E8M0
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import SCALE_BLOCK
@@ -66,7 +66,7 @@ _launchers: Memo[tuple[object, ...], Launch] = Memo()
 
 
 class Quantize(Kernel):
-    supported_archs = [HOPPER, BLACKWELL]
+    supported_archs = list(ARCHS)
 
     def program(self, task: Task) -> QuantizeProgram:
         width = task.layout.width

@@ -6,8 +6,7 @@ import torch
 import tvm_ffi
 
 from twofold.common.device import (
-    BLACKWELL,
-    HOPPER,
+    ARCHS,
     DeviceInfo,
     card_at_hand,
     card_of,
@@ -41,7 +40,7 @@ def bind(task: Task, plan: Plan, device: int, salt: str = "") -> Launch:
 
 
 class Reduction(Kernel):
-    supported_archs = [HOPPER, BLACKWELL]
+    supported_archs = list(ARCHS)
 
     def plan(self, task: Task, card: DeviceInfo) -> Plan:
         return choose(task, card)

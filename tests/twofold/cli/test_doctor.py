@@ -1,11 +1,12 @@
 import sys
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
 
 import twofold
 from twofold.cli import app
-from twofold.cli.doctor import _cache
+from twofold.cli.doctor import _cache, _platform
 
 
 def doctor():
@@ -30,9 +31,28 @@ def test_a_cache_that_cannot_be_read_is_not_called_empty(closed_cache):
     assert "may not read" in found and "chmod" in advice
 
 
-def test_on_a_blackwell(monkeypatch):
+@pytest.mark.parametrize(
+    ("driver", "compiler", "cuda", "advised"),
+    [
+        ((13, 0), 13, "13.0", []),
+        ((13, 0), 13, "12.8", []),
+        ((12, 9), 12, "12.8", ["CuTe DSL"]),
+        ((12, 8), 12, "13.0", ["driver", "CuTe DSL", "torch"]),
+    ],
+)
+def test_advice_on_cuda_versions(monkeypatch, driver, compiler, cuda, advised):
+    monkeypatch.setattr(sys.modules["twofold.cli.doctor"], "driver_version", lambda: driver)
+    monkeypatch.setattr("cutlass.CUDA_VERSION", SimpleNamespace(major=compiler, minor=9))
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    assert [
+        each.subject for each in _platform() if each.advice and each.subject != "card"
+    ] == advised
+
+
+@pytest.mark.parametrize("arch", [100, 103])
+def test_on_a_blackwell(monkeypatch, arch):
     for module in ("twofold.cli.doctor", "twofold.ops.scaled_mm"):
-        monkeypatch.setattr(sys.modules[module], "get_sm_version", lambda: 100)
+        monkeypatch.setattr(sys.modules[module], "get_sm_version", lambda: arch)
     expected = "BlackwellGemm runs here", "HopperGroupedGemm cannot run here", "never run them"
     assert all(words in doctor() for words in expected)
 

@@ -9,10 +9,14 @@ import torch
 from tests.support import CUDA, FORMS, assert_right, label, operands, randn, same_bits
 from twofold import quantize, scaled_mm
 from twofold.blackwell.kernel.dense_gemm import first_use
+from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
 from twofold.common import reference
+from twofold.common.device import CARDS
 from twofold.common.dtypes import E4M3, E5M2, E8M0, FLOATS
 from twofold.ops import QuantizeOp, ScaledGroupedMmOp, ScaledMmOp
+from twofold.precompile import programs_for
+from twofold.testing import assert_compiles_cleanly
 
 pytestmark = [pytest.mark.needs_blackwell, pytest.mark.filterwarnings("ignore:twofold's Blackwell")]
 L1 = pytest.mark.L1
@@ -28,15 +32,25 @@ def pretend(monkeypatch):
     return on
 
 
-def test_the_kernel_map_follows_the_card(pretend):
-    pretend(100)
+@pytest.mark.parametrize("arch", [100, 103])
+def test_the_kernel_map_follows_the_card(pretend, arch):
+    pretend(arch)
     assert ScaledMmOp().kernel_map == {"gemm": BlackwellGemm}
-    assert 100 in QuantizeOp().kernel.supported_archs
-    with pytest.raises(ValueError, match="GroupedGemm is not supported on architecture sm_100"):
+    assert arch in QuantizeOp().kernel.supported_archs
+    with pytest.raises(ValueError, match=f"GroupedGemm is not supported on architecture sm_{arch}"):
         ScaledGroupedMmOp()
 
 
-@pytest.mark.parametrize("arch", [89, 103, 120])
+@pytest.mark.L0
+@every_recipe
+def test_compiles_cleanly_for_sm_103(recipe):
+    programs = list(programs_for(CARDS["B200"], (4096, 4096), recipe, torch.bfloat16))
+    gemms = [program for program in programs if isinstance(program, Tcgen05Gemm)]
+    assert_compiles_cleanly(gemms[-1], 103, ["UTCQMMA", "UTMALDG"])
+    assert_compiles_cleanly(programs[-1], 103)
+
+
+@pytest.mark.parametrize("arch", [89, 110, 120])
 def test_other_cards_are_refused(pretend, arch):
     pretend(arch)
     with pytest.raises(ValueError, match=f"not supported on architecture sm_{arch}"):
