@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from cuda.bindings import driver
+
+from twofold.common import torch_internals
+from twofold.common.replay import derive
 
 HOPPER = 90
 BLACKWELL = 100
@@ -19,10 +22,6 @@ _GPU_NAMES = {
     HOPPER: "a Hopper GPU (sm_90, such as an H100)",
     BLACKWELL: "a Blackwell GPU (sm_100 or sm_103, such as a B200 or B300)",
 }
-
-_empty_strided_cuda: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)[
-    "_empty_strided_cuda"
-]
 
 
 @dataclass(frozen=True)
@@ -83,13 +82,10 @@ def require_arch(arch: int, what: str) -> None:
         raise RuntimeError(f"{what} needs {wanted}; found {found}")
 
 
-def current_device() -> int:
-    return torch._C._cuda_getDevice()  # The public call first checks that CUDA has been set up.
-
-
 def current_stream(device: int) -> int:
-    # Triton and Inductor launch with this. The public call builds a Stream object each time.
-    return torch._C._cuda_getCurrentRawStream(device)
+    """The handle to launch on. In a recording, each replay reads it anew."""
+    stream: int = derive(torch_internals.raw_stream, device)
+    return stream
 
 
 def join_streams() -> None:
@@ -98,11 +94,6 @@ def join_streams() -> None:
     everything.record()  # Until then it has no handle.
     _checked(driver.cuCtxRecordEvent(driver.cuCtxGetCurrent()[1], everything.cuda_event))
     everything.wait()
-
-
-def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """On the current device, as Inductor allocates: `torch.empty` takes twice as long."""
-    return _empty_strided_cuda(shape, strides, dtype)
 
 
 _EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.entry empty() { ret; }\n\0"

@@ -14,6 +14,9 @@ class Kernel(Fingerprinted, ABC):
     """
 
     supported_archs: ClassVar[list[int] | None] = None  # such as [90]; None allows any
+    # Whether `__call__` can be recorded: it takes stand-ins for tensors, and ends in `run_program`.
+    # It holds only for the class that says so, as a subclass may expect real tensors.
+    recordable: ClassVar[bool] = False
 
     def __init__(self, tune: bool = False) -> None:
         self.tune = tune
@@ -25,6 +28,9 @@ class Kernel(Fingerprinted, ABC):
     @abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         """Launches on the current stream. The op has checked the tensors and set their device."""
+
+    def is_recordable(self) -> bool:
+        return bool(vars(type(self)).get("recordable"))
 
     @classmethod
     def require_arch(cls, arch: int) -> None:

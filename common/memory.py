@@ -27,12 +27,16 @@ def addressable(x: torch.Tensor) -> bool:
 
 def empty_aligned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A new tensor whose rows are padded just enough for TMA."""
-    padded = torch.empty(*shape[:-1], pitch_of(shape[-1], dtype), dtype=dtype, device=device)
-    return padded[..., : shape[-1]]
+    return new_aligned(torch.empty(0, device=device), shape, dtype)
+
+
+def new_aligned(x: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """As `empty_aligned`, on the device of x, which may be a recording's stand-in."""
+    return x.new_empty((*shape[:-1], pitch_of(shape[-1], dtype)), dtype=dtype)[..., : shape[-1]]
 
 
 def aligned_copy(x: torch.Tensor) -> torch.Tensor:
-    return empty_aligned(x.shape, x.dtype, x.device).copy_(x)
+    return new_aligned(x, x.shape, x.dtype).copy_(x)
 
 
 def extent(x: torch.Tensor) -> int:
@@ -54,10 +58,19 @@ def overlaps_itself(x: torch.Tensor) -> bool:
 def overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
     """Whether x and y may share a byte. Separate columns of one buffer are told apart."""
     gap = y.data_ptr() - x.data_ptr()
-    if not (x.numel() and y.numel() and -extent(y) < gap < extent(x)):
+    # One comparison for both sides, so that a recording holds whichever tensor comes first.
+    between_centres, spans = abs(2 * gap + extent(y) - extent(x)), extent(x) + extent(y)
+    if not (x.numel() and y.numel() and between_centres < spans):
         return False
-    pitches = {stride * t.element_size() for t in (x, y) for stride in t.stride() if stride}
+    pitches = [stride * t.element_size() for t in (x, y) for stride in t.stride() if stride]
     return not any(_reach(x, pitch) <= gap % pitch <= pitch - _reach(y, pitch) for pitch in pitches)
+
+
+def same_view(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """Whether each element of x is the same element of y."""
+    dims = zip(x.shape, x.stride(), y.stride(), strict=False)
+    alike = (x.data_ptr(), x.dtype, x.shape) == (y.data_ptr(), y.dtype, y.shape)
+    return alike and all(of_x == of_y or size == 1 for size, of_x, of_y in dims)
 
 
 def _reach(x: torch.Tensor, pitch: int) -> int:

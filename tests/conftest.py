@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.fake_gpu import FakeGpu
 from twofold.common import cache
 
 
@@ -46,3 +47,10 @@ def closed_cache(monkeypatch):
 def no_gpu():
     if torch.cuda.is_available():
         pytest.skip("needs a machine with no GPU")
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    gpu = FakeGpu(monkeypatch)
+    yield gpu
+    gpu.forget()

@@ -1,15 +1,18 @@
 """The functions that users call."""
 
+from collections.abc import Sequence
+
 import torch
 
 from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype, require_tensor
 from twofold.common.gemm import mx
+from twofold.common.gemm.epilogue_ops import EpilogueOp
+from twofold.common.gemm.problem import MMAS_PER_STAGE
 from twofold.common.gemm.scales import oriented, require_scale, spread
-from twofold.ops.gemm.dense import Arguments
-from twofold.ops.gemm.op import multiply
+from twofold.ops.gemm.epilogue import name_of
 from twofold.ops.quantize import cast
-from twofold.ops.scaled_grouped_mm import ScaledGroupedMmOp
-from twofold.ops.scaled_mm import ScaledMmOp
+from twofold.ops.scaled_grouped_mm import scaled_grouped_mm as _scaled_grouped_mm
+from twofold.ops.scaled_mm import scaled_mm as _scaled_mm
 
 
 def scaled_mm(
@@ -26,8 +29,11 @@ def scaled_mm(
     accumulate: bool = False,
     promotion_interval: int = 4,
     batch_invariant: bool = False,
+    activation: str | EpilogueOp | None = None,
+    activation_inputs: Sequence[torch.Tensor] = (),
+    residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """(scale_a * a) @ (scale_b * b) + bias, for FP8 a (M, K) and b (K, N).
+    """activation((scale_a * a) @ (scale_b * b) + bias) + residual, for FP8 a (M, K) and b (K, N).
 
     Args:
         a, b: E4M3 or E5M2, with a leading batch dimension on a or on both. They are read in place
@@ -39,17 +45,20 @@ def scaled_mm(
         scale_result: Multiplies an FP8 result before the cast. Other results ignore it.
         out_dtype: By default that of `out`, or else bf16. FP8 results saturate.
         use_fast_accum: Never promote, unless there are block scales. Long sums then drift.
-        out: Where to put the result. It may not overlap an input.
+        out: Where to put the result. It may be `residual`, and may overlap no other input.
         accumulate: Add the result to what `out` holds.
         promotion_interval: MMAs, of 32 along K each, between additions into fp32: a multiple of 4.
             With block scales it is always 4. Without them, Blackwell never promotes.
         batch_invariant: Give each row the same bits whatever M is, at some cost with few rows.
+        activation: "relu", "gelu", "gelu_tanh", "silu", or an `EpilogueOp`. It is applied in fp32.
+        activation_inputs: Tensors that broadcast to the result, for an `EpilogueOp` to read.
+        residual: Of the result's shape. It is added in fp32, after the activation.
     """
-    args = Arguments(
-        a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum,
-        out, accumulate, promotion_interval, batch_invariant,
+    return _scaled_mm(
+        None, out, a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum,
+        accumulate, promotion_interval, batch_invariant, None, None,
+        name_of(activation), activation_inputs, residual,
     )  # fmt: skip
-    return multiply(args, ScaledMmOp)
 
 
 def scaled_grouped_mm(
@@ -64,6 +73,9 @@ def scaled_grouped_mm(
     out: torch.Tensor | None = None,
     live_rows: torch.Tensor | None = None,
     batch_invariant: bool = False,
+    activation: str | EpilogueOp | None = None,
+    activation_inputs: Sequence[torch.Tensor] = (),
+    residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`scaled_mm` of each group of a's rows with its own matrix of b (G, K, N), in one launch.
 
@@ -77,12 +89,13 @@ def scaled_grouped_mm(
         bias: (G, N).
         live_rows: int32 (G,) on the GPU: how many of each group's M rows to compute.
         batch_invariant: A row's bits never depend on the groups' sizes, so this costs nothing.
+        activation, activation_inputs, residual: As in `scaled_mm`.
     """
-    args = Arguments(
-        a, b, scale_a, scale_b, bias, out_dtype=out_dtype, out=out,
-        batch_invariant=batch_invariant, offs=offs, live_rows=live_rows,
+    return _scaled_grouped_mm(
+        None, out, a, b, scale_a, scale_b, bias, None, out_dtype, False,
+        False, MMAS_PER_STAGE, batch_invariant, offs, live_rows,
+        name_of(activation), activation_inputs, residual,
     )  # fmt: skip
-    return multiply(args, ScaledGroupedMmOp)
 
 
 def quantize(

@@ -1,16 +1,23 @@
-"""A GEMM as its op sees it: choose a plan once for each problem, then only launch."""
+"""A GEMM as its op sees it: choose a plan for a problem, load its kernel, and launch it."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cache, partial
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from twofold.common import timing, tuning
-from twofold.common.device import DeviceInfo, card_of
-from twofold.common.gemm.problem import Extras, Operands, Problem, Variant
-from twofold.common.gemm.testing.inputs import stand_in
+from twofold.common.device import DeviceInfo, card_of, current_stream
+from twofold.common.gemm.buckets import batch_bucket, row_bucket
+from twofold.common.gemm.params import ExtraTensor, GemmPointers, GemmShape
+from twofold.common.gemm.problem import Extras, Operands, Problem, Strides, Variant
+from twofold.common.gemm.testing.inputs import extras_of, generator, stand_in
 from twofold.common.kernel_base import Kernel
 from twofold.common.memo import Memo
 from twofold.common.program import Program, build
+from twofold.common.replay import derive, is_recording, run_program
+
+# A loaded kernel with its plan's constants. It takes pointers, a shape, extra tensors and a stream.
+Launcher = Callable[[Any, Any, Any, int], None]
 
 
 class Launch(Protocol):
@@ -25,7 +32,20 @@ class Plan(Protocol):
 
 APlan = TypeVar("APlan", bound=Plan)
 
-_launchers: Memo[tuple[object, ...], Launch] = Memo()
+_ANY = Strides(0, 0)  # A recordable kernel's plans do not depend on strides.
+_launchers: Memo[tuple[object, ...], Any] = Memo()
+
+
+def run(
+    launcher: Launcher,
+    problem: Problem,
+    device: int,
+    operands: Operands,
+    extras: Extras | None = None,
+) -> None:
+    """Launches on the current stream of `device`, which must be the current device."""
+    arguments = GemmPointers.of(operands), GemmShape.of(problem), ExtraTensor.all_of(extras)
+    run_program(launcher, *arguments, current_stream(device))
 
 
 class GemmKernel(Generic[APlan], Kernel):
@@ -41,8 +61,12 @@ class GemmKernel(Generic[APlan], Kernel):
         """What `tune=True` times, beside `plan`."""
 
     @abstractmethod
+    def launcher(self, problem: Problem, plan: APlan, device: int) -> Launcher:
+        """It serves every problem of that variant. `device` is current, now and at each launch."""
+
     def bind(self, problem: Problem, plan: APlan, device: int) -> Launch:
-        """A launcher for `problem`. `device` is current, now and when it is called."""
+        """A launcher that has only the tensors left to be given."""
+        return partial(self._run, plan, self.launcher(problem, plan, device), problem, device)
 
     def compile(
         self, arch: int, problem: Problem | None = None, card: DeviceInfo | None = None
@@ -51,17 +75,46 @@ class GemmKernel(Generic[APlan], Kernel):
         problem = problem or self.typical
         build(self.plan(problem, card or self.usual_card).program(problem), arch, self.fingerprint)
 
-    def __call__(self, problem: Problem, operands: Operands) -> None:
+    def __call__(self, problem: Problem, operands: Operands, extras: Extras | None = None) -> None:
         device = operands.d.get_device()
+        if is_recording():
+            p, key = (
+                problem,
+                (self, problem.variant, problem.batch_invariant, problem.offsets, device),
+            )
+            table = _launchers.get(key) or _launchers.keep(key, _PlanTable(*key))
+            choice = derive(table.choose, p.m, p.n, p.k, p.batches, p.groups)
+            self._run(choice[0], choice[1], problem, device, operands, extras)
+        elif extras is None:  # A subclass's `bind` may predate extras.
+            self._bound(problem, device)(operands)
+        else:
+            self._bound(problem, device)(operands, extras)
+
+    def is_recordable(self) -> bool:
+        return super().is_recordable() and not self.tune  # Tuning times each problem as it is.
+
+    def _run(
+        self,
+        plan: APlan,
+        launcher: Launcher,
+        problem: Problem,
+        device: int,
+        operands: Operands,
+        extras: Extras | None = None,
+    ) -> None:
+        run(launcher, problem, device, operands, extras)
+
+    def _bound(self, problem: Problem, device: int) -> Launch:
         key = self, problem, device
-        if (launch := _launchers.get(key)) is None:
+        launch: Launch | None = _launchers.get(key)
+        if launch is None:
             card = card_of(device)
             self.require_arch(card.arch)
             tuned = self._tuned(problem, device) if self.tune else None
             launch = self.bind(problem, tuned or self.plan(problem, card), device)
             if tuned or not self.tune:
                 _launchers.keep(key, launch)
-        launch(operands)
+        return launch
 
     def _tuned(self, problem: Problem, device: int) -> APlan | None:
         card = card_of(device)
@@ -71,6 +124,31 @@ class GemmKernel(Generic[APlan], Kernel):
         def calls(plan: APlan) -> list[timing.Call]:
             twin, copies = data()
             launch = self.bind(twin, plan, device)
-            return [partial(launch, operands) for operands in copies]
+            extras = [extras_of(twin, generator())] if twin.variant.fused else []
+            return [partial(launch, operands, *extras) for operands in copies]
 
         return tuning.fastest((problem, self.fingerprint), plans, calls)
+
+
+class _PlanTable:
+    """A kernel's plans for one variant, by bucket of M. A replay looks its launcher up here."""
+
+    def __init__(
+        self, kernel: GemmKernel[Any], variant: Variant, invariant: bool, offsets: bool, device: int
+    ) -> None:
+        kernel.require_arch(card_of(device).arch)
+        self._kernel, self._device = kernel, device
+        self._variant, self._invariant, self._offsets = variant, invariant, offsets
+        self._choices: Memo[tuple[int, ...], tuple[Any, Launcher]] = Memo(limit=2**14)
+
+    def choose(self, m: int, n: int, k: int, batches: int, groups: int) -> tuple[Any, Launcher]:
+        key = row_bucket(m), n, k, batch_bucket(batches), groups
+        return self._choices.get(key) or self._choices.keep(key, self._load(*key))
+
+    def _load(self, m: int, n: int, k: int, batches: int, groups: int) -> tuple[Any, Launcher]:
+        problem = Problem(
+            m, n, k, batches, _ANY, _ANY, _ANY, self._variant,
+            batch_invariant=self._invariant, groups=groups, offsets=self._offsets,
+        )  # fmt: skip
+        plan = self._kernel.plan(problem, card_of(self._device))
+        return plan, self._kernel.launcher(problem, plan, self._device)

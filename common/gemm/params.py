@@ -16,6 +16,7 @@ from twofold.common.arith import ceil_div
 from twofold.common.dsl.utils import global_pointer, symbolic
 from twofold.common.gemm.problem import SCALE_BLOCK, Extras, Operands, Problem, TileInput, Variant
 from twofold.common.memory import ALIGNMENT
+from twofold.common.replay import apply
 
 
 class GemmPointers(NamedTuple):
@@ -49,7 +50,7 @@ class GemmPointers(NamedTuple):
 
 
 def _address(scale: torch.Tensor | float) -> tuple[int, float]:
-    return (scale.data_ptr(), 1.0) if isinstance(scale, torch.Tensor) else (0, float(scale))
+    return (scale.data_ptr(), 1.0) if isinstance(scale, torch.Tensor) else (0, apply(float, scale))
 
 
 class GemmShape(NamedTuple):

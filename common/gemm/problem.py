@@ -139,7 +139,7 @@ class Strides(NamedTuple):
         """Torch lets a dimension of 1 have any stride, and TMA does not."""
         rows, width = x.shape[-2:]
         row = x.stride(-2) if rows > 1 else pitch_of(width, x.dtype)
-        return Strides(x.stride(0) if x.dim() == 3 and len(x) > 1 else rows * row, row)
+        return Strides(x.stride(0) if x.dim() == 3 and x.shape[0] > 1 else rows * row, row)
 
 
 class ScaleStrides(NamedTuple):
@@ -170,7 +170,7 @@ class Problem:
     offsets: bool = False  # whether they share the rows of one batch, or are a batch each
 
     def __hash__(self) -> int:
-        return hash((self.m, self.n, self.k))  # Every call looks its problem up, so this is brief.
+        return hash((self.m, self.n, self.k, self.batches, self.groups))  # the rest seldom differ
 
     @staticmethod
     def packed(m: int, n: int, k: int, batches: int, variant: Variant) -> "Problem":
@@ -222,7 +222,8 @@ def check_interval(name: str, interval: object) -> None:
 
 
 def check_sizes(m: int, n: int, k: int, batches: int) -> None:
-    if max(m, n, k, batches) > MAX_SIZE or batches * ceil_div(m, 16) * ceil_div(n, 32) >= 2**30:
+    pieces = batches * ceil_div(m, 16) * ceil_div(n, 32)
+    if any(size > MAX_SIZE for size in (m, n, k, batches)) or pieces >= 2**30:
         raise ValueError(
             f"M={m}, N={n}, K={k} in {batches} batches is too large: each may be at most "
             f"{MAX_SIZE}, and the output must be fewer than 2^30 pieces of 16 x 32"

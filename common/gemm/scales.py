@@ -4,6 +4,9 @@ A scale is oriented like its operand. Each of its dimensions is 1, the operand's
 over 128, rounded up. Along K, the count of blocks may be padded to a multiple of 4.
 """
 
+import math
+import numbers
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,8 +31,13 @@ class ScaleForm:
     blocks: bool = False  # of 128 along K
 
 
-def scale_form(name: str, scale: Any, batches: int, rows: int, k: int, k_first: bool) -> ScaleForm:
-    """Reads the scale of a rows x k operand, or with `k_first` of a k x rows one."""
+def scale_form(
+    name: str, scale: Any, batches: int, rows: int, k: int, k_first: bool, batched: bool = True
+) -> ScaleForm:
+    """Reads the scale of a rows x k operand, or with `k_first` of a k x rows one.
+
+    `batched` says whether the operand has a batch dimension of its own.
+    """
     require_scale(name, scale)
     if not isinstance(scale, torch.Tensor) or scale.numel() == 1:
         return ScaleForm(ScaleStrides())
@@ -55,6 +63,10 @@ def scale_form(name: str, scale: Any, batches: int, rows: int, k: int, k_first: 
                 f"makes them: for this operand, {mx.count(rows, k)} values a matrix."
             )
         raise ValueError(f"{name} of shape {tuple(scale.shape)} {fault}. {advice}")
+    # The matrix of block scales of an operand that is itself one matrix leaves no doubt.
+    if batches > 1 and scale.dim() < 3 and (batched or down == 1 or along == 1):
+        clear = (1, along, down) if k_first else (1, down, along)
+        _check_one_reading(name, tuple(scale.shape), batches, down != rows, clear)
     per_band, per_block = down not in (1, rows), along > 1 and blocks > 1
     strides = ScaleStrides(
         batch_stride, row_stride, block_stride * per_block, SCALE_BLOCK_SHIFT * per_band
@@ -62,14 +74,48 @@ def scale_form(name: str, scale: Any, batches: int, rows: int, k: int, k_first: 
     return ScaleForm(strides, down > 1 and not per_band, per_band, per_block)
 
 
+def _check_one_reading(
+    name: str, shape: tuple[int, ...], batches: int, in_bands: bool, clear: tuple[int, ...]
+) -> None:
+    """A scale with no batch dimension may have a size that equals the batch count by chance.
+
+    `clear` is the shape that says how it is read.
+    """
+    if shape[0] != batches and shape != (1, batches):
+        return
+    each = f"For one scale for each of the {batches} matrices, pass shape {(batches, 1, 1)}"
+    if len(shape) == 1 and in_bands:
+        raise ValueError(
+            f"{name} of shape {shape} could hold a scale for each matrix, or for each band of 128 "
+            f"in all of them. {each}; for the bands, {clear}."
+        )
+    if math.prod(shape) != batches:
+        each = f"For scales of each matrix's own, pass three dimensions that start with {batches}"
+    warn_once(
+        f"{name} of shape {shape} is read as {clear}, so all {batches} matrices share it. "
+        f"If that is meant, pass it in that shape. {each}."
+    )
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    """Of a scale with a second reading. Dynamo cannot trace this, so an operator warns later."""
+    if not torch.compiler.is_compiling() and message not in _warned:
+        warnings.warn(message, stacklevel=2)
+        _warned.add(message)
+
+
 def require_scale(name: str, scale: object) -> None:
     if isinstance(scale, torch.Tensor):
         require_dtype(name, scale.dtype, SCALES)
-    elif not isinstance(scale, int | float) or isinstance(scale, bool):
+    elif not isinstance(scale, int | float | numbers.Real) or isinstance(scale, bool):
         raise TypeError(f"{name} must be a tensor or a float; got {type(scale).__name__}")
 
 
 def _shapes(batches: int, rows: int, k: int, k_first: bool) -> str:
+    rows, k = int(rows), int(k)  # A recording's symbols cannot be hashed.
     bands, blocks, order = (
         ceil_div(rows, SCALE_BLOCK),
         ceil_div(k, SCALE_BLOCK),
@@ -101,6 +147,7 @@ def oriented(scale: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """The scale of data with any number of dimensions, checked and ready for `spread`."""
     if scale.numel() == 1:
         return scale.reshape(())
+    given = tuple(scale.shape)
     if scale.dim() == 1 and len(shape) > 1:
         scale = scale[:, None]
     fits = scale.dim() <= len(shape)
@@ -112,4 +159,6 @@ def oriented(scale: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
             f"scale of shape {tuple(scale.shape)} does not fit data of shape {tuple(shape)}: each "
             "dimension must be 1, the data's size, or in the last two its count of 128-blocks"
         )
+    if len(given) < 3 <= len(shape) and shape[-3] > 1:
+        _check_one_reading("scale", given, shape[-3], len(scale) != shape[-2], (1, *scale.shape))
     return scale

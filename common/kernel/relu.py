@@ -8,6 +8,8 @@ from twofold.common.memory import ALIGNMENT
 
 
 class Relu(Kernel):
+    recordable = True
+
     def __init__(self, N_total: int, dtype: torch.dtype, tune: bool = False) -> None:
         super().__init__(tune)
         self.N_total, self.dtype = N_total, dtype
@@ -19,5 +21,5 @@ class Relu(Kernel):
 
     def __call__(self, x: torch.Tensor, y: torch.Tensor) -> None:
         """x and y are contiguous."""
-        aligned = (x.data_ptr() | y.data_ptr()) % ALIGNMENT == 0
+        aligned = x.data_ptr() % ALIGNMENT == y.data_ptr() % ALIGNMENT == 0
         self._elementwise(MapTask(self.dtype, aligned), x, y)

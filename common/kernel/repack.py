@@ -18,6 +18,7 @@ from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_lau
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
+from twofold.common.replay import run_program
 
 _WARPS = 4
 
@@ -85,6 +86,8 @@ class RepackProgram(Program):
 
 
 class Repack(Kernel):
+    recordable = True
+
     def compile(self, arch: int, dtype: torch.dtype = torch.bfloat16, sums: bool = False) -> None:
         build(RepackProgram(dtype, sums), arch, self.fingerprint)
 
@@ -93,5 +96,7 @@ class Repack(Kernel):
         device = target.get_device()
         program = RepackProgram(target.dtype, source.shape[1] > 1)
         layouts = tuple(source.shape), source.stride(), target.stride()
-        launch = load(program, card_of(device).arch, self.fingerprint)
-        launch((source.data_ptr(), target.data_ptr(), *layouts), current_stream(device))
+        loaded = load(program, card_of(device).arch, self.fingerprint)
+        run_program(
+            loaded, (source.data_ptr(), target.data_ptr(), *layouts), current_stream(device)
+        )

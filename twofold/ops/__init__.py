@@ -1,6 +1,7 @@
 """Ops, which users call, and the means to replace the kernels behind them."""
 
 from twofold.common.device import get_sm_version
+from twofold.common.gemm.epilogue_ops import EpilogueOp
 from twofold.common.kernel_base import Kernel
 from twofold.ops.base import Op, use_kernels
 from twofold.ops.elementwise import ElementwiseOp
@@ -16,6 +17,7 @@ from twofold.ops.softmax import SoftmaxOp
 __all__ = [
     "BatchNormOp",
     "ElementwiseOp",
+    "EpilogueOp",
     "GroupNormOp",
     "InstanceNormOp",
     "Kernel",

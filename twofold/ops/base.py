@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -18,7 +19,7 @@ KernelMap = Mapping[str, type[Kernel]]
 AnOp = TypeVar("AnOp", bound="Op")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Block:
     """The `use_kernels` blocks that we are inside, outermost first."""
 
@@ -85,6 +86,18 @@ class Op(ABC):
             )
         return next(iter(kernels.values()))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        vars(self).pop("_identity", None)  # Its recorded calls have the old value built in.
+
+    @functools.cached_property
+    def _identity(self) -> object:
+        """Equal for ops that can share recordings. Users' classes and tuned kernels hold state."""
+        classes = [type(self), *map(type, self._kernels.values())]
+        if self.tune or not all(cls.__module__.startswith("twofold.") for cls in classes):
+            return object()
+        return repr((classes, {name: x for name, x in vars(self).items() if name[0] != "_"}))
+
     def _install_kernel_map(
         self, kernel_map: KernelMap | None, reuse: Mapping[str, Kernel] | None = None
     ) -> None:
@@ -117,10 +130,18 @@ def _resolve(op: Op, kernel_map: KernelMap | None) -> dict[str, type[Kernel]]:
     return resolved
 
 
+def scope_of(op: Op | None) -> object:
+    """What decides the kernels that a call reaches. None stands for the shared op."""
+    block = _block.get()
+    if op is None:
+        return block
+    return op._identity if block is _OUTSIDE else (op, op._identity, block)
+
+
 def shared_op(op_class: type[AnOp], x: object) -> AnOp:
     """The op behind a plain function, built on first use for the device of `x`."""
     block = _block.get()
-    key = op_class, x.get_device() if isinstance(x, torch.Tensor) else -1
+    key = op_class, x.device.index if isinstance(x, torch.Tensor) and x.is_cuda else -1
     op: AnOp | None = block.shared.get(key)
     if op is None:
         with torch.cuda.device(key[1]):

@@ -1,16 +1,13 @@
-"""One way from a call to a launch, for the ops that are no node of a traced graph."""
+"""The base of the ops that break a traced graph: each turns its arguments into a task."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from twofold.common.device import HOPPER, get_sm_version, require_cuda
+from twofold.common.device import HOPPER, get_sm_version
 from twofold.ops.base import Op
-from twofold.ops.checks import common_device, refuse_gradients
-
-_untraced: Callable[[Any], Callable[..., torch.Tensor]] = torch.compiler.disable
+from twofold.ops.operator import Operator
 
 
 class EagerOp(Op):
@@ -29,11 +26,12 @@ class EagerOp(Op):
             kernel: Any = self.kernel
             kernel.compile(get_sm_version() or HOPPER, task)
 
-    def _run(self, arguments: Mapping[str, object]) -> torch.Tensor:
-        if torch.compiler.is_compiling():  # Addresses cannot be traced, so the graph breaks here.
-            return _untraced(self._run)(arguments)
-        task, name = self._task(*arguments.values()), type(self).__name__
-        refuse_gradients(name, arguments)
-        require_cuda(name)
-        with torch.cuda.device(common_device(arguments)):
-            return self._launch(task, *arguments.values())
+
+def eager_operator(*names: str, weights: tuple[str, ...] = ()) -> Operator[torch.Tensor]:
+    """For an `EagerOp` whose arguments have these names."""
+    schema = f"eager({', '.join(f'Tensor {name}' for name in names)}) -> Tensor"
+    return Operator(schema, None, _run, weights=weights)
+
+
+def _run(op: EagerOp, *args: Any) -> torch.Tensor:
+    return op._launch(op._task(*args), *args)

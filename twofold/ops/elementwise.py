@@ -9,11 +9,15 @@ from twofold.common.dsl.math import FUNCTIONS, require_function
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.kernel.stream.mapping import Elementwise, MapTask
 from twofold.common.kernel.stream.vectors import full_width
+from twofold.common.replay import apply
 from twofold.ops.base import KernelMap
-from twofold.ops.eager import EagerOp
+from twofold.ops.eager import EagerOp, eager_operator
+from twofold.ops.operator import launch
 from twofold.ops.streaming import starts_aligned
 
 Operand = torch.Tensor | float | None
+
+_operator = eager_operator("x", "operand")
 
 
 class ElementwiseOp(EagerOp):
@@ -31,7 +35,7 @@ class ElementwiseOp(EagerOp):
 
     def __call__(self, x: torch.Tensor, operand: Operand = None) -> torch.Tensor:
         """`operand` is leaky_relu's slope, elu's alpha, or mul's number or factor for each row."""
-        return self._run({"x": x, "operand": operand})
+        return _operator(self, x, operand)
 
     def _task(self, x: torch.Tensor, operand: Operand = None) -> MapTask | None:
         require_tensor("x", x, FLOATS)
@@ -55,17 +59,18 @@ class ElementwiseOp(EagerOp):
             raise TypeError(
                 f"{self.function}'s operand must be {wanted}; got {type(operand).__name__}"
             )
-        return float(number)
+        result: float = apply(float, number)
+        return result
 
     def _launch(self, task: MapTask | None, *args: Any) -> torch.Tensor:
         x, operand = args
-        y = torch.empty_like(x, memory_format=torch.contiguous_format)
+        y: torch.Tensor = x.new_empty(x.shape)
         if task is not None:
             if task.factor_dtype is None:
                 operand = self._number(operand)
             else:
                 operand = operand.expand(*x.shape[:-1], 1).contiguous()
-            self.kernel(task, x.contiguous(), y, operand)
+            launch(self.kernel, task, x.contiguous(), y, operand)
         return y
 
 

@@ -7,11 +7,14 @@ import torch
 from twofold.common.device import HOPPER, card_at_hand
 from twofold.common.gemm.problem import Operands, check_triangle
 from twofold.common.kernel.repack import Repack
-from twofold.common.memory import empty_aligned
+from twofold.common.memory import new_aligned
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
 from twofold.ops.base import KernelMap
-from twofold.ops.eager import EagerOp
+from twofold.ops.eager import EagerOp, eager_operator
 from twofold.ops.gemm.matmul import Side, describe, result_shape
+from twofold.ops.operator import launch
+
+_operator = eager_operator("a", "b", weights=("b",))
 
 
 class MatmulOp(EagerOp):
@@ -32,7 +35,7 @@ class MatmulOp(EagerOp):
         return {"gemm": HopperMatmul, "repack": Repack}
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return self._run({"a": a, "b": b})
+        return _operator(self, a, b)
 
     def compile_for(self, a: torch.Tensor, b: torch.Tensor) -> None:
         """Fills the cache for a call with these arguments, which may be CPU or meta tensors."""
@@ -52,14 +55,15 @@ class MatmulOp(EagerOp):
         if not (a.numel() and b.numel()):
             return a.new_zeros(shape)
         p, of_a, of_b = describe(a, b, shape, self.triangle)
-        d = empty_aligned((p.batches, p.m, p.n), a.dtype, a.device)
-        self.kernels["gemm"](p, Operands(self._aligned(of_a), self._aligned(of_b), d, 1.0, 1.0))
+        d = new_aligned(a, (p.batches, p.m, p.n), a.dtype)
+        operands = Operands(self._aligned(of_a), self._aligned(of_b), d, 1.0, 1.0)
+        launch(self.kernels["gemm"], p, operands)
         return (d if p.d.row == p.n else self._repacked(d, d.new_empty(d.shape))).view(shape)
 
     def _aligned(self, side: Side) -> torch.Tensor:
         x = side.lines
-        return x if side.in_place else self._repacked(x, empty_aligned(x.shape, x.dtype, x.device))
+        return x if side.in_place else self._repacked(x, new_aligned(x, x.shape, x.dtype))
 
     def _repacked(self, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        self.kernels["repack"](source[:, None], target)
+        launch(self.kernels["repack"], source[:, None], target)
         return target

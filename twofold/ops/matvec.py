@@ -7,7 +7,11 @@ import torch
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.kernel.stream.task import FACTOR, Operands, Task
 from twofold.ops.base import KernelMap
+from twofold.ops.eager import eager_operator
+from twofold.ops.operator import launch
 from twofold.ops.streaming import ReductionOp, starts_aligned
+
+_operator = eager_operator("a", "v")
 
 
 class MatvecOp(ReductionOp):
@@ -17,7 +21,7 @@ class MatvecOp(ReductionOp):
         super().__init__(kernel_map=kernel_map, tune=tune)
 
     def __call__(self, a: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        return self._run({"a": a, "v": v})
+        return _operator(self, a, v)
 
     def _task(self, a: torch.Tensor, v: torch.Tensor) -> Task | None:
         require_tensor("a", a, FLOATS)
@@ -34,12 +38,17 @@ class MatvecOp(ReductionOp):
         return Task("sum", a.dtype, m, k, 1, FACTOR, aligned=starts_aligned(a, v))
 
     def _launch(self, task: Task | None, *args: Any) -> torch.Tensor:
-        a, v = args
-        shape = len(a), *v.shape[1:]
+        a: torch.Tensor = args[0]
+        v: torch.Tensor = args[1]
+        shape = a.shape[0], *v.shape[1:]
         if task is None:
-            return torch.zeros(shape, dtype=a.dtype, device=a.device)
-        y = torch.empty(shape, dtype=a.dtype, device=a.device)
-        self.kernel(task, Operands(a.t() if _transposed(a) else a.contiguous(), y, v.contiguous()))
+            return a.new_zeros(shape)
+        y = a.new_empty(shape)
+        launch(
+            self.kernel,
+            task,
+            Operands(a.t() if _transposed(a) else a.contiguous(), y, v.contiguous()),
+        )
         return y
 
 

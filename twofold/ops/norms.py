@@ -16,10 +16,16 @@ from twofold.common.kernel.stream.task import (
     layer_norm,
 )
 from twofold.common.memory import overlap
+from twofold.common.replay import defer
 from twofold.ops.base import KernelMap
+from twofold.ops.eager import eager_operator
 from twofold.ops.streaming import ReductionOp, require_dim, starts_aligned
 
 Optional = torch.Tensor | None
+
+_normalize = eager_operator("x")
+_affine = eager_operator("x", "weight", "bias")
+_batch_norm = eager_operator("x", "weight", "bias", "running_mean", "running_var")
 
 
 class _NormOp(ReductionOp):
@@ -34,7 +40,7 @@ class _AffineNormOp(_NormOp):
     def __call__(
         self, x: torch.Tensor, weight: Optional = None, bias: Optional = None
     ) -> torch.Tensor:
-        return self._run({"x": x, "weight": weight, "bias": bias})
+        return _affine(self, x, weight, bias)
 
 
 class LayerNormOp(_AffineNormOp):
@@ -125,8 +131,7 @@ class BatchNormOp(_NormOp):
         running_var: Optional = None,
     ) -> torch.Tensor:
         """Normalises by the batch's statistics, and updates the running ones in place."""
-        running = {"running_mean": running_mean, "running_var": running_var}
-        return self._run({"x": x, "weight": weight, "bias": bias, **running})
+        return _batch_norm(self, x, weight, bias, running_mean, running_var)
 
     def _task(
         self,
@@ -138,7 +143,7 @@ class BatchNormOp(_NormOp):
     ) -> Task | None:
         running = {"running_mean": running_mean, "running_var": running_var}
         weight_dtype = _check_channels(x, weight=weight, bias=bias, **running)
-        if len(x) * x.shape[2:].numel() == 1:
+        if x.shape[0] * x.shape[2:].numel() == 1:
             raise ValueError(f"each channel needs more than one value; x is {tuple(x.shape)}")
         for name, tensor in running.items():
             if tensor is not None and not tensor.is_contiguous():
@@ -154,7 +159,7 @@ class BatchNormOp(_NormOp):
         for place, tensor in enumerate(running, len(given) - len(running)):
             if any(overlap(tensor, other) for other in given[:place]):
                 raise ValueError("running_mean and running_var must not overlap another argument")
-        torch.autograd.graph.increment_version(running)  # so that autograd sees the update
+        defer(torch.autograd.graph.increment_version, running)  # so that autograd sees the update
         return super()._launch(task, *args)
 
 
@@ -179,7 +184,7 @@ class NormalizeOp(_NormOp):
         super().__init__(eps, kernel_map, tune)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._run({"x": x})
+        return _normalize(self, x)
 
     def _task(self, x: torch.Tensor) -> Task | None:
         require_tensor("x", x, FLOATS)

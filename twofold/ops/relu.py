@@ -2,11 +2,10 @@
 
 import torch
 
-from twofold.common.device import require_cuda
 from twofold.common.dtypes import FLOATS
 from twofold.common.kernel.relu import Relu
 from twofold.ops.base import KernelMap, Op
-from twofold.ops.checks import common_device, refuse_gradients
+from twofold.ops.operator import Operator, launch
 
 
 class ReluFwdOp(Op):
@@ -31,6 +30,9 @@ class ReluFwdOp(Op):
         return {"relu": Relu}
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return _relu(self, x)
+
+    def _run(self, x: torch.Tensor) -> torch.Tensor:
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x must be a torch.Tensor; got {type(x).__name__}")
         if (x.numel(), x.dtype) != (self.N_total, self.dtype):
@@ -38,10 +40,10 @@ class ReluFwdOp(Op):
                 f"x must have N_total={self.N_total} elements of dtype {self.dtype}; "
                 f"got {x.numel()} of {x.dtype}"
             )
-        require_cuda("ReluFwdOp")
-        refuse_gradients("ReluFwdOp", {"x": x})
-        with torch.cuda.device(common_device({"x": x})):
-            y = torch.empty_like(x, memory_format=torch.contiguous_format)
-            if self.N_total:
-                self.kernel(x.contiguous(), y)
+        y = x.new_empty(x.shape)
+        if self.N_total:
+            launch(self.kernel, x.contiguous(), y)
         return y
+
+
+_relu = Operator("relu(Tensor x) -> Tensor", None, ReluFwdOp._run)

@@ -1,12 +1,17 @@
 """The grouped FP8 GEMM as an op."""
 
+from collections.abc import Sequence
+
 import torch
 
+from twofold.common.gemm.epilogue_ops import EpilogueOp
+from twofold.common.gemm.problem import MMAS_PER_STAGE
 from twofold.hopper.kernel.grouped_gemm.kernel import HopperGroupedGemm
 from twofold.ops.base import KernelMap
-from twofold.ops.gemm.dense import Arguments
+from twofold.ops.gemm.dense import Arguments, Call
+from twofold.ops.gemm.epilogue import name_of
 from twofold.ops.gemm.grouped import describe, result_of
-from twofold.ops.gemm.op import GemmOp, Rules, multiply, register
+from twofold.ops.gemm.op import GemmOp, register
 
 
 class ScaledGroupedMmOp(GemmOp):
@@ -15,6 +20,9 @@ class ScaledGroupedMmOp(GemmOp):
     @property
     def default_kernel_map(self) -> KernelMap:
         return {"gemm": HopperGroupedGemm}
+
+    def describe(self, args: Arguments) -> Call:
+        return describe(args)
 
     def __call__(
         self,
@@ -29,12 +37,15 @@ class ScaledGroupedMmOp(GemmOp):
         out: torch.Tensor | None = None,
         live_rows: torch.Tensor | None = None,
         batch_invariant: bool = False,
+        activation: str | EpilogueOp | None = None,
+        activation_inputs: Sequence[torch.Tensor] = (),
+        residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        args = Arguments(
-            a, b, scale_a, scale_b, bias, out_dtype=out_dtype, out=out,
-            batch_invariant=batch_invariant, offs=offs, live_rows=live_rows,
+        return scaled_grouped_mm(
+            self, out, a, b, scale_a, scale_b, bias, None, out_dtype, False,
+            False, MMAS_PER_STAGE, batch_invariant, offs, live_rows,
+            name_of(activation), activation_inputs, residual,
         )  # fmt: skip
-        return multiply(args, ScaledGroupedMmOp, self)
 
 
-register(ScaledGroupedMmOp, Rules("scaled_grouped_mm", describe, result_of))
+scaled_grouped_mm = register("scaled_grouped_mm", ScaledGroupedMmOp, result_of)

@@ -1,13 +1,17 @@
 """The dense FP8 GEMM as an op."""
 
+from collections.abc import Sequence
+
 import torch
 
 from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
 from twofold.common.device import BLACKWELL, HOPPER, get_sm_version
+from twofold.common.gemm.epilogue_ops import EpilogueOp
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.ops.base import KernelMap
-from twofold.ops.gemm.dense import Arguments, describe, result_of
-from twofold.ops.gemm.op import GemmOp, Rules, Scale, multiply, register
+from twofold.ops.gemm.dense import Arguments, Call, describe, result_of
+from twofold.ops.gemm.epilogue import name_of
+from twofold.ops.gemm.op import GemmOp, Scale, register
 
 
 class ScaledMmOp(GemmOp):
@@ -16,6 +20,9 @@ class ScaledMmOp(GemmOp):
     @property
     def default_kernel_map(self) -> KernelMap:
         return {"gemm": HopperGemm if (get_sm_version() or HOPPER) < BLACKWELL else BlackwellGemm}
+
+    def describe(self, args: Arguments) -> Call:
+        return describe(args)
 
     def __call__(
         self,
@@ -32,12 +39,15 @@ class ScaledMmOp(GemmOp):
         accumulate: bool = False,
         promotion_interval: int = 4,
         batch_invariant: bool = False,
+        activation: str | EpilogueOp | None = None,
+        activation_inputs: Sequence[torch.Tensor] = (),
+        residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        args = Arguments(
-            a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum,
-            out, accumulate, promotion_interval, batch_invariant,
+        return scaled_mm(
+            self, out, a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum,
+            accumulate, promotion_interval, batch_invariant, None, None,
+            name_of(activation), activation_inputs, residual,
         )  # fmt: skip
-        return multiply(args, ScaledMmOp, self)
 
 
-register(ScaledMmOp, Rules("scaled_mm", describe, result_of))
+scaled_mm = register("scaled_mm", ScaledMmOp, result_of)

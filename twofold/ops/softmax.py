@@ -5,7 +5,10 @@ import torch
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.kernel.stream.task import Task, around
 from twofold.ops.base import KernelMap
+from twofold.ops.eager import eager_operator
 from twofold.ops.streaming import ReductionOp, require_dim, starts_aligned
+
+_operator = eager_operator("x")
 
 
 class SoftmaxOp(ReductionOp):
@@ -22,7 +25,7 @@ class SoftmaxOp(ReductionOp):
         super().__init__(kernel_map=kernel_map, tune=tune)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._run({"x": x})
+        return _operator(self, x)
 
     def _task(self, x: torch.Tensor) -> Task | None:
         require_tensor("x", x, FLOATS)

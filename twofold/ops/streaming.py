@@ -9,6 +9,7 @@ from twofold.common.kernel.stream.task import Operands, Task
 from twofold.common.memory import ALIGNMENT
 from twofold.ops.base import KernelMap
 from twofold.ops.eager import EagerOp
+from twofold.ops.operator import launch
 
 
 class ReductionOp(EagerOp):
@@ -20,9 +21,9 @@ class ReductionOp(EagerOp):
 
     def _launch(self, task: Task | None, *args: Any) -> torch.Tensor:
         x, parameters = args[0].contiguous(), (t if t is None else t.contiguous() for t in args[1:])
-        y = torch.empty_like(x, memory_format=torch.contiguous_format)
+        y: torch.Tensor = x.new_empty(x.shape)
         if task is not None:
-            self.kernel(task, Operands(x, y, *parameters))
+            launch(self.kernel, task, Operands(x, y, *parameters))
         return y
 
 

@@ -2,15 +2,16 @@
 
 import functools
 import warnings
+from typing import Any
 
 import torch
 
 from twofold.blackwell.kernel.dense_gemm.config import MAX_STAGES, SCALE_STAGES, KernelTraits
-from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
+from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind, launcher
 from twofold.common import cache
 from twofold.common.device import BLACKWELL
-from twofold.common.gemm.kernel import Launch
-from twofold.common.gemm.problem import STAGE_K_BYTES, Extras, Operands, Problem
+from twofold.common.gemm.kernel import Launcher
+from twofold.common.gemm.problem import STAGE_K_BYTES, Problem
 from twofold.common.gemm.testing.case import Case
 from twofold.common.program import entry_name
 
@@ -20,17 +21,17 @@ _CLUSTERS = 1  # so that it takes enough tiles to go round every pipeline
 _verdicts: dict[str, bytes] = {}  # The cache may not be writable.
 
 
-def bind_checked(problem: Problem, plan: Plan, device: int, salt: str = "") -> Launch:
-    """As `bind`, but raises if the kernel fails its check. During a graph capture that waits."""
+def checked_launcher(problem: Problem, plan: Plan, device: int, salt: str = "") -> Launcher:
+    """As `launcher`, but raises if the kernel fails its check. In a graph capture that waits."""
     _warn()
-    launch = bind(problem, plan, device, salt)
+    launch = launcher(problem, plan, device, salt)
     if checked := _passes(problem, plan, device, salt):
         return launch
 
-    def check_when_possible(operands: Operands, extras: Extras | None = None) -> None:
+    def check_when_possible(*args: Any) -> None:
         nonlocal checked
         checked = checked or _passes(problem, plan, device, salt)
-        launch(operands, extras)
+        launch(*args)
 
     return check_when_possible
 

@@ -8,6 +8,7 @@ from twofold.blackwell.kernel.dense_gemm.config import CTA_ROWS, Config, KernelT
 from twofold.blackwell.kernel.dense_gemm.launch import Plan
 from twofold.common.arith import ceil_div
 from twofold.common.device import DeviceInfo
+from twofold.common.gemm.buckets import bucketed
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.common.gemm.schedulers.dense import Raster
 
@@ -38,6 +39,7 @@ def menu(variant: Variant) -> list[KernelTraits]:
 
 def choose(problem: Problem, card: DeviceInfo, among: Sequence[KernelTraits] = ()) -> Plan:
     """The plan with which the busiest SM receives the fewest bytes."""
+    problem = bucketed(problem)
     if problem.batch_invariant:  # One kernel then serves every M.
         problem = replace(problem, m=_INVARIANT_ROWS, batches=1)
 

@@ -1,10 +1,10 @@
 """The Blackwell GEMM as `ScaledMmOp` sees it."""
 
 from twofold.blackwell.kernel.dense_gemm import heuristic
-from twofold.blackwell.kernel.dense_gemm.first_use import bind_checked
+from twofold.blackwell.kernel.dense_gemm.first_use import checked_launcher
 from twofold.blackwell.kernel.dense_gemm.launch import Plan
 from twofold.common.device import BLACKWELLS, CARDS, DeviceInfo
-from twofold.common.gemm.kernel import GemmKernel, Launch
+from twofold.common.gemm.kernel import GemmKernel, Launcher
 from twofold.common.gemm.problem import Problem
 
 
@@ -13,6 +13,7 @@ class BlackwellGemm(GemmKernel[Plan]):
 
     supported_archs = list(BLACKWELLS)
     usual_card = CARDS["B200"]
+    recordable = supports_epilogues = True
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
         return heuristic.choose(problem, card)
@@ -20,5 +21,5 @@ class BlackwellGemm(GemmKernel[Plan]):
     def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
         return heuristic.contenders(problem)
 
-    def bind(self, problem: Problem, plan: Plan, device: int) -> Launch:
-        return bind_checked(problem, plan, device, self.fingerprint)
+    def launcher(self, problem: Problem, plan: Plan, device: int) -> Launcher:
+        return checked_launcher(problem, plan, device, self.fingerprint)

@@ -1,15 +1,14 @@
-"""A plan, and the launcher that binds its compiled kernel to one problem."""
+"""A plan, and the launcher of its compiled kernel."""
 
 from dataclasses import dataclass, field
-
-import tvm_ffi
+from functools import partial
+from typing import Any
 
 from twofold.blackwell.kernel.dense_gemm.config import Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
-from twofold.common.device import card_of, current_stream, resident_clusters
-from twofold.common.gemm.kernel import Launch
-from twofold.common.gemm.params import ExtraTensor, GemmPointers, GemmShape
-from twofold.common.gemm.problem import Extras, Operands, Problem
+from twofold.common.device import card_of, resident_clusters
+from twofold.common.gemm.kernel import Launch, Launcher, run
+from twofold.common.gemm.problem import Problem
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.common.program import load
 
@@ -28,22 +27,24 @@ class Plan:
         return Tcgen05Gemm(KernelTraits.fit(self.config, problem.variant))
 
 
-def bind(
+def launcher(
     problem: Problem, plan: Plan, device: int, salt: str = "", clusters: int | None = None
-) -> Launch:
-    """A launcher for `problem`. `device` must be current when it is called.
-
-    It launches at most `clusters`, by default as many as fit on the card.
-    """
+) -> Launcher:
+    """It launches at most `clusters`, by default as many as fit on the card."""
     program, tiling = plan.program(problem), plan.config.tiling
     if clusters is None and tiling.ctas > 1:
         clusters = resident_clusters(device, tiling.ctas, program.traits.smem_bytes)
     params = plan.order.params(clusters or card_of(device).sms // tiling.ctas)
     kernel = load(program, card_of(device).arch, salt)
-    shape, params = map(tvm_ffi.convert, (GemmShape.of(problem), params))
 
-    def launch(operands: Operands, extras: Extras | None = None) -> None:
-        tensors = ExtraTensor.all_of(extras)
-        kernel(GemmPointers.of(operands), shape, tensors, params, current_stream(device))
+    def launch(pointers: Any, shape: Any, extras: Any, stream: int) -> None:
+        kernel(pointers, shape, extras, params, stream)
 
     return launch
+
+
+def bind(
+    problem: Problem, plan: Plan, device: int, salt: str = "", clusters: int | None = None
+) -> Launch:
+    """A launcher for `problem` alone. `device` must be current when it is called."""
+    return partial(run, launcher(problem, plan, device, salt, clusters), problem, device)

@@ -1,13 +1,12 @@
 """The quantisers as `QuantizeOp` sees them: shapes of scales, and the choice of a program."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import tvm_ffi
 
 from twofold.common.arith import ceil_div
-from twofold.common.device import ARCHS, card_of, current_stream, empty
+from twofold.common.device import ARCHS, card_of, current_stream
 from twofold.common.dtypes import E4M3, E8M0
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import SCALE_BLOCK
@@ -19,8 +18,8 @@ from twofold.common.kernel.quantize.program import (
     QuantizeProgram,
 )
 from twofold.common.kernel_base import Kernel
-from twofold.common.memo import Memo
 from twofold.common.program import build, load
+from twofold.common.replay import run_program
 
 GRANULARITIES = ("tensor", "row", "1x128", "128x128")  # those with fp32 scales; "mx" is the other
 _NARROW = 1024  # the longest row that one warp holds
@@ -44,29 +43,34 @@ class Task(NamedTuple):
         return Task(granularity, x_dtype, E4M3, given_scale, True, layout)
 
 
+def scale_shape(shape: Sequence[int], granularity: str) -> tuple[int, ...]:
+    """For data of that shape."""
+    if granularity == "tensor":
+        return ()
+    if granularity == "mx":
+        return mx.shape_for(shape)
+    if granularity == "row":
+        return *shape[:-1], 1
+    blocks = ceil_div(shape[-1], SCALE_BLOCK)
+    if granularity == "1x128":
+        return *shape[:-1], blocks
+    return *shape[:-2], ceil_div(shape[-2], SCALE_BLOCK), blocks
+
+
 def empty_scale(x: torch.Tensor, granularity: str) -> torch.Tensor:
     """As the GEMM reads it fastest: the 1x128 scales of one block of K are neighbours."""
-    if granularity == "tensor":
-        return x.new_empty((), dtype=torch.float32)
-    if granularity == "mx":
-        return x.new_empty(mx.shape_for(x.shape), dtype=E8M0)
-    if granularity == "row":
-        return x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
-    blocks = ceil_div(x.shape[-1], SCALE_BLOCK)
+    shape = scale_shape(x.shape, granularity)
     if granularity == "1x128":
-        return x.new_empty((blocks, *x.shape[:-1]), dtype=torch.float32).movedim(0, -1)
-    return x.new_empty(
-        (*x.shape[:-2], ceil_div(x.shape[-2], SCALE_BLOCK), blocks), dtype=torch.float32
-    )
+        return x.new_empty((shape[-1], *shape[:-1]), dtype=torch.float32).movedim(0, -1)
+    return x.new_empty(shape, dtype=E8M0 if granularity == "mx" else torch.float32)
 
 
 _TYPICAL = Task.packed("row", 4096, 4096, torch.bfloat16)
-Launch = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
-_launchers: Memo[tuple[object, ...], Launch] = Memo()
 
 
 class Quantize(Kernel):
     supported_archs = list(ARCHS)
+    recordable = True
 
     def program(self, task: Task) -> QuantizeProgram:
         width = task.layout.width
@@ -83,19 +87,9 @@ class Quantize(Kernel):
         self, task: Task, x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor
     ) -> None:
         """Fills `data`, and `scale` too unless it is given."""
-        if (launch := _launchers.get(key := (self, task, x.get_device()))) is None:
-            launch = _launchers.keep(key, self.bind(task, key[2]))
-        launch(x, data, scale)
-
-    def bind(self, task: Task, device: int) -> Launch:
-        """A launcher for `task`. `device` must be current when it is called."""
-        kernel = load(self.program(task), card_of(device).arch, self.fingerprint)
-        layout = tvm_ffi.convert(task.layout)
+        device = x.get_device()
         needs_amax = task.granularity == "tensor" and not task.given_scale
-
-        def launch(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) -> None:
-            partials = empty((MAX_PARTIALS,), (1,), torch.float32) if needs_amax else scale
-            addresses = x.data_ptr(), data.data_ptr(), scale.data_ptr(), partials.data_ptr()
-            kernel(*addresses, layout, current_stream(device))
-
-        return launch
+        partials = x.new_empty(MAX_PARTIALS, dtype=torch.float32) if needs_amax else scale
+        program = load(self.program(task), card_of(device).arch, self.fingerprint)
+        addresses = x.data_ptr(), data.data_ptr(), scale.data_ptr(), partials.data_ptr()
+        run_program(program, *addresses, task.layout, current_stream(device))

@@ -14,6 +14,7 @@ from twofold.common.dsl.math import FUNCTIONS
 from twofold.common.kernel.stream.vectors import Runs, Vector, full_width
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
+from twofold.common.replay import run_program
 
 THREADS = 128  # Tiles over 4 KiB stream about 3% slower.
 
@@ -103,6 +104,8 @@ _TYPICAL = MapTask(torch.bfloat16, aligned=True)
 
 
 class Elementwise(Kernel):
+    recordable = True
+
     def __init__(self, function: str, tune: bool = False) -> None:
         super().__init__(tune)
         self.function = function
@@ -119,9 +122,9 @@ class Elementwise(Kernel):
     ) -> None:
         """All are contiguous, and y starts on 16 bytes."""
         device = x.get_device()
-        launch = load(self.program(task), card_of(device).arch, self.fingerprint)
+        program = load(self.program(task), card_of(device).arch, self.fingerprint)
         if isinstance(operand, torch.Tensor):
             second = 0.0, operand.data_ptr(), x.numel() // operand.numel()
         else:
             second = operand, 0, 0
-        launch(x.data_ptr(), y.data_ptr(), x.numel(), *second, current_stream(device))
+        run_program(program, x.data_ptr(), y.data_ptr(), x.numel(), *second, current_stream(device))

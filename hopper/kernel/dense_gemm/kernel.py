@@ -1,10 +1,10 @@
 """The Hopper GEMM as `ScaledMmOp` sees it."""
 
 from twofold.common.device import CARDS, HOPPER, DeviceInfo
-from twofold.common.gemm.kernel import GemmKernel, Launch
+from twofold.common.gemm.kernel import GemmKernel, Launcher
 from twofold.common.gemm.problem import Problem
 from twofold.hopper.kernel.dense_gemm import heuristic
-from twofold.hopper.kernel.gemm.launch import Plan, bind
+from twofold.hopper.kernel.gemm.launch import Plan, launcher
 
 
 class HopperGemm(GemmKernel[Plan]):
@@ -12,6 +12,7 @@ class HopperGemm(GemmKernel[Plan]):
 
     supported_archs = [HOPPER]
     usual_card = CARDS["H100"]
+    recordable = supports_epilogues = True
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
         return heuristic.choose(problem, card)
@@ -19,5 +20,5 @@ class HopperGemm(GemmKernel[Plan]):
     def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
         return heuristic.contenders(problem, card)
 
-    def bind(self, problem: Problem, plan: Plan, device: int) -> Launch:
-        return bind(problem, plan, device, self.fingerprint)
+    def launcher(self, problem: Problem, plan: Plan, device: int) -> Launcher:
+        return launcher(problem, plan, device, self.fingerprint)

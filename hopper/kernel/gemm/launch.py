@@ -1,17 +1,18 @@
-"""A plan, and the launcher that binds its compiled kernel to one problem."""
+"""A plan, and the launcher of its compiled kernel."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
-import tvm_ffi
 
-from twofold.common.device import HOPPER, card_of, current_stream, resident_clusters
+from twofold.common.device import HOPPER, card_of, resident_clusters
 from twofold.common.gemm import mx
-from twofold.common.gemm.kernel import Launch
-from twofold.common.gemm.params import ExtraTensor, GemmPointers, GemmShape
-from twofold.common.gemm.problem import Extras, Operands, Problem
+from twofold.common.gemm.kernel import Launch, Launcher, run
+from twofold.common.gemm.problem import Problem
 from twofold.common.gemm.schedulers.base import SchedulerParams
 from twofold.common.gemm.schedulers.dense import Raster
+from twofold.common.memo import Memo
 from twofold.common.program import load
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.driver import PHASES, Gemm
@@ -43,26 +44,41 @@ class Plan:
         return self.order.params(max_clusters)
 
 
+_loaded: Memo[tuple[object, ...], tuple[Any, int]] = Memo()
+
+
+def launcher(
+    problem: Problem, plan: Plan, device: int, salt: str = "", stamps: torch.Tensor | None = None
+) -> Launcher:
+    """Given `stamps`, with a row for each CTA, it launches a build that fills them."""
+    if stamps is not None and stamps.shape[1:] != (len(PHASES) + 1,):
+        raise ValueError(f"stamps must come from alloc_stamps({len(PHASES) + 1}, blocks)")
+    # Each bucket of M asks for a launcher, and fitting a config takes longer than a launch.
+    key = plan.config, plan.parts, problem.variant, problem.k, device, salt, stamps is None
+    if type(plan) is not Plan or (found := _loaded.get(key)) is None:
+        program = replace(plan.program(problem), stamped=stamps is not None)
+        found = load(program, HOPPER, salt), _resident(program, device)
+        if type(plan) is Plan:  # A subclass's program may depend on more than the key.
+            _loaded.keep(key, found)
+    kernel, params = found[0], tuple(plan.params(found[1]))
+    table = None if stamps is None else (stamps.data_ptr(), len(stamps))
+
+    def launch(pointers: Any, shape: Any, extras: Any, stream: int) -> None:
+        kernel(pointers, shape, extras, params, table, stream)
+
+    return launch
+
+
 def bind(
     problem: Problem, plan: Plan, device: int, salt: str = "", stamps: torch.Tensor | None = None
 ) -> Launch:
-    """A launcher for `problem`. `device` must be current when it is called.
+    """A launcher for `problem` alone. `device` must be current when it is called."""
+    return partial(run, launcher(problem, plan, device, salt, stamps), problem, device)
 
-    Given `stamps`, with a row for each CTA, it launches a build of the kernel that fills them.
-    """
-    if stamps is not None and stamps.shape[1:] != (len(PHASES) + 1,):
-        raise ValueError(f"stamps must come from alloc_stamps({len(PHASES) + 1}, blocks)")
-    program = replace(plan.program(problem), stamped=stamps is not None)
+
+def _resident(program: Gemm, device: int) -> int:
+    """How many of its clusters the card holds at once."""
     config = program.traits.config
-    resident = card_of(device).sms * config.ctas_per_sm
-    if config.ctas > 1:
-        resident = resident_clusters(device, config.ctas, program.traits.smem_bytes)
-    kernel = load(program, HOPPER, salt)
-    table = None if stamps is None else (stamps.data_ptr(), len(stamps))
-    shape, *fixed = map(tvm_ffi.convert, (GemmShape.of(problem), plan.params(resident), table))
-
-    def launch(operands: Operands, extras: Extras | None = None) -> None:
-        tensors = ExtraTensor.all_of(extras)
-        kernel(GemmPointers.of(operands), shape, tensors, *fixed, current_stream(device))
-
-    return launch
+    if config.ctas == 1:
+        return card_of(device).sms * config.ctas_per_sm
+    return resident_clusters(device, config.ctas, program.traits.smem_bytes)

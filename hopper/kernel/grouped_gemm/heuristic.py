@@ -4,6 +4,7 @@ import functools
 import math
 
 from twofold.common.device import DeviceInfo
+from twofold.common.gemm.buckets import bucketed
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.hopper.kernel.dense_gemm.heuristic import fitting
 from twofold.hopper.kernel.gemm.config import Config
@@ -22,6 +23,7 @@ _OTHERS = Config((32, 128)), Config((64, 128)), Config((128, 128), (1, 2)), Conf
 
 def choose(p: Problem, card: DeviceInfo) -> Plan:
     """The largest tile that suits the groups, and still makes two waves."""
+    p = bucketed(p)
     rows = p.m // p.groups if p.offsets else p.m
     chosen, *larger = (traits.config for traits in menu(p.variant))
     for least, config in _LADDER:

@@ -13,6 +13,7 @@ class HopperGroupedGemm(HopperGemm):
     """To choose your own tiles, subclass it and override `plan`."""
 
     typical = replace(HopperGemm.typical, variant=Variant(grouped=True), groups=8, offsets=True)
+    recordable = True
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
         return heuristic.choose(problem, card)

@@ -9,6 +9,7 @@ import numpy as np
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import DeviceInfo
+from twofold.common.gemm.buckets import bucketed
 from twofold.common.gemm.problem import MMAS_PER_STAGE, STAGE_K_BYTES, Problem, Variant, interval_of
 from twofold.hopper.kernel.dense_gemm.heuristic import fitting, tile_order
 from twofold.hopper.kernel.gemm.config import Config
@@ -26,7 +27,7 @@ _CONTENDERS = 8
 
 
 def choose(problem: Problem, card: DeviceInfo) -> MatmulPlan:
-    return contenders(problem, card)[0]
+    return contenders(bucketed(problem), card)[0]
 
 
 def contenders(p: Problem, card: DeviceInfo) -> list[MatmulPlan]:

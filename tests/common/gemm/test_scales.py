@@ -1,9 +1,13 @@
 import random
+import warnings
 
 import pytest
 import torch
 
+import twofold
 from tests.support import FORMS
+from twofold.common.dtypes import E4M3
+from twofold.common.gemm import scales
 from twofold.common.gemm.scales import scale_form, spread
 
 
@@ -50,3 +54,48 @@ def test_mx_scales_are_not_mistaken_for_padded_blocks():
     scale = torch.ones(8, 4).to(torch.float8_e8m0fnu)
     with pytest.raises(ValueError, match="more finely"):
         scale_form("scale_a", scale, 1, 8, 128, k_first=False)
+
+
+def grouped(groups, n, k, scale_a, scale_b, m=40):
+    a, b = torch.empty(m, k, dtype=E4M3), torch.empty(groups, n, k, dtype=E4M3).mT
+    return twofold.scaled_grouped_mm(a, b, scale_a, scale_b, torch.zeros(groups, dtype=torch.int32))
+
+
+def test_bands_that_could_be_a_scale_for_each_matrix_are_refused(fake_gpu):
+    a, b = torch.empty(3, 384, 64, dtype=E4M3), torch.empty(3, 384, 64, dtype=E4M3).mT
+    for name, call in (
+        ("scale_b", lambda: grouped(3, 384, 64, 1.0, torch.ones(3))),
+        ("scale_a", lambda: grouped(3, 64, 64, torch.ones(3), 1.0, m=384)),
+        ("scale_a", lambda: twofold.scaled_mm(a, b, torch.ones(3), 1.0)),
+        ("scale_b", lambda: twofold.scaled_mm(a, b, 1.0, torch.ones(3))),
+        ("scale", lambda: twofold.dequantize(a, torch.ones(3))),
+    ):
+        with pytest.raises(ValueError, match=rf"^{name} of shape \(3,\).*pass shape \(3, 1, 1\)"):
+            call()
+    assert not fake_gpu.launched
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize(
+    ("n", "k", "given", "clear"),
+    [
+        (64, 384, (3, 1), (1, 3, 1)),  # G equals Kb
+        (256, 384, (3, 2), (1, 3, 2)),
+        (64, 384, (3, 64), (3, 1, 64)),  # torch's form, or 1x128 scales
+        (384, 64, (1, 3), (1, 1, 3)),  # G equals Nb
+        (3, 64, (3,), (1, 1, 3)),  # G equals N
+    ],
+)
+def test_a_second_reading_is_warned_of_once(fake_gpu, monkeypatch, backend, n, k, given, clear):
+    monkeypatch.setattr(scales, "_warned", set())
+    torch.compiler.reset()
+    call = torch.compile(grouped, fullgraph=True, backend=backend) if backend else grouped
+    scale = torch.ones(given)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for m in (1, 40):
+            call(3, n, k, 1.0, scale, m)
+        grouped(3, n, k, 1.0, scale.view(clear))
+    (message,) = (str(each.message) for each in caught if "scale" in str(each.message))
+    assert message.startswith(f"scale_b of shape {given} is read as") and str(clear) in message
+    assert len({(launch.program, launch.args[1][-1]) for launch in fake_gpu.launched[1:]}) == 1

@@ -132,10 +132,10 @@ def test_opcheck(monkeypatch):
     monkeypatch.setattr(torch, "allclose", compare)
     ops, x = torch.ops.twofold, randn(5, 384)
     arguments = *operands(5, 256, 384, "block"), randn(256), None, None, False, False, 4, False
-    arguments += None, None, 0
+    arguments += None, None, "gelu", [], None
     for op, values in (
         (ops.scaled_mm, arguments),
-        (ops.scaled_mm_out, (randn(5, 256), *arguments)),
+        (ops.scaled_mm_out, (*arguments, randn(5, 256))),
         (ops.quantize, (x, "1x128", E4M3)),
         (ops.quantize_with, (x, "tensor", E4M3, torch.ones((), device=CUDA))),
     ):

@@ -3,6 +3,7 @@
 Nothing here reads a value or needs a GPU.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,21 +11,24 @@ import torch
 
 from twofold.common.dtypes import FLOATS, FP8, require_dtype, require_tensor
 from twofold.common.gemm import mx
+from twofold.common.gemm.epilogue_ops import freeze
 from twofold.common.gemm.problem import (
     MAX_SIZE,
     MMAS_PER_STAGE,
     Problem,
     Strides,
+    TileInput,
     Variant,
     check_interval,
     check_sizes,
 )
 from twofold.common.gemm.scales import ScaleForm, require_scale, scale_form
 from twofold.common.memory import ALIGNMENT, addressable, overlaps_itself
+from twofold.ops.gemm import epilogue
 
 
 class Arguments(NamedTuple):
-    """Those of `scaled_mm` in its order, then those that `scaled_grouped_mm` adds."""
+    """Those of `scaled_mm` and `scaled_grouped_mm`, in the order of their operators' schema."""
 
     a: torch.Tensor
     b: torch.Tensor
@@ -34,17 +38,20 @@ class Arguments(NamedTuple):
     scale_result: torch.Tensor | float | None = None
     out_dtype: torch.dtype | None = None
     use_fast_accum: bool = False
-    out: torch.Tensor | None = None
     accumulate: bool = False
     promotion_interval: int = MMAS_PER_STAGE
     batch_invariant: bool = False
     offs: torch.Tensor | None = None
     live_rows: torch.Tensor | None = None
+    activation: str | None = None  # as from `epilogue.name_of`
+    activation_inputs: Sequence[torch.Tensor] = ()
+    residual: torch.Tensor | None = None
+    out: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Call:
-    """What is the same for all calls whose arguments differ only in address."""
+    """A checked call: the kernel's problem, and which tensors must be copied for it."""
 
     problem: Problem
     shape: tuple[int, ...]  # of the result
@@ -66,8 +73,11 @@ def describe(args: Arguments) -> Call:
     if mx.fits(args.scale_a, args.a.shape) and mx.fits(args.scale_b, args.b.mT.shape):
         return _describe_mx(args, shape, dtype)
     scale_a = scale_form("scale_a", args.scale_a, batches, m, k, k_first=False)
-    scale_b = scale_form("scale_b", args.scale_b, batches, n, k, k_first=True)
+    scale_b = scale_form("scale_b", args.scale_b, batches, n, k, True, batched=args.b.dim() == 3)
     call = assemble(args, shape, dtype, scale_a, scale_b)
+    inputs = (x for x in (*args.activation_inputs, args.residual) if x is not None)
+    if len(shape) == 2 or not all(epilogue.runs_on(x, shape) for x in inputs):
+        return call
     return replace(call, problem=_fold_batches(call.problem))
 
 
@@ -103,6 +113,7 @@ def assemble(
         bias_dtype=None if args.bias is None else args.bias.dtype,
         accumulate=bool(args.accumulate),
     )
+    variant = _with_epilogue(variant, args, shape)
     b = k_major(b)
     copy_a, copy_b = not addressable(a), not addressable(b)
     # TMA stores whole runs of 16 bytes, so a row of the output must end on one.
@@ -121,9 +132,22 @@ def assemble(
     return Call(problem, shape, copy_a, copy_b, copy_out)
 
 
+def _with_epilogue(variant: Variant, args: Arguments, shape: tuple[int, ...]) -> Variant:
+    inputs, residual = args.activation_inputs, args.residual
+    epilogue.check_inputs(args.activation, inputs, residual, shape)
+    if residual is not None:
+        variant = replace(variant, residual=TileInput(residual.dtype))
+    if args.activation is None:
+        return variant
+    # A sum may cancel, and would then show the error of a rough activation.
+    rough = variant.d_dtype.itemsize <= 2 and residual is None and not args.accumulate
+    op = freeze(epilogue.op_named(args.activation, rough), 1 + len(inputs))
+    return replace(variant, op=op, op_inputs=tuple(epilogue.form_of(x, shape) for x in inputs))
+
+
 def k_major(b: torch.Tensor) -> torch.Tensor:
     """b as (N, K) if all batches share it, else as (L, N, K)."""
-    shared = b.dim() == 3 and len(b) > 0 and (len(b) == 1 or b.stride(0) == 0)
+    shared = b.dim() == 3 and b.shape[0] > 0 and (b.shape[0] == 1 or b.stride(0) == 0)
     return (b[0] if shared else b).mT
 
 

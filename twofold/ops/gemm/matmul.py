@@ -3,10 +3,10 @@
 Nothing here reads a value or needs a GPU.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from twofold.common.dtypes import FLOATS, require_tensor
@@ -54,10 +54,10 @@ def result_shape(a: torch.Tensor, b: torch.Tensor, triangle: str | None) -> tupl
     if k != b.shape[-2]:
         raise ValueError(f"a (..., M, K) and b (..., K, N) must agree on K; {shapes}")
     check_triangle(triangle, m, n, k)
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise ValueError(f"the batch dimensions of a and b must broadcast; {shapes}") from None
+    pairs = list(itertools.zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1))[::-1]
+    if any(of_a != of_b and 1 not in (of_a, of_b) for of_a, of_b in pairs):
+        raise ValueError(f"the batch dimensions of a and b must broadcast; {shapes}")
+    batch = [of_b if of_a == 1 else of_a for of_a, of_b in pairs]
     check_sizes(m, n, k, math.prod(batch))
     return (*batch, m, n)
 
@@ -74,7 +74,7 @@ def describe(
     a, b = a.reshape(-1, *a.shape[-2:]), (b[(0,) * len(batch)] if shared else b)
     b = b.reshape(-1, *b.shape[-2:])
     rows_run_on = a.shape[1] == 1 or a.stride(0) == a.shape[1] * a.stride(1)
-    if shared and rows_run_on and not triangle and len(a) * a.shape[1] <= MAX_SIZE:
+    if shared and rows_run_on and not triangle and a.shape[0] * a.shape[1] <= MAX_SIZE:
         a = a.flatten(0, 1)[None]
 
     (batches, m, k), n = a.shape, shape[-1]

@@ -34,7 +34,8 @@ def card(monkeypatch, empty_cache):
             d.copy_(reference.saturate(reference.exact_product(a, b.mT, *scales), d.dtype))
             d[-1, -1, -1] += 8 * card.faulty
 
-    monkeypatch.setattr(first_use, "bind", lambda problem, *_: partial(launch, problem))
+    for name in ("bind", "launcher"):
+        monkeypatch.setattr(first_use, name, lambda problem, *_: partial(launch, problem))
     monkeypatch.setattr(first_use, "_verdicts", {})
     monkeypatch.setattr(cases, "generator", partial(inputs.generator, device="cpu"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a B200")
@@ -45,7 +46,7 @@ def card(monkeypatch, empty_cache):
 def use():
     """As a new process would."""
     first_use._verdicts.clear()
-    return first_use.bind_checked(PROBLEM, PLAN, 0)
+    return first_use.checked_launcher(PROBLEM, PLAN, 0)
 
 
 def test_a_kernel_is_checked_once(card):

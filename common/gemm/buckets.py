@@ -1,0 +1,25 @@
+"""The sizes that plans are chosen for. A server meets every M, so neighbours share a plan."""
+
+from dataclasses import replace
+
+from twofold.common.arith import round_up
+from twofold.common.gemm.problem import Problem
+
+
+def row_bucket(m: int) -> int:
+    """M, rounded up to the next point at which a tile that suits it can end."""
+    if m <= 16:
+        return m if m <= 1 else round_up(m, 8)
+    step = 16 if m <= 256 else 64 if m <= 8192 else 1 << (m - 1).bit_length() - 7
+    return -(-m // step) * step
+
+
+def batch_bucket(batches: int) -> int:
+    """Exact up to 16, and then rounded up by at most an eighth."""
+    return batches if batches <= 16 else round_up(batches, 1 << (batches - 1).bit_length() - 4)
+
+
+def bucketed(p: Problem) -> Problem:
+    """For a heuristic to read. Its strides are still those of `p`."""
+    m, batches = row_bucket(p.m), batch_bucket(p.batches)
+    return p if (m, batches) == (p.m, p.batches) else replace(p, m=m, batches=batches)

@@ -1,0 +1,79 @@
+"""Host time of a call, for a repeated M and for Ms that it has not met."""
+
+import os
+import random
+import statistics
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import twofold
+from tests.support import CUDA, operands, randn
+from twofold.ops import MatmulOp
+
+pytestmark = pytest.mark.bench
+ROWS, WIDTH = 8192, 256  # so narrow that the GPU keeps up
+
+
+def microseconds(call, arguments):
+    """The mean, with views made beforehand, over runs too short to fill the launch queue."""
+    seconds = 0.0
+    for start in range(0, len(arguments), 100):
+        torch.cuda.synchronize()
+        before = time.perf_counter()
+        for args in arguments[start : start + 100]:
+            call(*args)
+        seconds += time.perf_counter() - before
+    return 1e6 * seconds / len(arguments)
+
+
+def calls():
+    """Each as a function, and its arguments for M rows."""
+    (a, b, scale_a, scale_b), x = operands(ROWS, WIDTH, WIDTH, "row"), randn(ROWS, WIDTH)
+    weight = randn(WIDTH, WIDTH).t()
+    plain = torch.nn.Linear(WIDTH, WIDTH, False, CUDA, torch.bfloat16)
+
+    def scaled(m):
+        return a[:m], b, scale_a[:m], scale_b, None, None, torch.bfloat16
+
+    return {
+        "scaled_mm": (twofold.scaled_mm, scaled),
+        "torch._scaled_mm": (torch._scaled_mm, scaled),
+        "quantize": (twofold.quantize, lambda m: (x[:m], "row")),
+        "twofold.nn.Linear": (twofold.nn.Linear.from_float(plain), lambda m: (x[:m],)),
+        "torch.nn.Linear": (plain, lambda m: (x[:m],)),
+        "MatmulOp": (MatmulOp(), lambda m: (x[:m], weight)),
+        "torch.matmul": (torch.matmul, lambda m: (x[:m], weight)),
+    }
+
+
+@torch.no_grad()
+def report(contenders, loaded=(1, 8, 16, 32, 64, 128, 256, 384, 512, 1024, 2048, 4096, 8192)):
+    unseen = [m for m in range(1, 1001) if m not in loaded]
+    scattered = random.Random(0).sample(range(1025, ROWS), 200)
+    for name, (call, arguments) in contenders.items():
+        microseconds(call, [arguments(m) for m in loaded])
+        repeated = statistics.median(microseconds(call, [arguments(64)] * 300) for _ in range(9))
+        new = [microseconds(call, [arguments(m) for m in ms]) for ms in (unseen, scattered)]
+        print(
+            f"\n[BENCH] {name}: {repeated:.1f} us repeated, {new[0]:.1f} for each M up to 1000,",
+            f"{new[1]:.1f} for scattered new Ms",
+        )
+
+
+def test_a_call():
+    report(calls())
+
+
+def test_memory_kept():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    a, b, *_ = operands(100_000, 16, 16)
+    for ms in (range(1, 100_001, 997), range(1, 100_001)):  # The first round loads the kernels.
+        before = resident()
+        for m in ms:
+            twofold.scaled_mm(a[:m], b, 1.0, 1.0)
+    print(f"\n[BENCH] 100,000 different Ms keep {(resident() - before) / 1e6:.1f} MB")

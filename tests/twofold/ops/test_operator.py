@@ -1,0 +1,253 @@
+"""The way from a call to a launch, on a pretended card."""
+
+import random
+import tracemalloc
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import twofold
+from tests.fake_gpu import FakeGpu
+from tests.support import FORMS, RECIPES
+from twofold import ops
+from twofold.common.dtypes import E4M3
+from twofold.common.gemm.problem import Operands, Problem
+from twofold.common.kernel.quantize import Quantize, Task
+from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
+from twofold.ops import operator, quantize
+from twofold.ops.linear import linear
+
+N, K = 256, 256
+MEMORY = torch.zeros(2**24, dtype=torch.uint8)
+
+
+def fp8(*shape):
+    return torch.empty(shape, dtype=E4M3)
+
+
+def somewhere(rng, shape, dtype):
+    """A view of `MEMORY`: usually a plain one, but at times padded, transposed or misaligned."""
+    kind, shape = rng.choice(["plain"] * 9 + ["padded", "columns", "odd", "repeated"]), list(shape)
+    start = rng.randrange(12) * 2**20 // dtype.itemsize + (kind == "odd")
+    if kind == "columns" and len(shape) > 1:
+        order = [len(shape) - 1, *range(len(shape) - 1)]
+        strides = torch.empty([shape[i] for i in order], device="meta").movedim(0, -1).stride()
+    else:
+        padded = [size + 16 * (kind == "padded") for size in shape[-2:]]
+        strides = torch.empty(shape[:-2] + padded, device="meta").stride()
+    if kind == "repeated" and shape:
+        strides = 0, *strides[1:]
+    return MEMORY.view(dtype).as_strided(shape, strides, start)
+
+
+def random_call(rng):
+    """Few kinds of call, so that most meet a recording, at sizes where the rules change."""
+    sizes = [0, 1, 2, 2, 3, 5, 16, 127, 128, 129, 256, 257]
+    m, batch = rng.choice(sizes), rng.choice([(), (), (rng.choice([1, 2, 3]),)])
+
+    def rows():
+        return m if rng.random() < 0.93 else rng.choice(sizes)
+
+    def new(*shape, dtype=torch.float32):
+        return somewhere(rng, shape, dtype)
+
+    kind = rng.choice(["dense"] * 4 + ["grouped", "linear", "quantize", "matmul", "norm"])
+    x, granularity = new(*batch, m, K, dtype=torch.bfloat16), rng.choice(["row", "1x128", "tensor"])
+    if kind == "linear":
+        return (
+            linear,
+            (x, new(N, K, dtype=E4M3), new(N, 1), None, None, None, granularity, False),
+            {},
+        )
+    if kind == "quantize":
+        return twofold.quantize, (x, granularity, E4M3, rng.choice([None, new(rows(), 1)])), {}
+    if kind == "matmul":
+        return ops.MatmulOp(), (x, new(*rng.choice([(), batch]), K, 24, dtype=x.dtype)), {}
+    if kind == "norm":
+        return ops.LayerNormOp(K), (x, new(K)), {}
+    form = FORMS[rng.choice(["row", "row", "1x128", "band"])](rows(), K)
+    scale = rng.choice([new(*batch, *form), new(*form), new(form[0]), rng.random()])
+    options = rng.choice([{}, {}, {"out": 0}, {"residual": 0}, {"out": 0, "residual": 0}])
+    options = {name: new(*batch, rows() or 1, N, dtype=torch.bfloat16) for name in options}
+    a = new(*batch, m, K, dtype=E4M3)
+    if kind == "dense":
+        return twofold.scaled_mm, (a, new(N, K, dtype=E4M3).t(), scale, 2.0), options
+    b, offs = new(2, N, K, dtype=E4M3).mT, None if batch else new(2, dtype=torch.int32)
+    return twofold.scaled_grouped_mm, (a, b, scale, new(2, 1, N), offs), options
+
+
+def outcome(gpu, function, args, options):
+    def known(x):  # The address of a new tensor differs from call to call.
+        if isinstance(x, tuple):
+            return tuple(map(known, x))
+        is_address = isinstance(x, int) and x > 2**22
+        return "new" if is_address and not 0 <= x - MEMORY.data_ptr() < len(MEMORY) else x
+
+    gpu.launched.clear()
+    try:
+        result = function(*args, **options)
+    except (ValueError, TypeError) as error:
+        assert not gpu.launched
+        return str(error)
+    results = result if isinstance(result, tuple) else [result]
+    layouts = [(x.shape, x.dtype, x.numel() and x.is_contiguous()) for x in results]
+    return layouts, [(launch.program, known(launch.args)) for launch in gpu.launched]
+
+
+@pytest.mark.filterwarnings("ignore:scale_")
+def test_remembered_and_fresh_calls_agree(fake_gpu, monkeypatch):
+    def fresh(self, op, args, dispatched=False):
+        """The op's function on the real tensors, with nothing recorded or remembered."""
+        return self.run(op or (self.op_class and self.op_class()), *args)
+
+    rng, replayed, refused = random.Random(0), 0, 0
+    for _ in range(1000):
+        call, before = random_call(rng), fake_gpu.recordings
+        remembered = outcome(fake_gpu, *call)
+        replayed += fake_gpu.recordings == before
+        refused += isinstance(remembered, str)
+        with monkeypatch.context() as patch:
+            patch.setattr(operator.Operator, "_eager", fresh)
+            assert remembered == outcome(fake_gpu, *call)
+    assert replayed > 150 and 50 < refused < 500
+
+
+@pytest.mark.filterwarnings("ignore:scale_")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_one_recording_serves_every_m_and_batch_count(fake_gpu, recipe):
+    layer, x = twofold.nn.Linear(K, N, recipe=recipe), torch.empty(3000, K)
+    weight, scales = layer.weight.t(), layer.weight_scale.t()
+    for batches, m in zip(range(2, 20), range(21, 150, 7), strict=False):
+        rows = x[: batches * m].view(batches, m, K)
+        assert layer(rows).shape == (batches, m, N)
+        a, scale = twofold.quantize(rows, RECIPES[recipe][0])
+        twofold.scaled_mm(a, weight, scale, scales)
+        twofold.scaled_mm(a, weight.expand(batches, K, N), 0.5 * m, 1.0)
+        ops.MatmulOp()(rows, x[:K])
+        ops.SoftmaxOp()(rows)
+    assert fake_gpu.recordings <= 8  # The matmul may or may not cut K.
+
+
+def test_many_ms_keep_little_memory(fake_gpu):
+    a, b, out = fp8(20_000, 16), fp8(16, 16), torch.empty(20_000, 16)
+    for m in range(2, 20_000, 500):  # loads the kernels
+        twofold.scaled_mm(a[:m], b.t(), 1.0, 1.0, out=out[:m])
+    tracemalloc.start()
+    for m in range(2, 20_000, 4):
+        twofold.scaled_mm(a[:m], b.t(), 1.0, 1.0, out=out[:m])
+        fake_gpu.launched.clear()
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 1e6
+
+
+@pytest.mark.parametrize("card", ["H100", "B200"])
+def test_a_subclass_gets_real_tensors_and_the_plan_of_its_base(monkeypatch, card):
+    gpu, seen = FakeGpu(monkeypatch, card), []
+    monkeypatch.setattr("twofold.blackwell.kernel.dense_gemm.first_use._passes", lambda *_: True)
+
+    class Mine(ops.ScaledMmOp().kernel_map["gemm"]):
+        def __call__(self, problem, operands):
+            seen.append((problem, operands))
+            super().__call__(problem, operands)
+
+    mine, b = ops.ScaledMmOp({"gemm": Mine}), fp8(1024, 4096).t()
+    for m in (3, 17, 100, 300, 9000):
+        a, out = fp8(m, 4096), torch.empty(m, 1024)
+        with warnings.catch_warnings(action="ignore"):
+            mine(a, b, 2.0, np.float32(3), out=out), twofold.scaled_mm(a, b, 2.0, 3.0, out=out)
+        problem, operands = seen.pop()
+        assert (type(problem), type(problem.m), problem.m) == (Problem, int, m)
+        assert type(operands) is Operands and operands.a is a and operands.d is out
+        assert (type(operands.scale_b), operands.scale_b) == (float, 3.0)
+        assert gpu.launched[-1] == gpu.launched[-2]
+    gpu.forget()
+
+
+def test_use_kernels_reaches_a_layer_that_has_been_recorded(fake_gpu):
+    seen = []
+
+    class Gemm(HopperGemm):
+        def __call__(self, problem, operands):
+            seen.append([tuple(x.shape) for x in operands[:3]])
+
+    class Cast(Quantize):
+        def __call__(self, task, *tensors):
+            seen.append((type(task), task.layout.rows))
+
+    layer, x = twofold.nn.Linear(K, 64), torch.empty(2, 5, K)
+    layer(x)
+    gemm, cast = (ops.ScaledMmOp, {"gemm": Gemm}), (ops.QuantizeOp, {"quantize": Cast})
+    with ops.use_kernels(*gemm), ops.use_kernels(*cast):
+        layer(x)
+    layer(x)
+    assert seen == [(Task, 10), [(10, K), (K, 64), (10, 64)]]
+    assert len(fake_gpu.launched) == 4
+
+
+def test_each_replay_reads_the_stream_and_the_ops_attributes(fake_gpu):
+    op, x = ops.LayerNormOp(K), torch.empty(4, K)
+    for op.eps, fake_gpu.stream in ((0.5, 7), (0.25, 8)):
+        op(x), twofold.quantize(x, "row")
+        norm, cast = fake_gpu.launched[-2:]
+        assert op.eps in norm.args[1]
+        assert norm.args[-1] == cast.args[-1] == fake_gpu.stream
+
+
+@pytest.mark.parametrize("offset", [0, 4])
+@pytest.mark.parametrize("name", ["a", "scale_a", "scale_b", "bias", "out"])
+def test_freed_storage_is_refused(fake_gpu, name, offset):
+    shapes = {"scale_a": (8, 1), "scale_b": (1,), "bias": (N,), "out": (8, N)}
+    given = {key: torch.ones(shape) for key, shape in shapes.items()} | {"a": fp8(8, K)}
+    like = given[name]
+    given[name] = like.new_empty(offset + like.numel())[offset:].view(like.shape)
+    twofold.scaled_mm(b=fp8(N, K).t(), **given)
+    given[name].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"^{name} has shape .* freed"):
+        twofold.scaled_mm(b=fp8(N, K).t(), **given)
+
+
+def test_a_remembered_call_still_refuses_gradients(fake_gpu):
+    x = torch.ones(4, K)
+    twofold.quantize(x, "row")
+    with pytest.raises(RuntimeError, match="x requires a gradient"):
+        twofold.quantize(x.requires_grad_(), "row")
+    with torch.no_grad():
+        twofold.quantize(x, "row")
+    assert len(fake_gpu.launched) == 2
+
+
+def maybe_compiled(function, backend):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend=backend) if backend else function
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_numpy_scalars_are_scales(fake_gpu, backend):
+    def call(a, x, scale):
+        return twofold.scaled_mm(a, a.t(), scale, 1.0), twofold.quantize(x, "tensor", scale=scale)
+
+    call = maybe_compiled(call, backend)
+    for scale in (np.float32(0.5), np.float32(4), np.float64(0.25), np.int64(2)):
+        assert call(fp8(16, K), torch.ones(4, K), scale)[1][1] == scale
+    assert twofold.dequantize(torch.ones(2).to(E4M3), np.float16(3)).tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize(("m", "shape"), [(8, (0,)), (0, (0, N)), (0, (0,))])
+def test_an_empty_out_is_resized(fake_gpu, backend, m, shape):
+    def call(a, b, out):
+        return twofold.scaled_mm(a, b.t(), 1.0, 1.0, out=out)
+
+    out = torch.empty(shape)
+    result = maybe_compiled(call, backend)(fp8(m, K), fp8(N, K), out)
+    assert (result.shape, out.shape, result.dtype) == ((m, N), (m, N), torch.float32)
+    assert result.data_ptr() == out.data_ptr()
+
+
+def test_launches_are_listed_with_no_gpu():
+    x = torch.empty(5, K, device="meta")
+    ((kernel, (task, *tensors)),) = quantize._quantize.launches(None, x, "1x128", E4M3)
+    assert (type(kernel), task.layout.rows, tensors[2].shape) == (Quantize, 5, (1, 5, 2))
