@@ -16,7 +16,7 @@ Scales = dict[tuple[str, int], torch.Tensor]  # by a module's name, and which of
 
 
 def input_scales(model: torch.nn.Module, names: Sequence[str], batches: Iterable[Any]) -> Scales:
-    """A layer that no batch reaches gets none."""
+    """Runs the batches, and returns a scale for each named layer that they reach."""
     if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise TypeError(
             f"calibrate must be several batches, such as [batch]; got {type(batches).__name__}"
@@ -53,12 +53,13 @@ def input_scales(model: torch.nn.Module, names: Sequence[str], batches: Iterable
 def _inputs(
     module: torch.nn.Module, x: torch.Tensor, *routing: torch.Tensor
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """No hook can see the input of experts' second projection, so it is worked out again."""
+    """The input of each projection. No hook can see that of experts' second, so it is redone."""
     yield 0, x
     up, *down = projections(module)
-    if down:
-        chosen = next(each for each in routing if not each.is_floating_point())
-        for expert in chosen.unique().tolist():
-            bias = None if up.bias is None else up.bias[expert]
-            rows = x[(chosen == expert).any(-1)].to(up.weight)
-            yield 1, activate(module, torch.nn.functional.linear(rows, up.weight[expert], bias))
+    if not down:
+        return
+    ids = next((each for each in routing if not each.is_floating_point()), None)
+    for expert, weight in enumerate(up.weight):
+        rows = x.chunk(len(up.weight))[expert] if ids is None else x[(ids == expert).any(-1)]
+        bias = None if up.bias is None else up.bias[expert]
+        yield 1, activate(module, torch.nn.functional.linear(rows.to(weight), weight, bias))

@@ -1,12 +1,16 @@
 """Turning a float model into an FP8 one."""
 
+import warnings
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
+from twofold.common.dtypes import FP8
 from twofold.nn.calibration import input_scales
-from twofold.nn.selection import Patterns, select
+from twofold.nn.restoring import follow_states
+from twofold.nn.selection import HEAD, Patterns, select
 from twofold.nn.swapping import projections, swap
 from twofold.nn.weights import quantized, require_invariance, require_recipe
 
@@ -27,7 +31,8 @@ def convert(
 ) -> Conversion:
     """Swaps the model's linear layers and stacked experts for FP8 ones, in place and one at a time.
 
-    The output head, routers and tied weights are left alone.
+    The output head, routers, tied weights and weights that the model's own code reads are left
+    alone. If that is most of the weights, there is a warning.
 
     Args:
         recipe: What shares a scale: "tensor", "row" or "block".
@@ -49,6 +54,7 @@ def convert(
     firsts = [names[0] for names in chosen]
     scales = {} if calibrate is None else input_scales(model, firsts, calibrate)
     converted = []
+    restorer = follow_states(model, batch_invariant)
     for name, names in zip(firsts, chosen, strict=True):
         if batch_invariant and recipe == "tensor" and (name, 0) not in scales:
             skipped |= dict.fromkeys(names, "no batch reached it, and it needs a static scale")
@@ -57,6 +63,27 @@ def convert(
             quantized(recipe, each.weight, each.bias, scales.get((name, place)))
             for place, each in enumerate(projections(model.get_submodule(name)))
         ]
+        restorer.remember(model, names)
         swap(model, names, weights, batch_invariant)
         converted += names
+    _warn_if_most_are_left(model, skipped)
     return Conversion(converted, skipped)
+
+
+def _warn_if_most_are_left(model: torch.nn.Module, skipped: dict[str, str]) -> None:
+    """Embeddings, the head and what the user asked to skip are no surprise, so are not counted."""
+    in_fp8, left = 0, Counter[str]()
+    for name, module in model.named_modules():
+        why = skipped.get(name, f"twofold has no FP8 form of a {type(module).__name__}")
+        expected = why == HEAD or why.endswith(" in skip") or isinstance(module, torch.nn.Embedding)
+        for x in module.parameters(recurse=False):
+            if x.dtype in FP8:
+                in_fp8 += x.numel()
+            elif x.dim() > 1 and not expected:
+                left[why] += x.numel()
+    if left.total() > in_fp8:
+        warnings.warn(
+            f"convert left {left.total() / (left.total() + in_fp8):.0%} of the model's weights in "
+            f"float, so expect little gain. The commonest reason: {left.most_common(1)[0][0]}",
+            stacklevel=3,
+        )

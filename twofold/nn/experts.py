@@ -1,4 +1,4 @@
-"""The FP8 counterpart of the stacked experts of transformers' MoE models."""
+"""The FP8 counterparts of the stacked experts of transformers' MoE models."""
 
 import copy
 from typing import Any
@@ -12,22 +12,30 @@ from twofold.nn.weights import Weights
 _MARKS = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
 
 
+def is_batched(module: torch.nn.Module) -> bool:
+    """Whether these are Llama-4's experts, which are given no routing: each takes every token."""
+    return any(base.__name__ == "Llama4TextExperts" for base in type(module).__mro__[:2])
+
+
 def stack_names(module: torch.nn.Module) -> tuple[str, ...]:
-    """Of the two stacks of weights, or nothing if `module` is not transformers' experts."""
-    if not all(hasattr(module, mark) for mark in _MARKS):
+    """The names of the two stacks of weights, or none if `module` is not transformers' experts."""
+    if not (is_batched(module) or all(hasattr(module, mark) for mark in _MARKS)):
         return ()
-    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    names = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
     stacks = (module._parameters.get(name) for name in names)
     return names if all(x is not None and x.dim() == 3 for x in stacks) else ()
 
 
 def activate(experts: Any, x: torch.Tensor) -> Any:
-    """What the model does between its two projections."""
+    """Applies the model's own activation, between its two projections."""
+    if is_batched(experts):
+        gate, up = x.chunk(2, -1)
+        return up * experts.act_fn(gate)
     return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
 
 
 class Experts(torch.nn.Module):
-    """Sorts the tokens by expert on the GPU, so a CUDA graph follows new routing."""
+    """Routed FP8 experts. Tokens are sorted on the GPU, so a CUDA graph follows new routing."""
 
     def __init__(
         self, source: torch.nn.Module, up: Weights, down: Weights, batch_invariant: bool
@@ -45,14 +53,30 @@ class Experts(torch.nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        """A slot whose id is outside the experts is dropped: it adds 0, whatever its weight."""
         tokens, top_k = top_k_index.shape
-        experts, order = top_k_index.flatten().sort()
+        ids = top_k_index.clamp(-1, self.num_experts) % (self.num_experts + 1)  # -1 sorts last too
+        experts, order = ids.flatten().sort()
         every = torch.arange(self.num_experts, dtype=experts.dtype, device=experts.device)
         offs = torch.searchsorted(experts, every, right=True, out_int32=True)
-        rows = activate(self.rest, self.up(hidden_states.index_select(0, order // top_k), offs))
+        # The GEMMs leave dropped rows unwritten, and no such row may reach a shared scale.
+        dropped = (experts == self.num_experts).unsqueeze(1)
+        rows = hidden_states.index_select(0, order // top_k).masked_fill(dropped, 0)
+        rows = activate(self.rest, self.up(rows, offs).masked_fill(dropped, 0))
         rows = self.down(rows, offs)
         if getattr(self.rest, "has_post_expert_norm", False):
-            rows = self.rest._apply_post_expert_norm(rows, experts)
+            rows = self.rest._apply_post_expert_norm(rows, experts.clamp(max=self.num_experts - 1))
+        weights = top_k_weights.flatten().index_select(0, order).unsqueeze(1)
+        rows = rows.masked_fill(dropped, 0) * weights.masked_fill(dropped, 0)
         rows = torch.empty_like(rows).index_copy_(0, order, rows)
-        weighted = rows.view(tokens, top_k, rows.shape[-1]) * top_k_weights.unsqueeze(-1)
-        return weighted.sum(1).to(hidden_states.dtype)
+        return rows.view(tokens, top_k, rows.shape[-1]).sum(1).to(hidden_states.dtype)
+
+
+class BatchedExperts(Experts):
+    """FP8 experts that each take an equal run of the rows, as Llama-4's do."""
+
+    def forward(self, hidden_states: torch.Tensor) -> Any:  # type: ignore[override]
+        rows = hidden_states.reshape(-1, self.up.in_features)
+        ends = torch.arange(1, self.num_experts + 1, dtype=torch.int32, device=rows.device)
+        offs = ends * (rows.shape[0] // self.num_experts)
+        return self.down(activate(self.rest, self.up(rows, offs)), offs)

@@ -1,17 +1,23 @@
-"""What a linear layer and a stack of experts share: FP8 tensors that survive casts and storage."""
+"""The base of FP8 linear layers and expert stacks: tensors that survive casts and storage."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.gemm.scales import RECIPES
+from twofold.nn.pretrained import extend_save_pretrained
 from twofold.nn.weights import Weights, require_invariance
 from twofold.ops.linear import linear
 
 VERSION = 1  # of the state_dict
 _STORED_RECIPES = ("tensor", "row", "block")  # A state_dict holds a place in this, so only append.
-_FORMAT = "_extra_state"  # torch's key for `get_extra_state`
+FORMAT = "_extra_state"  # torch's key for `get_extra_state`
+# For the FORMAT tensor of each live state_dict, a weak reference to the layer that gave it.
+_givers: Any = WeakTensorKeyDictionary()
 
 
 class Layer(torch.nn.Module):
@@ -30,6 +36,11 @@ class Layer(torch.nn.Module):
             self.register_parameter(name, frozen)
         self.register_buffer("weight_scale", weights.scale)
         self.register_buffer("input_scale", weights.input_scale)
+        extend_save_pretrained()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        extend_save_pretrained()
 
     def forward(self, input: torch.Tensor, offs: torch.Tensor | None = None) -> torch.Tensor:
         # As attributes, these four would cost as much host time as an allocation.
@@ -37,6 +48,9 @@ class Layer(torch.nn.Module):
         scales: Any = self._buffers
         static = scales["input_scale"]
         granularity = RECIPES[self.recipe][0] if static is None else "tensor"
+        if torch.is_autocast_enabled(device := "cpu" if held["weight"].is_cpu else "cuda"):
+            require_tensor("the input", input, FLOATS)
+            input = input.to(torch.get_autocast_dtype(device))
         return linear(
             input, held["weight"], scales["weight_scale"], static, held["bias"], offs,
             granularity, self.batch_invariant,
@@ -50,7 +64,7 @@ class Layer(torch.nn.Module):
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Behind `.to()`, `.half()` and the like. All tensors move, but only the bias is cast."""
+        """Implements `.to()`, `.half()` and the like. All tensors move; only the bias is cast."""
 
         def keeping_type(x: torch.Tensor) -> torch.Tensor:
             if x is self.bias or (probe := fn(x.new_empty(0))).dtype == x.dtype:
@@ -66,17 +80,20 @@ class Layer(torch.nn.Module):
         return torch.tensor(numbers, dtype=torch.int32, device="cpu")
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        """It has been checked already, before any tensor was overwritten."""
+        """Does nothing: `_fault_in` has checked the state, before any tensor was overwritten."""
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         own: dict[str, torch.Tensor] = {}
         super()._save_to_state_dict(own, prefix, keep_vars)
+        _givers[own[prefix + FORMAT]] = weakref.ref(self)
         # safetensors refuses the strides of a shard.
         destination.update({key: x if keep_vars else x.contiguous() for key, x in own.items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        if (added := getattr(state_dict.get(prefix + FORMAT), "input_scale", None)) is not None:
+            state_dict.setdefault(f"{prefix}input_scale", added)  # from `add_input_scale`
         own = {key.removeprefix(prefix): x for key, x in state_dict.items()}
-        if own.keys() & {"weight", "weight_scale", _FORMAT}:
+        if own.keys() & {"weight", "weight_scale", FORMAT}:
             if fault := self._fault_in(own):
                 others[-1].append(f"{prefix}{fault}")  # torch raises these together
                 return
@@ -88,15 +105,17 @@ class Layer(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _fault_in(self, state: dict[str, torch.Tensor]) -> str | None:
-        """torch would cast whatever it is given, and would overwrite a part before it failed."""
-        if _FORMAT not in state:
-            return f"{_FORMAT} is missing, so this is not the state of a twofold layer"
-        version, *recipe = state[_FORMAT].flatten().tolist() or [None]
+        """Why the state does not fit. torch would cast it, or overwrite a part and then fail."""
+        if FORMAT not in state:
+            return (
+                f"{FORMAT} is missing, so this is not the state of a twofold layer: load a float "
+                "state before twofold.convert, and an FP8 checkpoint with twofold.from_pretrained"
+            )
+        version, *recipe = state[FORMAT].flatten().tolist() or [None]
         if version != VERSION:
-            return f"{_FORMAT} gives format version {version}; this twofold reads {VERSION}"
-        if recipe != [_STORED_RECIPES.index(self.recipe)]:
-            saved = next((name for i, name in enumerate(_STORED_RECIPES) if recipe == [i]), recipe)
-            return f"{_FORMAT} gives the recipe {saved!r}, but the layer has {self.recipe!r}"
+            return f"{FORMAT} gives format version {version}; this twofold reads {VERSION}"
+        if (saved := stored_recipe(state[FORMAT]) or recipe) != self.recipe:
+            return f"{FORMAT} gives the recipe {saved!r}, but the layer has {self.recipe!r}"
         wanted = {"weight": self.weight, "weight_scale": self.weight_scale}
         if "input_scale" in state:
             wanted["input_scale"] = self.weight_scale.new_empty(())
@@ -113,3 +132,22 @@ class Layer(torch.nn.Module):
                 f"bias must have shape {tuple(self.bias.shape)}; got {tuple(state['bias'].shape)}"
             )
         return None
+
+
+def stored_recipe(extra_state: torch.Tensor) -> str | None:
+    """The recipe that a layer's FORMAT tensor gives, if this twofold can read it."""
+    numbers = extra_state.flatten().tolist()
+    return next((name for i, name in enumerate(_STORED_RECIPES) if numbers == [VERSION, i]), None)
+
+
+def add_input_scale(state: Any, prefix: str) -> None:
+    """Adds a static scale to a dynamic layer's state, for a loader that fills states in place.
+
+    The layer that gave the state shares the scale, as it does its other tensors. So does the FORMAT
+    tensor, which reaches `load_state_dict` even if `state` is the loader's own shallow copy.
+    """
+    extra_state = state[prefix + FORMAT]
+    scale = state[f"{prefix}weight_scale"].new_full((), torch.nan)
+    state[f"{prefix}input_scale"] = extra_state.input_scale = scale
+    if extra_state in _givers and (layer := _givers[extra_state]()) is not None:
+        layer.input_scale = scale

@@ -13,9 +13,10 @@ from twofold.nn.weights import Weights, quantized, scale_shape
 
 
 class Linear(Layer):
-    """Quantises its input, and multiplies it by an FP8 weight. The result has the input's dtype.
+    """Quantises its input, and multiplies it by an FP8 weight.
 
-    The constructor makes a layer of zeros, for `load_state_dict` to fill.
+    The result has the input's dtype or, under autocast, autocast's. The constructor makes a layer
+    of zeros, for `load_state_dict` to fill.
 
     Args:
         dtype: That of the bias.
@@ -95,7 +96,7 @@ class Linear(Layer):
 
 
 def _recipe_of(weight: torch.Tensor, scale: torch.Tensor) -> tuple[str, torch.Tensor]:
-    """And the scale with two dimensions."""
+    """The recipe that the scale's shape implies, and the scale as a matrix."""
     n, blocks = len(weight), scale_shape("block", weight.shape)
     if scale.shape in ((n,), (n, 1)):
         return "row", scale.view(n, 1)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twofold.nn.experts import Experts, stack_names
+from twofold.nn.experts import BatchedExperts, Experts, is_batched, stack_names
 from twofold.nn.linear import Linear
 from twofold.nn.weights import Weights
 
@@ -17,6 +17,12 @@ _HOOKS = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+# The classes of linear layers, and whether their weight is (K, N).
+_LINEARS = {
+    "torch.nn.modules.linear.Linear": False,
+    "transformers.pytorch_utils.Conv1D": True,
+    "transformers.models.falcon.modeling_falcon.FalconLinear": False,
+}
 
 
 class Projection(NamedTuple):
@@ -27,19 +33,25 @@ class Projection(NamedTuple):
 
     @property
     def weight(self) -> torch.Tensor:
-        """(..., N, K)."""
+        """The parameter as (..., N, K)."""
         return self.parameter.mT if self.transposed else self.parameter
+
+
+def float_class(module: torch.nn.Module) -> Any:
+    """The module's class, or the one that it had before `convert_for_training`."""
+    return vars(type(module)).get("float_class", type(module))
 
 
 def projections(module: Any) -> list[Projection]:
     """One for a linear layer, two for experts, and none for anything else.
 
-    A subclass of `torch.nn.Linear` has none, as it may do anything.
+    A subclass of `torch.nn.Linear` that is not known has none, as it may do anything.
     """
-    kind = type(module)
-    is_conv1d = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
-    if kind is torch.nn.Linear or is_conv1d:
-        return [Projection("weight", module.weight, is_conv1d, module.bias)]
+    kind = float_class(module)
+    if (transposed := _LINEARS.get(f"{kind.__module__}.{kind.__name__}")) is not None:
+        return [Projection("weight", module.weight, transposed, module.bias)]
+    if is_batched(module):
+        return [Projection(name, getattr(module, name), True, None) for name in stack_names(module)]
     return [
         Projection(
             name,
@@ -54,13 +66,20 @@ def projections(module: Any) -> list[Projection]:
 def swap(
     model: torch.nn.Module, names: Sequence[str], weights: Sequence[Weights], batch_invariant: bool
 ) -> None:
-    """Replaces the module that has all these names. Its forward hooks stay in force."""
+    """Replaces the float module that has all these names by an FP8 one with these weights."""
     old = model.get_submodule(names[0])
     new: torch.nn.Module
     if len(weights) == 1:
         new = Linear._holding(weights[0], batch_invariant)
     else:
-        new = Experts(old, weights[0], weights[1], batch_invariant)
+        kind = BatchedExperts if is_batched(old) else Experts
+        new = kind(old, weights[0], weights[1], batch_invariant)
+    replace(model, names, new)
+
+
+def replace(model: torch.nn.Module, names: Sequence[str], new: torch.nn.Module) -> None:
+    """Puts `new` in the place of the module that has all these names, with its mode and hooks."""
+    old = model.get_submodule(names[0])
     new.train(old.training)
     vars(new).update({name: getattr(old, name) for name in _HOOKS})
     if hook := getattr(old, "_hf_hook", None):  # It brings the input to this layer's GPU.

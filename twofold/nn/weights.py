@@ -6,7 +6,7 @@ import torch
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import require_cuda
-from twofold.common.dtypes import E4M3
+from twofold.common.dtypes import E4M3, FLOATS
 from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.gemm.scales import RECIPES
 from twofold.functional import quantize
@@ -47,14 +47,16 @@ def scale_shape(recipe: str, shape: tuple[int, ...]) -> tuple[int, ...]:
 def quantized(
     recipe: str, weight: torch.Tensor, bias: torch.Tensor | None, input_scale: torch.Tensor | None
 ) -> Weights:
-    """On the weight's device. One on the CPU visits the GPU, and one on "meta" needs none."""
+    """Quantises a weight, and leaves the result on its device.
+
+    A weight on the CPU visits the GPU for this, and one on "meta" needs no GPU.
+    """
     shape, home = scale_shape(recipe, weight.shape), weight.device
     if weight.is_meta:
         data = weight.new_empty(weight.shape, dtype=E4M3)
         scale = weight.new_empty(shape, dtype=torch.float32)
     else:
-        require_cuda("quantising a weight")
-        source = weight.detach() if weight.is_cuda else weight.detach().cuda()
+        source = _on_gpu(weight.detach())
         if recipe == "tensor" and weight.dim() == 3:  # Each expert gets a scale of its own.
             data, scale = quantize(source.flatten(1), "row")
         else:
@@ -63,3 +65,13 @@ def quantized(
     return Weights(
         recipe, data.view(weight.shape).to(home), scale.view(shape).to(home), bias, static
     )
+
+
+def _on_gpu(weight: torch.Tensor) -> torch.Tensor:
+    require_cuda("quantising a weight")
+    return weight if weight.is_cuda else weight.cuda()
+
+
+def float_dtype(model: torch.nn.Module) -> torch.dtype:
+    """The dtype that a model computes in: that of its first parameter that is not FP8, or bf16."""
+    return next((x.dtype for x in model.parameters() if x.dtype in FLOATS), torch.bfloat16)

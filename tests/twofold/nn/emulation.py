@@ -5,18 +5,20 @@ Run as a module, it gives each recipe's perplexity under this emulation:
     python -m tests.twofold.nn.emulation MODEL TEXT_FILE
 """
 
+import contextlib
 import copy
 import sys
 from functools import partial
 from pathlib import Path
 from types import MethodType
+from unittest.mock import patch
 
 import torch
 
 from tests.support import RECIPES, quantised_by_definition
 from twofold import dequantize
 from twofold.common import reference
-from twofold.common.dtypes import E4M3
+from twofold.common.dtypes import E4M3, FLOATS, require_tensor
 from twofold.nn.calibration import input_scales
 
 
@@ -63,6 +65,36 @@ def emulated(model, names, recipe, scales=None):
             ]
             module.forward = partial(experts, module, stacks, recipe, statics)
     return model
+
+
+def _layer(x, weight, scale, input_scale, bias, offs, granularity, batch_invariant):
+    """As `twofold.ops.linear.linear`. Rows that the grouped GEMM leaves unwritten are NaN."""
+    require_tensor("the input", x, FLOATS)
+    with torch.autocast(x.device.type, enabled=False):
+        rows = rounded(x.detach(), granularity, input_scale) if x.numel() else x.float()
+        weight, bias = dequantize(weight, scale), None if bias is None else bias.float()
+        if offs is None:
+            return torch.nn.functional.linear(rows, weight, bias).to(x.dtype)
+        y, ends = x.new_full((len(x), weight.shape[1]), torch.nan), offs.tolist()
+        for i, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+            y[start:end] = rows[start:end] @ weight[i].T + (0 if bias is None else bias[i])
+        return y
+
+
+def _quantize(x, granularity):
+    data, scale = quantised_by_definition(x, granularity)
+    return data.contiguous(), scale.contiguous()
+
+
+@contextlib.contextmanager
+def emulated_kernels():
+    """Inside, `convert` and the layers that it makes run in plain PyTorch, with no GPU."""
+    with (
+        patch("twofold.nn.layer.linear", _layer),
+        patch("twofold.nn.weights.quantize", _quantize),
+        patch("twofold.nn.weights._on_gpu", lambda weight: weight),
+    ):
+        yield
 
 
 def _summed_in_fp32(layer, x):

@@ -21,11 +21,16 @@ _KINDS = {
     "mixtral": {"num_local_experts": 3},  # whose checkpoints have other names
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},  # transposed, with biases
     "gpt2": {},  # with Conv1D
+    "falcon": {"head_dim": ..., "num_key_value_heads": ...},  # with a subclass of Linear
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 384},  # batched experts
+    "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},  # whose router is gate.wg
+    "mamba": {},  # which reads some of its weights
 }
 
 
 def small(kind, device="cpu", **changes):
-    config = transformers.AutoConfig.for_model(kind, **_SIZES | _KINDS[kind] | changes)
+    sizes = {key: x for key, x in (_SIZES | _KINDS[kind] | changes).items() if x is not ...}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
     with torch.random.fork_rng(), torch.device(device):
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

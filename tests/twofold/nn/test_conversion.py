@@ -31,8 +31,9 @@ def chain(device="meta", width=256, depth=3):
 
 @pytest.mark.parametrize(
     ("kind", "count"),
-    [("llama", 14), ("qwen2", 14), ("qwen3_moe", 10), ("gpt_oss", 10), ("gpt2", 8)],
+    [("llama", 14), ("qwen2", 14), ("qwen3_moe", 10), ("gpt_oss", 10), ("gpt2", 8), ("falcon", 8)],
 )
+@pytest.mark.filterwarnings("error:convert left")
 def test_all_but_the_head_is_converted(kind, count):
     model = small(kind, "meta")
     converted, skipped = twofold.convert(model)
@@ -63,7 +64,8 @@ def test_each_reason_is_given():
         model.update({"encoder": nn.TransformerEncoderLayer(16, 2)})
         model["experts"] = nn.ParameterDict({"stack": torch.empty(2, 16, 16)})
     model.b.weight = model.a.weight
-    converted, skipped = twofold.convert(model)
+    with pytest.warns(UserWarning, match="left 100% .* TransformerEncoderLayer reads"):
+        converted, skipped = twofold.convert(model)
     assert converted == ["c", "again"]
     assert isinstance(model.c, Linear)
     assert model.c is model.again

@@ -328,3 +328,12 @@ def test_grad_mode_runs_and_backward_is_refused(compiled):
             y.sum().backward()
     with torch.inference_mode():
         assert torch.equal(run(x.clone()), y)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=label)
+def test_autocast_gives_its_dtype(place, dtype):
+    layer, x = make(320, 576, "row", place).float(), torch.randn(5, 576, device=place)
+    with torch.autocast(place, dtype):
+        y = layer(x)
+    assert same_bits(y, layer(x.to(dtype)))
+    assert (y.dtype, layer(x).dtype) == (dtype, torch.float32)

@@ -1,0 +1,41 @@
+"""Lets `torch.distributed.checkpoint` restore static scales into a freshly converted model.
+
+It reads only the keys that the given state has, and a dynamic layer's has no `input_scale`. So its
+planner is extended, to add that key wherever the checkpoint has it.
+"""
+
+import functools
+from collections.abc import Container, MutableMapping
+from typing import Any
+
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+
+from twofold.nn.layer import FORMAT, add_input_scale
+
+_set_up_planner = DefaultLoadPlanner.set_up_planner
+
+
+@functools.wraps(_set_up_planner)
+def _with_static_scales(
+    planner: Any, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
+) -> None:
+    if metadata is not None:
+        _add_scales(state_dict, "", metadata.state_dict_metadata)
+    _set_up_planner(planner, state_dict, metadata, is_coordinator)
+
+
+def _add_scales(state: Any, path: str, stored: Container[str]) -> None:
+    """`stored` has the checkpoint's keys, in which dots join the keys of nested states."""
+    for key, value in list(
+        state.items() if isinstance(state, MutableMapping) else enumerate(state)
+    ):
+        if isinstance(value, MutableMapping | list):
+            _add_scales(value, f"{path}{key}.", stored)
+        elif isinstance(key, str) and key.endswith(FORMAT):
+            prefix = key.removesuffix(FORMAT)
+            dynamic = f"{prefix}weight_scale" in state and f"{prefix}input_scale" not in state
+            if dynamic and f"{path}{prefix}input_scale" in stored:
+                add_input_scale(state, prefix)
+
+
+DefaultLoadPlanner.set_up_planner = _with_static_scales  # type: ignore[method-assign,assignment]

@@ -1,0 +1,156 @@
+"""Lets peft's LoRA and `twofold.convert` come in either order. Adapters stay in float.
+
+Whatever would read or change an FP8 weight without its scale is refused, merging included: most of
+an adapter's update is smaller than one step of FP8, and would be rounded away.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+
+from twofold.nn.experts import Experts
+from twofold.nn.layer import Layer
+from twofold.nn.linear import Linear
+from twofold.nn.selection import OBSTACLES
+from twofold.nn.weights import float_dtype
+
+_BLIND_INITS = (True, False, "gaussian", "orthogonal", "eva")  # These never read the base weight.
+_ADAPT_FIRST = "add the adapter to the float model, and call twofold.convert afterwards"
+
+
+def _obstacles(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
+    """The layers that `convert` must leave: peft's own, and the bases that peft reads."""
+    found: dict[torch.nn.Module, str] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, AuxiliaryTrainingWrapper) or name.endswith("prompt_encoder"):
+            found |= dict.fromkeys(module.modules(), "it belongs to an adapter")
+        elif isinstance(wrapper := module, BaseTunerLayer):
+            base = wrapper.get_base_layer()
+            found |= {x: "it belongs to an adapter" for x in module.modules() if x is not base}
+            if wrapper.merged:
+                found[base] = "its adapter is merged, and may be unmerged: call merge_and_unload"
+            elif type(wrapper) is not lora.Linear or wrapper.lora_variant:
+                found[base] = "its adapter reads its weight: call merge_and_unload first"
+    return found
+
+
+class _StandIn(torch.nn.Linear):
+    """Takes an FP8 layer's place while peft picks and wraps its targets. It has no memory."""
+
+    def __init__(self, layer: Linear, dtype: torch.dtype) -> None:
+        super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
+        nan = torch.full((), torch.nan, dtype=dtype, device=layer.weight.device)
+        self.weight = torch.nn.Parameter(nan.expand(layer.weight.shape), requires_grad=False)
+        self.register_parameter("bias", layer.bias)
+        vars(self)["layer"] = layer  # and not as a submodule, which peft would find
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        raise ValueError(
+            "modules_to_save names an FP8 layer, which cannot be trained: pass it in "
+            "twofold.convert's skip"
+        )
+
+
+def _exchange(model: torch.nn.Module, kind: type, other: Callable[[Any], torch.nn.Module]) -> None:
+    other = functools.cache(other)  # A layer with two names must stay one layer.
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(module, kind):
+            model.set_submodule(name, other(module))
+
+
+def _is_plain_lora(config: Any) -> bool:
+    fields = dataclasses.fields(config)
+    variants = ("use_dora", *(x.name for x in fields if x.metadata.get("is_lora_variant")))
+    return (
+        isinstance(config, lora.LoraConfig)
+        and config.init_lora_weights in _BLIND_INITS
+        and not any(getattr(config, name) for name in variants)
+    )
+
+
+def _extends(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a method of peft by a function that is given the original as its first argument."""
+
+    def install(function: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        method = functools.wraps(original)(lambda *args, **kw: function(original, *args, **kw))
+        setattr(owner, name, method)
+
+    return install
+
+
+@_extends(BaseTuner, "inject_adapter")
+def _inject(original: Any, tuner: Any, model: Any, adapter_name: str, *args: Any, **kw: Any) -> Any:
+    if not any(isinstance(module, Layer) for module in model.modules()):
+        return original(tuner, model, adapter_name, *args, **kw)
+    create, dtype = tuner._create_and_replace, float_dtype(model)
+
+    def checked(config: Any, adapter: str, target: Any, *args: Any, **kw: Any) -> Any:
+        in_fp8 = any(isinstance(module, _StandIn | Layer) for module in target.modules())
+        if in_fp8 and (kw.get("parameter_name") or not _is_plain_lora(config)):
+            raise ValueError(
+                f"{kw.get('current_key')} is FP8, and takes only plain LoRA, which does not read "
+                f"the weight: {_ADAPT_FIRST}"
+            )
+        return create(config, adapter, target, *args, **kw)
+
+    _exchange(model, Linear, lambda layer: _StandIn(layer, dtype))
+    tuner._create_and_replace = checked
+    try:
+        result = original(tuner, model, adapter_name, *args, **kw)
+    finally:
+        del tuner._create_and_replace
+        _exchange(model, _StandIn, lambda stand_in: stand_in.layer)
+    _refuse_expert_targets(model, tuner.peft_config[adapter_name])
+    return result
+
+
+def _refuse_expert_targets(model: torch.nn.Module, config: Any) -> None:
+    """peft finds no parameter of that name in FP8 experts, and would go on without it."""
+    for name, module in model.named_modules():
+        if isinstance(module, Experts):
+            stacks = [f".{name}.{stack}" for stack in ("gate_up_proj", "up_proj", "down_proj")]
+            for target in getattr(config, "target_parameters", None) or ():
+                if any(stack.endswith(f".{target}") for stack in stacks):
+                    raise ValueError(
+                        f"the adapter targets {target}, but the experts {name} are FP8 and take "
+                        f"no adapter: target other layers, or {_ADAPT_FIRST}"
+                    )
+
+
+@_extends(BaseTunerLayer, "_get_base_layer_device_and_dtype")
+def _device_and_dtype(original: Any, wrapper: Any, base: Any) -> Any:
+    """peft would cast the adapter to the dtype of the base's weight."""
+    return (base.weight.device, None) if isinstance(base, Layer) else original(wrapper, base)
+
+
+@_extends(lora.LoraModel, "_check_merge_allowed")
+def _check_merge(original: Any, tuner: Any) -> Any:
+    for module in tuner.modules():  # All are checked before the first is merged.
+        if isinstance(module, lora.Linear):
+            _refuse_merge(module)
+    return original(tuner)
+
+
+@_extends(lora.Linear, "merge")
+def _merge(original: Any, wrapper: Any, *args: Any, **kw: Any) -> Any:
+    _refuse_merge(wrapper)
+    return original(wrapper, *args, **kw)
+
+
+def _refuse_merge(wrapper: Any) -> None:
+    if isinstance(wrapper.get_base_layer(), Layer):
+        raise ValueError(
+            "an adapter cannot be merged into FP8 weights, which would round most of it away. Run "
+            "it unmerged, or load it on the float model, call merge_and_unload(), and then "
+            "twofold.convert"
+        )
+
+
+OBSTACLES.append(_obstacles)
