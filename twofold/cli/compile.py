@@ -1,27 +1,36 @@
 """`twofold compile`."""
 
-import os
-from typing import Annotated
+import copy
+import importlib
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import torch
 import typer
 
-from twofold import precompile
+import twofold
 from twofold.cli.console import choice, out, refusals, sizes
 from twofold.common import cache
-from twofold.common.device import CARDS
+from twofold.common.device import CARDS, DeviceInfo
 from twofold.common.dtypes import E4M3
+from twofold.common.gemm.scales import RECIPES
+from twofold.common.program import Program
+from twofold.nn.layer import Layer
+from twofold.nn.pretrained import require_transformers
+from twofold.nn.weights import float_dtype
+from twofold.precompile.pool import build_all, missing
+from twofold.precompile.programs import model_programs, programs_for, recipes_for, weight_quantizer
 
 _FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _OUTPUTS = {**_FLOATS, "e4m3": E4M3}
-_MOST_JOBS = 16  # unless more are asked for: each loads its own compiler
 
 
 def compile_ahead(
     gpu: Annotated[str, typer.Option(help=f"The server's card: {', '.join(CARDS)}.")],
     weight: Annotated[
-        list[str], typer.Option(help="A weight's shape N,K, or G,N,K for experts. May be repeated.")
-    ],
+        list[str] | None,
+        typer.Option(help="A weight's shape N,K, or G,N,K for experts. May be repeated."),
+    ] = None,
     recipe: Annotated[
         list[str] | None,
         typer.Option(
@@ -29,8 +38,12 @@ def compile_ahead(
         ),
     ] = None,
     dtype: Annotated[
-        str, typer.Option(help="Of what is quantised, and of the bias: bf16, fp16 or fp32.")
-    ] = "bf16",
+        str | None,
+        typer.Option(
+            help="Of what is quantised, and of the bias: bf16, fp16 or fp32. "
+            "By default the model's own, or bf16."
+        ),
+    ] = None,
     out_dtype: Annotated[
         str | None, typer.Option(help="bf16, fp16, fp32 or e4m3. By default, --dtype.")
     ] = None,
@@ -46,34 +59,82 @@ def compile_ahead(
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Processes. By default one a core, up to 16.")
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="A model's name or folder: all that it needs after twofold.convert or, if it "
+            "is an FP8 checkpoint, after twofold.from_pretrained."
+        ),
+    ] = None,
 ) -> None:
-    """Fill the cache with the kernels for some weights, at every M. Needs no GPU."""
+    """Fill the cache with the kernels for a model or some weights, at every M. Needs no GPU."""
     with refusals():
         card = CARDS[choice("--gpu", gpu, CARDS)]
-        shapes = [sizes("--weight", text, "N,K or G,N,K") for text in weight]
-        known = precompile.recipes_for(card)
+        if not (weight or model):
+            raise ValueError("give --model or --weight")
+        shapes = [sizes("--weight", text, "N,K or G,N,K") for text in weight or ()]
+        known = recipes_for(card) if model is None else RECIPES
         recipes = [choice("--recipe", name, known) for name in recipe or known]
-        model_dtype = _FLOATS[choice("--dtype", dtype, _FLOATS)]
+        given = None if dtype is None else _FLOATS[choice("--dtype", dtype, _FLOATS)]
         options = {
-            "out_dtype": _OUTPUTS[choice("--out-dtype", out_dtype or dtype, _OUTPUTS)],
+            "out_dtype": _OUTPUTS[choice("--out-dtype", out_dtype or dtype or "bf16", _OUTPUTS)],
             "use_fast_accum": fast_accum,
             "promotion_interval": promotion_interval,
             "batch_invariant": batch_invariant,
         }
-        groups = (
-            precompile.programs_for(card, shape, name, model_dtype, bias, static, **options)
+        groups = [
+            programs_for(card, shape, name, given or torch.bfloat16, bias, static, **options)
             for shape in shapes
             for name in recipes
-        )
+        ]
+        if model is not None:
+            groups.append(_for_model(model, card, recipes, given, static, batch_invariant))
         programs = list(dict.fromkeys(program for group in groups for program in group))
-        if wanted := precompile.missing(programs, card.arch):
+        if wanted := missing(programs, card.arch):
             cache.require_writable()
-        precompile.build_all(
-            wanted, card.arch, jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS)
-        )
-        if lost := precompile.missing(programs, card.arch):
+        build_all(wanted, card.arch, jobs, lines=True)
+        if lost := missing(programs, card.arch):
             raise OSError(f"{len(lost)} kernels could not be saved in {cache.cache_dir()}")
     out.print(
         f"{len(programs)} kernels are in {cache.cache_dir()}; {len(wanted)} were compiled now.",
         soft_wrap=True,
     )
+
+
+def _for_model(
+    source: str,
+    card: DeviceInfo,
+    recipes: list[str],
+    dtype: torch.dtype | None,
+    static: bool,
+    batch_invariant: bool,
+) -> Iterator[Program]:
+    """The model is built on "meta". Of a float model, only the config is read."""
+    try:
+        require_transformers("--model")
+    except ImportError as error:
+        raise RuntimeError(error) from None
+    transformers = importlib.import_module("transformers")
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    holders = config, config.get_text_config(decoder=True)
+    if any(getattr(each, "quantization_config", None) for each in holders):
+        options: dict[str, Any] = {"device_map": "meta", "dtype": dtype or "auto"}
+        loaded = twofold.from_pretrained(source, batch_invariant=batch_invariant, **options)
+        yield from model_programs(loaded, card, float_dtype(loaded))
+        return
+    dtype = dtype or config.dtype or torch.bfloat16
+    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    kind: Any = next(filter(None, named), None)
+    with torch.device("meta"):
+        build = kind._from_config if kind else transformers.AutoModel.from_config
+        empty = build(config, dtype=dtype)
+    for recipe in recipes:
+        if batch_invariant and recipe == "tensor" and not static and len(recipes) > 1:
+            continue  # `convert` refuses this one.
+        twin = copy.deepcopy(empty)
+        twofold.convert(twin, recipe, batch_invariant=batch_invariant and not static)
+        for layer in (x for x in twin.modules() if isinstance(x, Layer)):
+            if static:  # as calibration would leave it
+                layer.input_scale, layer.batch_invariant = torch.empty(()), batch_invariant
+            yield weight_quantizer(layer, dtype)
+        yield from model_programs(twin, card, dtype)

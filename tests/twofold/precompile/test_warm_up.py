@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+import twofold
+from tests.support import python
+from tests.twofold.nn.toys import mixture
+
+# As users write scripts: with no `if __name__ == "__main__"`.
+SERVE = """
+import sys, torch, twofold
+from tests.twofold.nn.models import small, tokens
+from twofold.common import program
+kind, recipe, static = sys.argv[1:]
+model = small(kind, "cuda", num_hidden_layers=1)
+twofold.convert(model, recipe, calibrate=[tokens("cuda")] if static else None)
+assert twofold.warm_up(model, jobs=4) > 0
+assert twofold.warm_up(model) == 0
+program.build = None  # so that neither the compiler nor the cache can be reached
+with torch.no_grad():
+    for length in (1, 2, 7, 16, 17, 33, 100, 129, 300, 700, 1500):
+        for sequences in (1, 5):
+            assert model(tokens("cuda", sequences, length)).logits.isfinite().all()
+    model.generate(tokens("cuda"), max_new_tokens=3)
+"""
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize(
+    ("kind", "recipe", "static"),
+    [("qwen2", "row", ""), ("qwen3_moe", "block", ""), ("gpt_oss", "tensor", "static")],
+)
+def test_nothing_compiles_after_warm_up(empty_cache, tmp_path, kind, recipe, static):
+    (script := tmp_path / "serve.py").write_text(f"import sys; sys.path.insert(0, '')\n{SERVE}")
+    result = python(script, kind, recipe, static)
+    assert result.returncode == 0, result.stderr
+    assert "Compiling twofold's kernels" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"model": "gpt2"}, "model must be a torch.nn.Module"),
+        ({"jobs": 0}, "jobs must be an integer above 0"),
+        ({"dtype": torch.int8}, "dtype must be one of"),
+    ],
+)
+def test_bad_arguments_are_named(options, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        twofold.warm_up(**{"model": mixture()[0]} | options)
+
+
+def test_with_no_gpu_it_points_to_the_command(no_gpu):
+    with pytest.raises(RuntimeError, match="twofold compile --model"):
+        twofold.warm_up(mixture()[0])
