@@ -1,6 +1,7 @@
 """The functions that users call."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -9,8 +10,10 @@ from twofold.common.gemm import mx
 from twofold.common.gemm.epilogue_ops import EpilogueOp
 from twofold.common.gemm.problem import MMAS_PER_STAGE
 from twofold.common.gemm.scales import oriented, require_scale, spread
+from twofold.ops.gated_mm import gated_mm as _gated_mm
 from twofold.ops.gemm.epilogue import name_of
 from twofold.ops.quantize import cast
+from twofold.ops.rms_norm_quantize import normalize
 from twofold.ops.scaled_grouped_mm import scaled_grouped_mm as _scaled_grouped_mm
 from twofold.ops.scaled_mm import scaled_mm as _scaled_mm
 
@@ -98,6 +101,43 @@ def scaled_grouped_mm(
     )  # fmt: skip
 
 
+def gated_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor | float,
+    scale_b: torch.Tensor | float,
+    bias: torch.Tensor | None = None,
+    *,
+    activation: str | EpilogueOp = "silu",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    out_granularity: str | None = None,
+    out_scale: torch.Tensor | float | None = None,
+    batch_invariant: bool = False,
+) -> Any:
+    """activation(gate) * up, where gate and up are the halves of `scaled_mm`'s result.
+
+    Returns a tensor of (M, N / 2) or, with `out_granularity`, `(data, scale)` as from `quantize`.
+
+    Args:
+        a, b, scale_a, scale_b, bias, batch_invariant: As in `scaled_mm`. b has the gate's columns,
+            and then the up projection's.
+        activation: "silu", "gelu", "gelu_tanh", "relu", or an `EpilogueOp` of gate and up.
+        limit: Clamps the gate from above, and up on both sides, before all else.
+        alpha, up_offset: The result is activation(alpha * gate) / alpha * (up + up_offset).
+        out_dtype: A float type, by default bf16. With `out_granularity` an FP8 type, or E4M3.
+        out_granularity: As in `quantize`. "1x128", and "tensor" with `out_scale`, need no pass of
+            their own.
+        out_scale: Used, and returned, as the result's scale.
+    """
+    return _gated_mm(
+        None, a, b, scale_a, scale_b, bias, name_of(activation), limit, alpha,
+        up_offset, out_dtype, batch_invariant, out_granularity, out_scale,
+    )  # fmt: skip
+
+
 def quantize(
     x: torch.Tensor,
     granularity: str,
@@ -115,6 +155,31 @@ def quantize(
         scale: Used, and returned, in place of max|x| / the largest FP8 value. Data then saturates.
     """
     return cast(x, granularity, dtype, scale)
+
+
+def rms_norm_quantize(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    granularity: str,
+    *,
+    eps: float,
+    residual: torch.Tensor | None = None,
+    weight_offset: float = 0.0,
+    dtype: torch.dtype = E4M3,
+    scale: torch.Tensor | float | None = None,
+) -> tuple[torch.Tensor, ...]:
+    """`quantize` of the RMSNorm of x + residual, along the last dimension.
+
+    Returns `(data, scale)` or, with a residual, `(data, scale, x + residual)`.
+
+    Args:
+        x, granularity, dtype, scale: As in `quantize`. "row", "1x128", and "tensor" with a given
+            scale take one pass.
+        weight: (K,), in any float type.
+        residual: Of x's shape and type. It is left as it was.
+        weight_offset: Is added to the weight in fp32. Gemma's is 1.
+    """
+    return normalize(None, x, residual, weight, eps, weight_offset, granularity, dtype, scale)
 
 
 def dequantize(

@@ -14,6 +14,14 @@ def row_bucket(m: int) -> int:
     return -(-m // step) * step
 
 
+def row_buckets(limit: int) -> list[int]:
+    """All of them, up to that of `limit`."""
+    buckets = [1]
+    while buckets[-1] < limit:
+        buckets.append(row_bucket(buckets[-1] + 1))
+    return buckets
+
+
 def batch_bucket(batches: int) -> int:
     """Exact up to 16, and then rounded up by at most an eighth."""
     return batches if batches <= 16 else round_up(batches, 1 << (batches - 1).bit_length() - 4)

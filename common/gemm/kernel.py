@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from twofold.common import timing, tuning
 from twofold.common.device import DeviceInfo, card_of, current_stream
-from twofold.common.gemm.buckets import batch_bucket, row_bucket
+from twofold.common.gemm.buckets import batch_bucket, row_bucket, row_buckets
 from twofold.common.gemm.params import ExtraTensor, GemmPointers, GemmShape
 from twofold.common.gemm.problem import Extras, Operands, Problem, Strides, Variant
 from twofold.common.gemm.testing.inputs import extras_of, generator, stand_in
@@ -32,6 +33,7 @@ class Plan(Protocol):
 
 APlan = TypeVar("APlan", bound=Plan)
 
+_MOST_ROWS = 2**17  # More rows bring no new config.
 _ANY = Strides(0, 0)  # A recordable kernel's plans do not depend on strides.
 _launchers: Memo[tuple[object, ...], Any] = Memo()
 
@@ -74,6 +76,11 @@ class GemmKernel(Generic[APlan], Kernel):
         self.require_arch(arch)
         problem = problem or self.typical
         build(self.plan(problem, card or self.usual_card).program(problem), arch, self.fingerprint)
+
+    def programs(self, problem: Problem, card: DeviceInfo) -> list[Program]:
+        """Those that its plans have for this problem, at any M."""
+        plans: list[Any] = [self.plan(replace(problem, m=m), card) for m in row_buckets(_MOST_ROWS)]
+        return [plan.program(problem) for plan in {plan.config: plan for plan in plans}.values()]
 
     def __call__(self, problem: Problem, operands: Operands, extras: Extras | None = None) -> None:
         device = operands.d.get_device()

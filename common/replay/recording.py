@@ -175,17 +175,19 @@ class Recording(torch.overrides.TorchFunctionMode):
         Beyond the guards, it misses if a tensor has been freed, or needs a gradient.
         """
         device, parameters = self.device_index(), ", ".join(self._parameters)
-        for x in result if isinstance(result, tuple) else (result,):
+        for x in result if isinstance(result, tuple | list) else (result,):
             # A result that is a reshaped buffer is allocated in that shape, and so is no view.
             if isinstance(x, View) and x._whole and x._storage in self._buffers:
                 x._storage.shape, x._storage.strides = x.shape, x.stride()
+        steps = [self.source_of_call(*step) for step in self.steps]
+        steps.append(f"return {self._source_of(result)}")
+        used = self.guards.names_behind(steps)  # A buffer that only lent its shape is never made.
         empty = torch_internals.empty_strided_cuda
         allocations = [
             f"{t.name} = {self.source_of_call(empty, (tuple(t.shape), t.strides, t.dtype))}"
             for t in self._buffers
+            if t.name in used
         ]
-        steps = [self.source_of_call(*step) for step in self.steps]
-        steps.append(f"return {self._source_of(result)}")
         guards, addresses = self.guards.source(allocations + steps)
         gradients = " or ".join(f"{name}.requires_grad" for name in self._tensors)
         lines = [

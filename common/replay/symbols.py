@@ -25,7 +25,7 @@ _COMPARISONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_NAME = re.compile(r"\bv\d+\b")
+_NAME = re.compile(r"\b[vt]\d+\b")  # of a symbol or a new tensor
 
 
 class Guards:
@@ -55,6 +55,14 @@ class Guards:
         name = self._names.setdefault(id(x), f"c{len(self._names)}")
         self.constants[name] = x
         return name
+
+    def names_behind(self, uses: list[str]) -> set[str]:
+        """The names in those lines, and in the definitions that they depend on."""
+        names = set(_NAME.findall(" ".join(uses)))
+        for text, symbol in reversed(self._symbols.items()):
+            if symbol.name in names:
+                names.update(_NAME.findall(text))
+        return names
 
     def source(self, uses: list[str]) -> tuple[list[str], list[str]]:
         """The guards, and then those definitions that must wait for the allocations."""

@@ -5,11 +5,13 @@ from twofold.common.gemm.epilogue_ops import EpilogueOp
 from twofold.common.kernel_base import Kernel
 from twofold.ops.base import Op, use_kernels
 from twofold.ops.elementwise import ElementwiseOp
+from twofold.ops.gated_mm import GatedMmOp
 from twofold.ops.matmul import MatmulOp
 from twofold.ops.matvec import MatvecOp
 from twofold.ops.norms import BatchNormOp, GroupNormOp, InstanceNormOp, LayerNormOp, NormalizeOp
 from twofold.ops.quantize import QuantizeOp
 from twofold.ops.relu import ReluFwdOp
+from twofold.ops.rms_norm_quantize import RmsNormQuantizeOp
 from twofold.ops.scaled_grouped_mm import ScaledGroupedMmOp
 from twofold.ops.scaled_mm import ScaledMmOp
 from twofold.ops.softmax import SoftmaxOp
@@ -18,6 +20,7 @@ __all__ = [
     "BatchNormOp",
     "ElementwiseOp",
     "EpilogueOp",
+    "GatedMmOp",
     "GroupNormOp",
     "InstanceNormOp",
     "Kernel",
@@ -28,6 +31,7 @@ __all__ = [
     "Op",
     "QuantizeOp",
     "ReluFwdOp",
+    "RmsNormQuantizeOp",
     "ScaledGroupedMmOp",
     "ScaledMmOp",
     "SoftmaxOp",

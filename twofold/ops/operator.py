@@ -16,8 +16,11 @@ import numpy as np
 import torch
 from torch.compiler import is_compiling
 
+from twofold.common.device import DeviceInfo
+from twofold.common.gemm.kernel import GemmKernel
 from twofold.common.kernel_base import Kernel
 from twofold.common.memo import Memo
+from twofold.common.program import Program
 from twofold.common.replay import defer
 from twofold.common.replay.recording import MISS, Recording, active, concrete
 from twofold.ops import checks
@@ -110,6 +113,15 @@ class Operator(Generic[Result]):
         self._record(recording, op, args)
         steps = recording.steps
         return [(step, concrete(given)) for step, given in steps if isinstance(step, Kernel)]
+
+    def programs(self, card: DeviceInfo, op: Op | None, *args: Any) -> list[Program]:
+        """All that calls like this one can need on that card, for any count of rows."""
+        found: list[Program] = []
+        kernel: Any
+        for kernel, (task, *_) in self.launches(op, *args):
+            is_gemm = isinstance(kernel, GemmKernel)
+            found += kernel.programs(task, card) if is_gemm else [kernel.program(task)]
+        return found
 
     def _eager(self, op: Op | None, args: tuple[Any, ...], dispatched: bool = False) -> Any:
         # The dispatcher costs more host time than a small GEMM takes, so plain calls go round it.

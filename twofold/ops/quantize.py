@@ -42,13 +42,8 @@ def run(
     op: QuantizeOp, x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any = None
 ) -> Quantized:
     """Checks, allocates and launches. Other operators call it too."""
-    data, scale = _outputs(x, granularity, dtype, given)
-    rows, width = x.shape[:-1].numel(), x.shape[-1]
-    if width > MAX_SIZE or rows > MAX_SIZE or rows * ceil_div(width, SCALE_BLOCK) > MAX_SIZE:
-        raise ValueError(
-            f"x of shape {tuple(x.shape)} is too large: its width, and its count of 1x128 blocks, "
-            f"may each be at most {MAX_SIZE}"
-        )
+    check(x, granularity, dtype, given)
+    data, scale = outputs(x, granularity, dtype, given)
     if not x.numel():
         if given is None and scale.numel():
             scale.fill_(TINY)
@@ -66,10 +61,19 @@ def run(
     return data, scale
 
 
-def _outputs(x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any = None) -> Quantized:
-    _check_request(x, granularity, dtype)
-    if given is not None:
-        _check_scale(x, granularity, given)
+def check(x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any) -> None:
+    _check_request(x, granularity, dtype, given)
+    rows, width = x.shape[:-1].numel(), x.shape[-1]
+    if width > MAX_SIZE or rows > MAX_SIZE or rows * ceil_div(width, SCALE_BLOCK) > MAX_SIZE:
+        raise ValueError(
+            f"x of shape {tuple(x.shape)} is too large: its width, and its count of 1x128 blocks, "
+            f"may each be at most {MAX_SIZE}"
+        )
+
+
+def outputs(x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any = None) -> Quantized:
+    """The new data and scale. A scale that is given stands for itself."""
+    _check_request(x, granularity, dtype, given)
     scale = empty_scale(x, granularity) if given is None else as_tensor(given, x)
     return x.new_empty(x.shape, dtype=dtype), scale
 
@@ -86,13 +90,15 @@ def _check_scale(x: torch.Tensor, granularity: str, given: Any) -> None:
         )
 
 
-def _check_request(x: torch.Tensor, granularity: str, dtype: torch.dtype) -> None:
+def _check_request(x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any) -> None:
     require_tensor("x", x, FLOATS)
     require_dtype("dtype", dtype, FP8)
     if granularity not in (allowed := (*GRANULARITIES, "mx")):
         raise ValueError(f"granularity must be one of {allowed}; got {granularity!r}")
     if x.dim() < (least := 2 if granularity == "128x128" else 1):
         raise ValueError(f"{granularity!r} needs x of {least} or more dimensions; got {x.dim()}")
+    if given is not None:
+        _check_scale(x, granularity, given)
 
 
 def _batched(x: torch.Tensor, granularity: str, scale: torch.Tensor) -> Quantized:
@@ -128,11 +134,11 @@ _quantize = Operator(
     "quantize(Tensor x, str granularity, ScalarType dtype) -> (Tensor, Tensor)",
     QuantizeOp,
     run,
-    _outputs,
+    outputs,
 )
 _quantize_with = Operator(
     "quantize_with(Tensor x, str granularity, ScalarType dtype, Tensor scale) -> Tensor",
     QuantizeOp,
     lambda *args: run(*args)[0],
-    lambda *args: _outputs(*args)[0],
+    lambda *args: outputs(*args)[0],
 )

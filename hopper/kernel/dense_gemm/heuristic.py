@@ -14,7 +14,7 @@ import numpy as np
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import DeviceInfo
-from twofold.common.gemm.buckets import batch_bucket, bucketed, row_bucket
+from twofold.common.gemm.buckets import batch_bucket, bucketed, row_buckets
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.hopper.kernel.gemm.config import Config
@@ -67,7 +67,11 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
         # With three consumers, narrower tiles run up to a tenth slower than their estimate.
         product(product([192], range(128, 209, 16)), alone + pairs, [1], [1]),
     )
-    return fitting(itertools.starmap(Config, itertools.chain(*families)), variant)
+    every = list(itertools.chain(*families))
+    if variant.d_granularity == "1x128":  # A tile then holds whole blocks of the output.
+        every += product(product((16, 32, 64), [256]), alone, (1, 2, 4, 8), (1, 2))
+        every += product([(128, 256)], alone, (2, 4), [1])
+    return fitting(itertools.starmap(Config, every), variant)
 
 
 def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[KernelTraits, ...]:
@@ -124,11 +128,9 @@ def _winners(
     nkl: tuple[int, int, int], variant: Variant, most_splits: int, card: DeviceInfo, limit: int
 ) -> dict[int, Config]:
     """The menu's cheapest for each bucket of M up to `limit`. All cost little more than one."""
-    model, buckets = _menu(nkl, variant, most_splits, card), [0]
-    while buckets[-1] < limit:
-        buckets.append(row_bucket(buckets[-1] + 1))
-    ranks = model.estimate_us(np.array(buckets[1:])[:, None], *nkl).argmin(axis=1).tolist()
-    return {m: model.all_traits[rank].config for m, rank in zip(buckets[1:], ranks, strict=True)}
+    model, buckets = _menu(nkl, variant, most_splits, card), row_buckets(limit)
+    ranks = model.estimate_us(np.array(buckets)[:, None], *nkl).argmin(axis=1).tolist()
+    return {m: model.all_traits[rank].config for m, rank in zip(buckets, ranks, strict=True)}
 
 
 def tile_order(config: Config, p: Problem, card: DeviceInfo) -> Raster:

@@ -11,7 +11,7 @@ import torch
 
 from twofold.common.dtypes import FLOATS, FP8, require_dtype, require_tensor
 from twofold.common.gemm import mx
-from twofold.common.gemm.epilogue_ops import freeze
+from twofold.common.gemm.epilogue_ops import EpilogueOp, freeze
 from twofold.common.gemm.problem import (
     MAX_SIZE,
     MMAS_PER_STAGE,
@@ -47,6 +47,10 @@ class Arguments(NamedTuple):
     activation_inputs: Sequence[torch.Tensor] = ()
     residual: torch.Tensor | None = None
     out: torch.Tensor | None = None
+    # `gated_mm` sets the rest.
+    gate: EpilogueOp | None = None  # of an element of b's first half, and one of its second
+    divides: bool = False  # whether scale_result is the FP8 result's scale, and so divides it
+    scale_d: torch.Tensor | None = None  # for the kernel to fill with the result's 1x128 scales
 
 
 @dataclass(frozen=True)
@@ -63,8 +67,7 @@ class Call:
 def describe(args: Arguments) -> Call:
     """Checks the arguments, all but their devices. Scales are read with the strides they have."""
     shape, dtype = result_of(args)
-    batches, m, n = (1, *shape)[-3:]
-    k = args.a.shape[-1]
+    (batches, m), (k, n) = (1, *shape)[-3:-1], args.b.shape[-2:]
     check_sizes(m, n, k, batches)
     if args.bias is not None:
         require_tensor("bias", args.bias, FLOATS)
@@ -100,7 +103,7 @@ def assemble(
     """The call, once the operands, their scales and the bias have been checked."""
     _check_options(args, shape)
     a, b, out = args.a, args.b, args.out
-    batches, m, n, k = *(1, *shape)[-3:], a.shape[-1]
+    (batches, m, width), (k, n) = (1, *shape)[-3:], b.shape[-2:]
     interval = None if args.use_fast_accum else args.promotion_interval
     variant = Variant(
         a.dtype,
@@ -117,13 +120,13 @@ def assemble(
     b = k_major(b)
     copy_a, copy_b = not addressable(a), not addressable(b)
     # TMA stores whole runs of 16 bytes, so a row of the output must end on one.
-    copy_out = n * dtype.itemsize % ALIGNMENT != 0 or not (out is None or addressable(out))
+    copy_out = width * dtype.itemsize % ALIGNMENT != 0 or not (out is None or addressable(out))
     b_strides = Strides.packed(n, k, b.dtype) if copy_b else Strides.of(b)
     problem = Problem(
         *(m, n, k, batches),
         Strides.packed(m, k, a.dtype) if copy_a else Strides.of(a),
         b_strides._replace(batch=0) if b.dim() == 2 else b_strides,
-        Strides.packed(m, n, dtype) if copy_out or out is None else Strides.of(out),
+        Strides.packed(m, width, dtype) if copy_out or out is None else Strides.of(out),
         variant,
         scale_a.strides,
         scale_b.strides,
@@ -137,6 +140,9 @@ def _with_epilogue(variant: Variant, args: Arguments, shape: tuple[int, ...]) ->
     epilogue.check_inputs(args.activation, inputs, residual, shape)
     if residual is not None:
         variant = replace(variant, residual=TileInput(residual.dtype))
+    if args.gate is not None:
+        granularity = "1x128" if args.scale_d is not None else "tensor" if args.divides else None
+        return replace(variant, op=freeze(args.gate, 2), gate="stacked", d_granularity=granularity)
     if args.activation is None:
         return variant
     # A sum may cancel, and would then show the error of a rough activation.
@@ -165,7 +171,10 @@ def result_of(args: Arguments) -> tuple[tuple[int, ...], torch.dtype]:
         raise ValueError(f"a (M, K) and b (K, N) must agree on K, so a weight needs .t(); {shapes}")
     if b.dim() == 3 and b.shape[0] not in (1, a.shape[0]):
         raise ValueError(f"b's batch dimension must be 1 or a's; {shapes}")
-    return (*a.shape[:-1], b.shape[-1]), output_type(args.out_dtype, args.out)
+    if args.gate is not None and b.shape[-1] % 2:
+        raise ValueError(f"b must hold the gate's columns and as many of the up's; {shapes}")
+    width = b.shape[-1] if args.gate is None else b.shape[-1] // 2
+    return (*a.shape[:-1], width), output_type(args.out_dtype, args.out)
 
 
 def output_type(out_dtype: torch.dtype | None, out: torch.Tensor | None) -> torch.dtype:

@@ -20,7 +20,7 @@ Scale = torch.Tensor | float
 Result = tuple[tuple[int, ...], torch.dtype]  # its shape and type
 
 _SCALES = ("scale_a", "scale_b", "scale_result")
-# That of `Arguments`, but for `out`.
+# That of `Arguments`, up to `out`.
 _SCHEMA = (
     "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? scale_result, "
     "ScalarType? out_dtype, bool use_fast_accum, bool accumulate, int promotion_interval, "
@@ -98,7 +98,7 @@ def register(
             args = Arguments(*values)._replace(out=out)
             shape, dtype = result_of(args)
             if out.shape != shape and not args.accumulate:  # As in torch, it is resized.
-                result = new(op, *args._replace(out_dtype=dtype)[:-1])
+                result = new(op, *args._replace(out_dtype=dtype)[: len(values)])
                 return _resized(out, result)
         into(op, *values, out)
         return out
@@ -146,7 +146,10 @@ def _extras(args: Arguments, call: Call) -> Extras:
         return x.expand(call.shape).view(call.problem.batches, call.problem.m, call.shape[-1])
 
     residual = None if args.residual is None else like_d(args.residual)
-    return Extras(tuple(map(like_d, args.activation_inputs)), residual)
+    scale_d = args.scale_d
+    if scale_d is not None:
+        scale_d = scale_d.view(call.problem.batches, call.problem.m, scale_d.shape[-1])
+    return Extras(tuple(map(like_d, args.activation_inputs)), residual, scale_d)
 
 
 def _claim(out: torch.Tensor, args: Arguments) -> None:

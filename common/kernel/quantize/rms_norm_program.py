@@ -1,0 +1,302 @@
+"""Residual add, RMSNorm and quantisation in one pass: a CTA holds one row in registers.
+
+The sum and the normalised row are each rounded to x's type, as separate kernels would store them.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+import torch
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+
+from twofold.common.arith import ceil_div
+from twofold.common.device import ARCHS, card_of, current_stream
+from twofold.common.dsl.amax import amax, amax_across, nan_max
+from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch, symbolic
+from twofold.common.dtypes import DSL_TYPE, E4M3
+from twofold.common.gemm.problem import SCALE_BLOCK, SCALE_BLOCK_SHIFT
+from twofold.common.kernel.quantize.program import TINY, VECTOR, _divide, _floats
+from twofold.common.kernel_base import Kernel
+from twofold.common.program import Program, build, load
+from twofold.common.replay import run_program
+
+_VECTORS = 4  # that a thread holds, in two pairs
+_WARP_COLUMNS = WARP_SIZE * _VECTORS * VECTOR
+_MAX_WARPS = 16
+_MAX_HELD = _MAX_WARPS * _WARP_COLUMNS  # the widest row that is read only once
+
+
+class NormParams(NamedTuple):
+    """The addresses of `NormOperands`, then sizes and strides."""
+
+    x: Int64
+    residual: Int64
+    weight: Int64
+    total: Int64
+    data: Int64
+    scale: Int64
+    rows: Int32
+    width: Int32
+    x_stride: Int64
+    residual_stride: Int64
+    scale_strides: tuple[Int64, Int64]  # of a row, and of a block of columns
+    eps: Float32
+
+
+@dataclass(frozen=True)
+class RowTile:
+    """A thread's vectors in its CTA's row. `lanes` neighbours hold each run of paired vectors."""
+
+    lanes: Constexpr[int]
+    aligned: Constexpr[bool]
+    row: Int32
+    column: Int32  # of its first vector
+    width: Int32
+
+    def shifted(self, columns: Int32) -> "RowTile":
+        return RowTile(self.lanes, self.aligned, self.row, self.column + columns, self.width)
+
+    def offset(self, vector: int) -> int:
+        return int(vector // 2 * _WARP_COLUMNS // 2 + vector % 2 * self.lanes * VECTOR)
+
+    def load(self, dtype: torch.dtype, address: Int64, row_stride: Int64) -> cute.Tensor:
+        """(element, vector), with zeros past the row's end."""
+        values = cute.make_rmem_tensor((VECTOR, _VECTORS), DSL_TYPE[dtype])
+        cute.recast_tensor(values, Int32).fill(0)
+        for offset, held, stored in self._accesses(values, dtype, address, row_stride):
+            self._copy(offset, stored, held)
+        return values
+
+    def store(self, values: cute.Tensor, dtype: torch.dtype, address: Int64) -> None:
+        """Into a packed matrix."""
+        for offset, held, stored in self._accesses(values, dtype, address, Int64(self.width)):
+            self._copy(offset, held, stored)
+
+    def _accesses(
+        self, values: cute.Tensor, dtype: torch.dtype, address: Int64, row_stride: Int64
+    ) -> list[tuple[int, cute.Tensor, cute.Tensor]]:
+        """Each one's offset from the thread's column, its registers, and its global memory."""
+        step, size, found = VECTOR if self.aligned else 1, dtype.itemsize, []
+        start = address + (self.row * row_stride + self.column) * size
+        for i in range(0, VECTOR * _VECTORS, step):
+            offset = self.offset(i // VECTOR) + i % VECTOR
+            pointer = global_pointer(dtype, start + offset * size, min(step * size, 16))
+            held = cute.make_tensor(values.iterator + i, step)
+            found.append((offset, held, cute.make_tensor(pointer, step)))
+        return found
+
+    @cute.jit
+    def _copy(self, offset: Constexpr[int], source: cute.Tensor, target: cute.Tensor) -> None:
+        if offset < self.width - self.column:
+            cute.autovec_copy(source, target)
+
+
+@dataclass(frozen=True)
+class RmsNormQuantizeProgram(Program):
+    """The fields are `NormTask`'s."""
+
+    granularity: Constexpr[str | None]
+    x_dtype: Constexpr[torch.dtype]
+    weight_dtype: Constexpr[torch.dtype]
+    dtype: Constexpr[torch.dtype]
+    has_residual: Constexpr[bool]
+    aligned: Constexpr[bool]
+    weight_offset: Constexpr[float]
+    wide: Constexpr[bool]  # whether the CTA holds only the start of a row, and loops over the rest
+
+    @property
+    def lanes(self) -> int:
+        return SCALE_BLOCK // (2 * VECTOR) if self.granularity == "1x128" else WARP_SIZE
+
+    def arguments(self) -> tuple[Any, ...]:
+        return symbolic(NormParams), cute.runtime.make_fake_stream()
+
+    @cute.jit
+    def __call__(self, p: NormParams, stream: CUstream) -> None:
+        warps = cutlass.min(ceil_div(p.width, _WARP_COLUMNS), _MAX_WARPS)
+        self.normalize(p, 1 / Float32(p.width)).launch(
+            grid=(p.rows, 1, 1),
+            block=(warps * WARP_SIZE, 1, 1),
+            max_number_threads=(_MAX_WARPS * WARP_SIZE, 1, 1),
+            min_blocks_per_mp=1,
+            use_pdl=True,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def normalize(self, p: NormParams, inverse_width: Float32) -> None:
+        thread, lanes = cute.arch.thread_idx()[0], self.lanes
+        warp, lane = thread >> 5, thread & (WARP_SIZE - 1)
+        column = warp * _WARP_COLUMNS + (lane + (lane & -lanes)) * VECTOR
+        tile = RowTile(lanes, self.aligned, cute.arch.block_idx()[0], column, p.width)
+        end = p.width if const_expr(self.wide) else 0
+        pdl_wait_and_launch()
+
+        weighted, squares = self._weighted(p, tile, keep=True)
+        largest = amax(weighted)
+        for start in cutlass.range(_MAX_HELD, end, _MAX_HELD, unroll=1):
+            further, more = self._weighted(p, tile.shifted(start), keep=True)
+            squares, largest = squares + more, nan_max(largest, amax(further))
+        squares, largest = self._across_cta(squares, largest, warp, lane)
+        inverse_rms = cute.math.rsqrt(squares * inverse_width + p.eps)
+
+        scale = Float32(1)
+        if const_expr(self.granularity == "row"):
+            # Rounding keeps the order of values, so this is the normalised row's amax.
+            rounded = (largest * inverse_rms).to(DSL_TYPE[self.x_dtype])
+            scale = self._scale_for(rounded.to(Float32))
+            if thread == 0:
+                _floats(p.scale, tile.row * p.scale_strides[0])[0] = scale
+        elif const_expr(self.granularity == "tensor"):
+            scale = _floats(p.scale, 0)[0]
+
+        self._finish(p, tile, weighted, inverse_rms, scale)
+        for start in cutlass.range(_MAX_HELD, end, _MAX_HELD, unroll=1):
+            again, _ = self._weighted(p, tile.shifted(start), keep=False)  # now from a cache
+            self._finish(p, tile.shifted(start), again, inverse_rms, scale)
+
+    def _weighted(self, p: NormParams, tile: RowTile, keep: bool) -> tuple[cute.Tensor, Float32]:
+        """(x + residual) * weight in fp32, and the sum of squares. `keep` stores x + residual."""
+        total = tile.load(self.x_dtype, p.x, p.x_stride)
+        weight = tile.load(self.weight_dtype, p.weight, 0)
+        if self.has_residual:
+            total.store(
+                total.load() + tile.load(self.x_dtype, p.residual, p.residual_stride).load()
+            )
+            if keep:
+                tile.store(total, self.x_dtype, p.total)
+        values, gains, squares = _widened(total), _widened(weight).load(), Float32(0)
+        for i in range(cute.size(values)):
+            squares = cute.math.fma(values[i], values[i], squares)
+        values.store(values.load() * (gains + self.weight_offset if self.weight_offset else gains))
+        return values, squares
+
+    @cute.jit
+    def _across_cta(
+        self, squares: Float32, largest: Float32, warp: Int32, lane: Int32
+    ) -> tuple[Float32, Float32]:
+        """The row's sum, in a fixed order, and for row scales its amax, through one barrier."""
+        layout = cute.make_layout((2, _MAX_WARPS))
+        sPartial = cutlass.memory.SmemAllocator().allocate_tensor(Float32, layout, 16)
+        squares = cute.arch.warp_reduction_sum(squares)
+        if const_expr(self.granularity == "row"):
+            largest = _warp_amax(largest)
+        if lane == 0:
+            sPartial[0, warp] = squares
+            if const_expr(self.granularity == "row"):
+                sPartial[1, warp] = largest
+        cute.arch.sync_threads()
+        other, squares, largest = lane & (_MAX_WARPS - 1), Float32(0), Float32(0)
+        if other * WARP_SIZE < cute.arch.block_dim()[0]:
+            squares, largest = sPartial[0, other], sPartial[1, other]
+        if const_expr(self.granularity == "row"):
+            largest = _warp_amax(largest)
+        return cute.arch.warp_reduction_sum(squares, threads_in_group=_MAX_WARPS), largest
+
+    def _finish(
+        self,
+        p: NormParams,
+        tile: RowTile,
+        weighted: cute.Tensor,
+        inverse_rms: Float32,
+        scale: Float32,
+    ) -> None:
+        rounded = cute.make_rmem_tensor(weighted.shape, DSL_TYPE[self.x_dtype])
+        rounded.store((weighted.load() * inverse_rms).to(rounded.element_type))
+        if self.granularity is None:
+            return tile.store(rounded, self.x_dtype, p.data)
+        data = cute.make_rmem_tensor(weighted.shape, DSL_TYPE[self.dtype])
+        for i in range(2):
+            pair, target = (
+                cute.make_tensor(x.iterator + 2 * VECTOR * i, 2 * VECTOR) for x in (rounded, data)
+            )
+            if self.granularity == "1x128":
+                scale = self._block_scale(p, tile, pair, 2 * i)
+            target.store(_divide(_widened(pair).load(), scale).to(data.element_type))
+        tile.store(data, self.dtype, p.data)
+
+    @cute.jit
+    def _block_scale(
+        self, p: NormParams, tile: RowTile, pair: cute.Tensor, vector: Constexpr[int]
+    ) -> Float32:
+        """The scale that neighbours share. The first saves it, if the row reaches their block."""
+        scale = self._scale_for(amax_across(amax(pair), self.lanes))
+        column, (per_row, per_block) = tile.column + tile.offset(vector), p.scale_strides
+        if (column & (SCALE_BLOCK - 1) == 0) & (column < tile.width):
+            _floats(p.scale, tile.row * per_row + (column >> SCALE_BLOCK_SHIFT) * per_block)[0] = (
+                scale
+            )
+        return scale
+
+    def _scale_for(self, largest: Float32) -> Float32:
+        return nan_max(largest / torch.finfo(self.dtype).max, TINY)
+
+
+def _warp_amax(value: Float32) -> Float32:
+    """In one instruction. Magnitudes order as their bits do, with NaN last."""
+    return cute.arch.warp_redux_sync(value.bitcast(Int32), "max").bitcast(Float32)
+
+
+def _widened(values: cute.Tensor) -> cute.Tensor:
+    """As fp32. For bf16 that is one shift or mask, where the compiler's cast takes two steps."""
+    wide = cute.make_rmem_tensor(values.shape, Float32)
+    if values.element_type is not cutlass.BFloat16:
+        wide.store(values.load().to(Float32))
+        return wide
+    words = cute.recast_tensor(values, Int32)
+    for i in range(cute.size(words)):
+        wide[2 * i] = (words[i] << 16).bitcast(Float32)
+        wide[2 * i + 1] = (words[i] & -(1 << 16)).bitcast(Float32)
+    return wide
+
+
+class NormTask(NamedTuple):
+    """A norm's sizes, types and options: everything but its tensors' addresses."""
+
+    granularity: str | None  # "row", "1x128", "tensor" with a given scale, or None: x's own type
+    x_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    dtype: torch.dtype
+    has_residual: bool
+    aligned: bool  # whether the weight and every row start on 16 bytes, and hold whole vectors
+    weight_offset: float
+    width: int
+    eps: float = 0.0
+
+
+class NormOperands(NamedTuple):
+    """All but the weight are matrices with contiguous rows. `total` and `data` are packed."""
+
+    x: torch.Tensor
+    residual: torch.Tensor | None
+    weight: torch.Tensor
+    total: torch.Tensor | None
+    data: torch.Tensor
+    scale: torch.Tensor | None  # fp32, with any strides
+
+
+_TYPICAL = NormTask("row", torch.bfloat16, torch.bfloat16, E4M3, True, True, 0.0, 4096)
+
+
+class RmsNormQuantize(Kernel):
+    supported_archs = list(ARCHS)
+    recordable = True
+
+    def program(self, task: NormTask) -> RmsNormQuantizeProgram:
+        return RmsNormQuantizeProgram(*task[:7], wide=task.width > _MAX_HELD)
+
+    def compile(self, arch: int, task: NormTask = _TYPICAL) -> None:
+        self.require_arch(arch)
+        build(self.program(task), arch, self.fingerprint)
+
+    def __call__(self, task: NormTask, operands: NormOperands) -> None:
+        x, residual, *_, scale = operands
+        device = x.get_device()
+        addresses = (0 if tensor is None else tensor.data_ptr() for tensor in operands)
+        strides = x.stride(0), 0 if residual is None else residual.stride(0)
+        of_scale = (0, 0) if scale is None or task.granularity == "tensor" else scale.stride()
+        params = *addresses, x.shape[0], task.width, *strides, of_scale, task.eps
+        program = load(self.program(task), card_of(device).arch, self.fingerprint)
+        run_program(program, params, current_stream(device))

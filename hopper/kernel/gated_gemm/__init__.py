@@ -1,0 +1,1 @@
+"""The FP8 GEMM with a gated epilogue, such as SwiGLU."""

@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+import twofold
+from tests.support import RECIPES, randn, same_bits
+from twofold.common.device import CARDS
+from twofold.common.dtypes import E4M3
+from twofold.nn.weights import scale_shape
+from twofold.ops.fused import Projection, gated_mlp, norm_linear
+
+GATE = "silu", None, 1.0, 0.0
+
+
+def layers(recipe, static, device):
+    """Of an MLP that is 256 wide, and 384 inside."""
+    for shape in ((768, 256), (256, 384)):
+        weight = torch.empty(shape, dtype=E4M3, device=device)
+        scale = torch.ones(scale_shape(recipe, shape), device=device)
+        given = torch.ones((), device=device) if static else None
+        yield Projection(weight, scale, given, None, "tensor" if static else RECIPES[recipe][0])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "static", "count"),
+    [("block", False, 3), ("tensor", True, 3), ("row", False, 4), ("tensor", False, 5)],
+)
+def test_an_mlp_is_one_recording_whose_programs_are_known_ahead(fake_gpu, recipe, static, count):
+    def arguments(m, device):
+        x, (up, down) = torch.ones(2, m, 256, device=device), layers(recipe, static, device)
+        return x, x, x[0, 0], 1e-6, 0.0, *up, *down, *GATE, True, False
+
+    ahead = gated_mlp.programs(CARDS["H100"], None, *arguments(1, "meta"))
+    fake_gpu.recordings = 0
+    for m in (2, 9, 70, 3000):
+        (y,) = gated_mlp(None, *arguments(m, "cpu"))
+        assert y.shape == (2, m, 256) and y._base is None
+    assert (len(fake_gpu.launched), fake_gpu.recordings) == (4 * count, 1)
+    assert {launch.program for launch in fake_gpu.launched} <= set(ahead)
+
+
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_both_trace_with_any_m(fake_gpu, with_residual):
+    up, down = layers("block", False, "cpu")
+
+    def call(x):
+        norm = x if with_residual else None, x[0], 1e-6, 1.0
+        mlp = gated_mlp(None, x, *norm, *up, *down, *GATE, False, False)
+        return *norm_linear(None, x, *norm, *up, False), *mlp
+
+    torch.compiler.reset()
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    for x in (torch.ones(5, 256), torch.ones(9, 256)):
+        assert [y.shape for y in compiled(x)] == [y.shape for y in call(x)]
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize("recipe", ["row", "block"])
+def test_they_give_the_bits_of_the_separate_ops(recipe):
+    x, residual, weight = randn(2, 5, 256), randn(2, 5, 256, seed=1), randn(256)
+    granularity, of_weight = RECIPES[recipe]
+    up, down = (
+        Projection(*twofold.quantize(randn(*shape) / 16, of_weight), None, None, granularity)
+        for shape in ((768, 256), (256, 384))
+    )
+    a, scale, total = twofold.rms_norm_quantize(x, weight, granularity, eps=1e-6, residual=residual)
+    operands = a, up.weight.t(), scale, up.scale.t()
+    inner, of_inner = twofold.gated_mm(*operands, out_granularity=granularity)
+    y = twofold.scaled_mm(inner, down.weight.t(), of_inner, down.scale.t(), residual=total)
+
+    norm = residual, weight, 1e-6, 0.0
+    projected, kept = norm_linear(None, x, *norm, *up, False)
+    assert same_bits(projected, twofold.scaled_mm(*operands)) and same_bits(kept, total)
+    assert same_bits(*gated_mlp(None, x, *norm, *up, *down, *GATE, True, False), y)

@@ -1,0 +1,170 @@
+"""A residual add, RMSNorm and `quantize`, as one op."""
+
+import numbers
+import sys
+from typing import Any, NamedTuple
+
+import torch
+
+from twofold.common.dtypes import E4M3, FLOATS, require_tensor
+from twofold.common.kernel.quantize.program import VECTOR
+from twofold.common.kernel.quantize.rms_norm_program import NormOperands, NormTask, RmsNormQuantize
+from twofold.common.memory import ALIGNMENT
+from twofold.common.replay import apply
+from twofold.ops import quantize
+from twofold.ops.base import KernelMap, shared_op
+from twofold.ops.operator import Operator, TraceableOp, as_tensor, launch
+
+Tensor = torch.Tensor
+
+
+class Norm(NamedTuple):
+    """RMSNorm of x + residual, times weight + weight_offset."""
+
+    residual: Tensor | None
+    weight: Tensor
+    eps: float
+    weight_offset: float
+
+
+# `Norm`'s fields, for an operator's schema.
+NORM_SCHEMA = "Tensor? residual, Tensor norm_weight, float eps, float weight_offset"
+
+
+class RmsNormQuantizeOp(TraceableOp):
+    """Called like `twofold.rms_norm_quantize`. Its one role is "norm"."""
+
+    def __init__(self, kernel_map: KernelMap | None = None, tune: bool = False) -> None:
+        super().__init__(kernel_map=kernel_map, tune=tune)
+
+    @property
+    def default_kernel_map(self) -> KernelMap:
+        return {"norm": RmsNormQuantize}
+
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        granularity: str,
+        *,
+        eps: float,
+        residual: Tensor | None = None,
+        weight_offset: float = 0.0,
+        dtype: torch.dtype = E4M3,
+        scale: Tensor | float | None = None,
+    ) -> tuple[Tensor, ...]:
+        return normalize(self, x, residual, weight, eps, weight_offset, granularity, dtype, scale)
+
+
+def run(
+    op: RmsNormQuantizeOp, x: Tensor, norm: Norm, granularity: str, dtype: torch.dtype, given: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The data, its scale, and x + residual. Other operators call it too."""
+    check_norm(x, norm)
+    quantize.check(x, granularity, dtype, given)
+    total = x if norm.residual is None else x.new_empty(x.shape)
+    in_one_pass = granularity == "tensor" if given is not None else granularity in ("row", "1x128")
+    if in_one_pass and x.numel():
+        data, scale = quantize.outputs(x, granularity, dtype, given)
+        _launch(op, x, norm, granularity, total, data, scale.float())
+        return data, scale, total
+    # These scales span rows, or have a layout of their own, so they take a second pass.
+    normalized = x.new_empty(x.shape)
+    if x.numel():
+        _launch(op, x, norm, None, total, normalized, None)
+    quantizer = shared_op(quantize.QuantizeOp, x)
+    return *quantize.run(quantizer, normalized, granularity, dtype, given), total
+
+
+def check_norm(x: Tensor, norm: Norm) -> None:
+    require_tensor("x", x, FLOATS)
+    require_tensor("weight", norm.weight, FLOATS)
+    if x.dim() == 0 or norm.weight.shape != x.shape[-1:]:
+        raise ValueError(
+            f"x must be (..., K) and weight (K,); "
+            f"got {tuple(x.shape)} and {tuple(norm.weight.shape)}"
+        )
+    if norm.residual is not None:
+        require_tensor("residual", norm.residual, (x.dtype,))
+        if norm.residual.shape != x.shape:
+            raise ValueError(
+                f"residual must have x's shape {tuple(x.shape)}; got {tuple(norm.residual.shape)}"
+            )
+    for name, value in (("eps", norm.eps), ("weight_offset", norm.weight_offset)):
+        if not isinstance(value, numbers.Real) or isinstance(value, bool):
+            raise TypeError(f"{name} must be a number; got {value!r}")
+    if not 0 <= norm.eps <= sys.float_info.max:
+        raise ValueError(f"eps must be finite, and 0 or more; got {norm.eps}")
+    if not abs(norm.weight_offset) <= sys.float_info.max:
+        raise ValueError(f"weight_offset must be finite; got {norm.weight_offset}")
+
+
+def _launch(
+    op: RmsNormQuantizeOp,
+    x: Tensor,
+    norm: Norm,
+    granularity: str | None,
+    total: Tensor,
+    data: Tensor,
+    scale: Tensor | None,
+) -> None:
+    rows, width = x.shape[:-1].numel(), x.shape[-1]
+
+    def matrix(t: Tensor) -> Tensor:
+        t = t.reshape(rows, width)
+        return t if t.stride(1) == 1 or width == 1 else t.contiguous()
+
+    x, weight = matrix(x), norm.weight.contiguous()
+    residual, kept = (
+        (None, None) if norm.residual is None else (matrix(norm.residual), matrix(total))
+    )
+    if scale is not None and granularity != "tensor":
+        scale = scale.view(rows, scale.shape[-1])
+    read = [t for t in (x, residual) if t is not None]
+    starts = [t.data_ptr() for t in (weight, *read)] + [
+        t.stride(0) * t.element_size() for t in read
+    ]
+    aligned = width % VECTOR == 0 and all(start % ALIGNMENT == 0 for start in starts)
+    task = NormTask(
+        granularity, x.dtype, weight.dtype, data.dtype, residual is not None, aligned,
+        float(norm.weight_offset), width, apply(float, norm.eps),
+    )  # fmt: skip
+    launch(op.kernels["norm"], task, NormOperands(x, residual, weight, kept, matrix(data), scale))
+
+
+def normalize(op: RmsNormQuantizeOp | None, x: Tensor, *values: Any) -> tuple[Tensor, ...]:
+    """Runs `op`, by default the shared one, on the operator's arguments."""
+    if values[-1] is None:
+        return tuple(_operator(op, x, *values))
+    given = as_tensor(values[-1], x) if isinstance(x, Tensor) else values[-1]
+    data, *total = _operator(op, x, *values[:-1], given)
+    return data, given, *total
+
+
+def _new_tensors(
+    data: Tensor, scale: Tensor, total: Tensor, norm: Norm, given: Any
+) -> list[Tensor]:
+    """torch does not let an operator return its own argument."""
+    return [data, *[scale] * (given is None), *[total] * (norm.residual is not None)]
+
+
+def _run(op: RmsNormQuantizeOp, x: Tensor, *values: Any) -> list[Tensor]:
+    norm, (granularity, dtype, given) = Norm(*values[:4]), values[4:]
+    return _new_tensors(*run(op, x, norm, granularity, dtype, given), norm, given)
+
+
+def _fake(x: Tensor, *values: Any) -> list[Tensor]:
+    norm, (granularity, dtype, given) = Norm(*values[:4]), values[4:]
+    check_norm(x, norm)
+    data, scale = quantize.outputs(x, granularity, dtype, given)
+    return _new_tensors(data, scale, x.new_empty(x.shape), norm, given)
+
+
+_operator = Operator(
+    f"rms_norm_quantize(Tensor x, {NORM_SCHEMA.replace('norm_', '')}, str granularity, "
+    "ScalarType dtype, Tensor? scale) -> Tensor[]",
+    RmsNormQuantizeOp,
+    _run,
+    _fake,
+    weights=("weight",),
+)
