@@ -32,7 +32,9 @@ def empty_aligned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
 
 def new_aligned(x: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """As `empty_aligned`, on the device of x, which may be a recording's stand-in."""
-    return x.new_empty((*shape[:-1], pitch_of(shape[-1], dtype)), dtype=dtype)[..., : shape[-1]]
+    pitch = pitch_of(shape[-1], dtype)
+    padded = x.new_empty((*shape[:-1], pitch), dtype=dtype)
+    return padded if pitch == shape[-1] else padded[..., : shape[-1]]
 
 
 def aligned_copy(x: torch.Tensor) -> torch.Tensor:

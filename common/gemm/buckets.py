@@ -22,6 +22,11 @@ def row_buckets(limit: int) -> list[int]:
     return buckets
 
 
+def table_limit(m: int) -> int:
+    """How far a table of plans must reach to hold M's. Few such limits keep the tables few."""
+    return max(1 << (m - 1).bit_length(), 8192)
+
+
 def batch_bucket(batches: int) -> int:
     """Exact up to 16, and then rounded up by at most an eighth."""
     return batches if batches <= 16 else round_up(batches, 1 << (batches - 1).bit_length() - 4)

@@ -61,11 +61,9 @@ def _run(
     a, scale_a = quantize.run(
         shared_op(quantize.QuantizeOp, x), rows, granularity, E4M3, input_scale
     )
-    if offs is not None and scale_a.dim() == 2:  # So it has one reading, whatever M and G are.
-        scale_a = scale_a[None]
     args = Arguments(
         a, weight.mT, scale_a, scale.mT, bias,
-        out_dtype=x.dtype, batch_invariant=batch_invariant, offs=offs,
+        out_dtype=x.dtype, batch_invariant=batch_invariant, offs=offs, shared_scale_a=True,
     )  # fmt: skip
     return (
         shared_op(ScaledMmOp if offs is None else ScaledGroupedMmOp, x).multiply(args).view(shape)

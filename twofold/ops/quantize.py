@@ -48,7 +48,7 @@ def run(
         if given is None and scale.numel():
             scale.fill_(TINY)
         return data, scale
-    x, plain_scale = _batched(x, granularity, scale)
+    given_tensors, (x, plain_scale) = (x, scale), _batched(x, granularity, scale)
     x_strides, scale_strides = (
         tuple(stride * (size > 1) for size, stride in zip(t.shape, t.stride(), strict=True))
         for t in (x, plain_scale)
@@ -57,6 +57,8 @@ def run(
     aligned = all(start % ALIGNMENT == 0 for start in starts)
     layout = QuantizeParams._make((*x.shape, x_strides[:2], scale_strides))
     task = Task(granularity, x.dtype, dtype, given is not None, aligned, layout)
+    if [t.data_ptr() for t in given_tensors] == [x.data_ptr(), plain_scale.data_ptr()]:
+        x, plain_scale = given_tensors  # With nothing copied, a kernel sees the caller's shapes.
     launch(op.kernels["quantize"], task, x, data, plain_scale)
     return data, scale
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import DeviceInfo
-from twofold.common.gemm.buckets import batch_bucket, bucketed, row_buckets
+from twofold.common.gemm.buckets import batch_bucket, bucketed, row_buckets, table_limit
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.hopper.kernel.gemm.config import Config
@@ -26,7 +26,6 @@ from twofold.hopper.kernel.gemm.traits import KernelTraits
 MENU_SIZE = 11  # with the quantiser, 12 kernels for one weight
 # The cost changes in steps at multiples of a tile's height, which crowd together as M grows.
 _LADDER = np.array([1, 8, 16, 32, 48, 64, 96, *range(128, 1024, 64), *range(1024, 8193, 256)])
-_LADDER_TOP = int(_LADDER[-1])
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
 _L2_SHARE = 16 << 20  # bytes of one operand that stay in L2 while the other streams past
 _CONTENDERS = 12
@@ -36,9 +35,7 @@ def choose(problem: Problem, card: DeviceInfo, among: Sequence[KernelTraits] | N
     p = bucketed(problem)
     if among is not None:
         return _cheapest(CostModel(among, card), p, 1)[0]
-    nkl, limit = (p.n, p.k, p.batches), max(1 << (p.m - 1).bit_length(), _LADDER_TOP)
-    config = _winners(nkl, p.variant, _most_splits(p), card, limit)[p.m]
-    return Plan(config, tile_order(config, p, card))
+    return _plans((p.n, p.k, p.batches), p.variant, _most_splits(p), card, table_limit(p.m))[p.m]
 
 
 def contenders(problem: Problem, card: DeviceInfo) -> list[Plan]:
@@ -123,14 +120,18 @@ def _menu(
     return CostModel([model.all_traits[i] for i in kept], card)
 
 
-@functools.lru_cache(maxsize=1024)
-def _winners(
+@functools.lru_cache(maxsize=256)
+def _plans(
     nkl: tuple[int, int, int], variant: Variant, most_splits: int, card: DeviceInfo, limit: int
-) -> dict[int, Config]:
-    """The menu's cheapest for each bucket of M up to `limit`. All cost little more than one."""
+) -> dict[int, Plan]:
+    """The menu's cheapest for each bucket of M up to `limit`, so that a new M only looks it up."""
     model, buckets = _menu(nkl, variant, most_splits, card), row_buckets(limit)
     ranks = model.estimate_us(np.array(buckets)[:, None], *nkl).argmin(axis=1).tolist()
-    return {m: model.all_traits[rank].config for m, rank in zip(buckets, ranks, strict=True)}
+    plans = {}
+    for m, rank in zip(buckets, ranks, strict=True):
+        config = model.all_traits[rank].config
+        plans[m] = Plan(config, tile_order(config, Problem.packed(m, *nkl, variant), card))
+    return plans
 
 
 def tile_order(config: Config, p: Problem, card: DeviceInfo) -> Raster:

@@ -54,12 +54,11 @@ def launcher(
     if stamps is not None and stamps.shape[1:] != (len(PHASES) + 1,):
         raise ValueError(f"stamps must come from alloc_stamps({len(PHASES) + 1}, blocks)")
     # Each bucket of M asks for a launcher, and fitting a config takes longer than a launch.
-    key = plan.config, plan.parts, problem.variant, problem.k, device, salt, stamps is None
-    if type(plan) is not Plan or (found := _loaded.get(key)) is None:
+    choices = (value for name, value in vars(plan).items() if name != "order")
+    key = type(plan), *choices, problem.variant, problem.k, device, salt, stamps is None
+    if (found := _loaded.get(key)) is None:
         program = replace(plan.program(problem), stamped=stamps is not None)
-        found = load(program, HOPPER, salt), _resident(program, device)
-        if type(plan) is Plan:  # A subclass's program may depend on more than the key.
-            _loaded.keep(key, found)
+        found = _loaded.keep(key, (load(program, HOPPER, salt), _resident(program, device)))
     kernel, params = found[0], tuple(plan.params(found[1]))
     table = None if stamps is None else (stamps.data_ptr(), len(stamps))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import DeviceInfo
-from twofold.common.gemm.buckets import bucketed
+from twofold.common.gemm.buckets import bucketed, row_buckets, table_limit
 from twofold.common.gemm.problem import MMAS_PER_STAGE, STAGE_K_BYTES, Problem, Variant, interval_of
 from twofold.hopper.kernel.dense_gemm.heuristic import fitting, tile_order
 from twofold.hopper.kernel.gemm.config import Config
@@ -27,30 +27,55 @@ _CONTENDERS = 8
 
 
 def choose(problem: Problem, card: DeviceInfo) -> MatmulPlan:
-    return contenders(bucketed(problem), card)[0]
+    p = bucketed(problem)
+    return _plans((p.n, p.k, p.batches), p.variant, card, table_limit(p.m))[p.m]
 
 
 def contenders(p: Problem, card: DeviceInfo) -> list[MatmulPlan]:
     """The plans worth timing, the likeliest first."""
+    each, (slices,), (times,) = _candidates([p.m], p, card)
+    ranks = (i for i in times.argsort(kind="stable") if np.isfinite(times[i]))
+    return list(dict.fromkeys(plan(each[i], p, card, int(slices[i])) for i in ranks))[:_CONTENDERS]
+
+
+@functools.lru_cache(maxsize=256)
+def _plans(
+    nkl: tuple[int, int, int], variant: Variant, card: DeviceInfo, limit: int
+) -> dict[int, MatmulPlan]:
+    """The likeliest for each bucket of M up to `limit`, so that a new M only looks it up."""
+    buckets = row_buckets(limit)
+    each, slices, times = _candidates(buckets, Problem.packed(1, *nkl, variant), card)
+    return {
+        m: plan(each[best], Problem.packed(m, *nkl, variant), card, int(counts[best]))
+        for m, best, counts in zip(buckets, times.argmin(axis=1), slices, strict=True)
+    }
+
+
+def _candidates(ms: list[int], p: Problem, card: DeviceInfo) -> tuple[list[Config], Array, Array]:
+    """Configs, and with a row for each M, their slices and their times: infinite if not allowed."""
+    m, dtype = np.array(ms)[:, None], p.variant.a_dtype
+    each: list[Config] = []
+    all_slices, times = [], []
     # Slices may be short enough to need no promotion, which leaves room for wider tiles.
-    intervals = dict.fromkeys(interval_of(p.variant.a_dtype, k) for k in (p.k, 1))
-    times: dict[MatmulPlan, float] = {}
-    for interval in intervals:
+    for interval in dict.fromkeys(interval_of(dtype, k) for k in (p.k, 1)):
         model = _model(replace(p.variant, interval=interval), card)
-        each = [traits.config for traits in model.all_traits]
-        for slices in ([1] * len(each), [_most_slices(config, p, card) for config in each]):
-            estimates = _estimate_us(model, p, np.array(slices))
-            for config, count, us in zip(each, slices, estimates, strict=True):
-                if interval_of(p.variant.a_dtype, ceil_div(p.k, count)) == interval:
-                    times[plan(config, p, card, count)] = us
-    return sorted(times, key=times.__getitem__)[:_CONTENDERS]
+        fit = [traits.config for traits in model.all_traits]
+        most = np.hstack([_most_slices(config, m, p, card) for config in fit])
+        for slices in (np.ones_like(most), most):
+            counts = np.unique(slices).tolist()
+            allowed = [s for s in counts if interval_of(dtype, ceil_div(p.k, s)) == interval]
+            estimates = _estimate_us(model, m, p, slices)
+            each += fit
+            all_slices.append(slices)
+            times.append(np.where(np.isin(slices, allowed), estimates, np.inf))
+    return each, np.hstack(all_slices), np.hstack(times)
 
 
-def _estimate_us(model: CostModel, p: Problem, slices: Array) -> Array:
+def _estimate_us(model: CostModel, m: Array, p: Problem, slices: Array) -> Array:
     # An MMA takes as long in any type, so this is the K of an FP8 GEMM with as many.
     k = p.k_tiles * STAGE_K_BYTES * len(model.all_traits[0].parts.loader.mmas) / MMAS_PER_STAGE
-    add_us = _ADD_US + 4 * slices * p.batches * p.m * p.n / _ADD_BYTES_PER_US
-    return model.estimate_us(p.m, p.n, k / slices, p.batches * slices) + (slices > 1) * add_us
+    add_us = _ADD_US + 4.0 * slices * p.batches * m * p.n / _ADD_BYTES_PER_US
+    return model.estimate_us(m, p.n, k / slices, p.batches * slices) + (slices > 1) * add_us
 
 
 @functools.cache
@@ -70,7 +95,7 @@ def plan(config: Config, p: Problem, card: DeviceInfo, slices: int = 1) -> Matmu
     return MatmulPlan(config, tile_order(config, p, card), slices=slices)
 
 
-def _most_slices(config: Config, p: Problem, card: DeviceInfo) -> int:
+def _most_slices(config: Config, m: Array, p: Problem, card: DeviceInfo) -> Array:
     """As many as one wave holds, which also bounds their workspace."""
-    room = resident_clusters(config, card) // (math.prod(config.grid(p.m, p.n)) * p.batches)
-    return 1 if p.variant.triangle else max(min(room, p.k_tiles // _LEAST_SLICE), 1)
+    room = resident_clusters(config, card) // (math.prod(config.grid(m, p.n)) * p.batches)
+    return np.clip(room, 1, 1 if p.variant.triangle else max(p.k_tiles // _LEAST_SLICE, 1))

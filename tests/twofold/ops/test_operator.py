@@ -175,7 +175,7 @@ def test_use_kernels_reaches_a_layer_that_has_been_recorded(fake_gpu):
 
     class Cast(Quantize):
         def __call__(self, task, *tensors):
-            seen.append((type(task), task.layout.rows))
+            seen.append((type(task), task.layout.rows, *(x.shape for x in tensors)))
 
     layer, x = twofold.nn.Linear(K, 64), torch.empty(2, 5, K)
     layer(x)
@@ -183,8 +183,17 @@ def test_use_kernels_reaches_a_layer_that_has_been_recorded(fake_gpu):
     with ops.use_kernels(*gemm), ops.use_kernels(*cast):
         layer(x)
     layer(x)
-    assert seen == [(Task, 10), [(10, K), (K, 64), (10, 64)]]
+    assert seen == [(Task, 10, (10, K), (10, K), (10, 1)), [(10, K), (K, 64), (10, 64)]]
     assert len(fake_gpu.launched) == 4
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_layers_own_scales_have_one_reading_with_a_row_for_each_expert(fake_gpu):
+    offs, scale = torch.zeros(4, dtype=torch.int32), torch.ones(4, N, 1)
+    assert linear(torch.ones(4, K), fp8(4, N, K), scale, None, None, offs, "row", False).shape == (
+        4,
+        N,
+    )
 
 
 def test_each_replay_reads_the_stream_and_the_ops_attributes(fake_gpu):
@@ -219,9 +228,9 @@ def test_a_remembered_call_still_refuses_gradients(fake_gpu):
     assert len(fake_gpu.launched) == 2
 
 
-def maybe_compiled(function, backend):
+def maybe_compiled(function, backend, fullgraph=True):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend=backend) if backend else function
+    return torch.compile(function, fullgraph=fullgraph, backend=backend) if backend else function
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
@@ -242,7 +251,7 @@ def test_an_empty_out_is_resized(fake_gpu, backend, m, shape):
         return twofold.scaled_mm(a, b.t(), 1.0, 1.0, out=out)
 
     out = torch.empty(shape)
-    result = maybe_compiled(call, backend)(fp8(m, K), fp8(N, K), out)
+    result = maybe_compiled(call, backend, fullgraph=shape == (m, N))(fp8(m, K), fp8(N, K), out)
     assert (result.shape, out.shape, result.dtype) == ((m, N), (m, N), torch.float32)
     assert result.data_ptr() == out.data_ptr()
 
@@ -250,4 +259,4 @@ def test_an_empty_out_is_resized(fake_gpu, backend, m, shape):
 def test_launches_are_listed_with_no_gpu():
     x = torch.empty(5, K, device="meta")
     ((kernel, (task, *tensors)),) = quantize._quantize.launches(None, x, "1x128", E4M3)
-    assert (type(kernel), task.layout.rows, tensors[2].shape) == (Quantize, 5, (1, 5, 2))
+    assert (type(kernel), task.layout.rows, tensors[2].shape) == (Quantize, 5, (5, 2))

@@ -34,7 +34,8 @@ def describe(args: Arguments) -> Call:
                 )
 
     of_a = args.scale_a if offsets else _with_k("scale_a", args.scale_a, groups, m, k)
-    scale_a = scale_form("scale_a", of_a, groups, m, k, k_first=False, batched=not offsets)
+    copies = 1 if args.shared_scale_a else groups
+    scale_a = scale_form("scale_a", of_a, copies, m, k, k_first=False, batched=not offsets)
     of_b = _with_k("scale_b", args.scale_b, groups, n, k)
     call = assemble(args, shape, dtype, scale_a, scale_form("scale_b", of_b, groups, n, k, True))
     variant = replace(call.problem.variant, grouped=True)

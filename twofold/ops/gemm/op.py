@@ -14,7 +14,7 @@ from twofold.common.replay import defer
 from twofold.ops.base import KernelMap
 from twofold.ops.gemm import epilogue
 from twofold.ops.gemm.dense import Arguments, Call, k_major
-from twofold.ops.operator import Operator, TraceableOp, launch
+from twofold.ops.operator import Operator, TraceableOp, launch, untraced
 
 Scale = torch.Tensor | float
 Result = tuple[tuple[int, ...], torch.dtype]  # its shape and type
@@ -91,6 +91,13 @@ def register(
     schema = f"{name}_out({_SCHEMA}, Tensor(a!) out) -> ()"
     into = Operator(schema, op_class, run_out, lambda *_: None, weights)
 
+    def resized(op: GemmOp | None, values: tuple[Any, ...], out: torch.Tensor) -> torch.Tensor:
+        """A graph cannot resize a tensor, so this breaks it, as torch's own `out=` would."""
+        result = new(op, *values)
+        if out.device != result.device:
+            raise ValueError(f"out is on {out.device}, but a is on {result.device}")
+        return out.resize_(result.shape).copy_(result)
+
     def call(op: GemmOp | None, out: torch.Tensor | None, *values: Any) -> torch.Tensor:
         if out is None:
             return new(op, *values)
@@ -98,21 +105,12 @@ def register(
             args = Arguments(*values)._replace(out=out)
             shape, dtype = result_of(args)
             if out.shape != shape and not args.accumulate:  # As in torch, it is resized.
-                result = new(op, *args._replace(out_dtype=dtype)[: len(values)])
-                return _resized(out, result)
+                resize = untraced(resized) if torch.compiler.is_compiling() else resized
+                return resize(op, args._replace(out=None, out_dtype=dtype)[: len(values)], out)
         into(op, *values, out)
         return out
 
     return call
-
-
-def _resized(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    if out.device != result.device:
-        raise ValueError(f"out is on {out.device}, but a is on {result.device}")
-    if torch.compiler.is_compiling():  # Dynamo traces neither resize_ nor set_ on an input.
-        out.data = result
-        return out
-    return out.resize_(result.shape).copy_(result)
 
 
 def _normalised(args: Arguments, call: Call) -> Arguments:

@@ -180,6 +180,6 @@ def test_compiles_as_one_graph():
         twofold.scaled_mm(*inputs, residual=y, out=y)
         return twofold.scaled_mm(*inputs, residual=y, out=out)
 
-    x, outs = randn(5, 64), [randn(0), randn(0)]
+    x, outs = randn(5, 64), [randn(5, 64), randn(5, 64)]
     assert same_bits(torch.compile(call, fullgraph=True)(x, outs[0]), call(x, outs[1]))
     assert same_bits(*outs)
