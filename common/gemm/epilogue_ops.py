@@ -36,6 +36,7 @@ class EpilogueOp(Fingerprinted, ABC):
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": torch.relu,
+    "relu2": lambda x: torch.relu(x) ** 2,
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
     "silu": torch.nn.functional.silu,
@@ -50,6 +51,9 @@ class Activation(EpilogueOp):
     def __call__(self, acc: Float32, *inputs: Float32) -> Float32:
         if self.name == "gelu_tanh":
             return math.gelu_tanh(acc)
+        if self.name == "relu2":
+            positive = Activation("relu")(acc)
+            return positive * positive
         return math.FUNCTIONS[self.name].of(acc, Float32(0), self.rough)
 
     def reference(self, acc: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:

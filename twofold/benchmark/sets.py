@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from twofold.benchmark import decoder, generation
+from twofold.benchmark import decoder, generation, moe
 from twofold.benchmark.contenders import contenders, grouped_contenders
 from twofold.benchmark.layers import Settings
 from twofold.benchmark.race import race
@@ -21,6 +21,7 @@ class LayerSet(NamedTuple):
 
 LAYER_SETS = {
     "layer": LayerSet(decoder.STEPS, decoder.race),
+    "moe": LayerSet(moe.CASES, moe.race),
     "model": LayerSet(generation.MODELS, generation.race, needs_transformers=True),
 }
 GEMM_SETS = (*SETS, "drawn")

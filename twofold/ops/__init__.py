@@ -8,6 +8,7 @@ from twofold.ops.elementwise import ElementwiseOp
 from twofold.ops.gated_mm import GatedMmOp
 from twofold.ops.matmul import MatmulOp
 from twofold.ops.matvec import MatvecOp
+from twofold.ops.moe import MoeOp
 from twofold.ops.norms import BatchNormOp, GroupNormOp, InstanceNormOp, LayerNormOp, NormalizeOp
 from twofold.ops.quantize import QuantizeOp
 from twofold.ops.relu import ReluFwdOp
@@ -27,6 +28,7 @@ __all__ = [
     "LayerNormOp",
     "MatmulOp",
     "MatvecOp",
+    "MoeOp",
     "NormalizeOp",
     "Op",
     "QuantizeOp",

@@ -34,6 +34,7 @@ class _Block:
 
 _OUTSIDE = _Block(())
 _block = ContextVar("twofold_use_kernels", default=_OUTSIDE)
+_open_blocks: list[None] = []  # of all threads. Dynamo can guard on this, but not on a ContextVar.
 
 
 class Op(ABC):
@@ -149,6 +150,13 @@ def shared_op(op_class: type[AnOp], x: object) -> AnOp:
     return op
 
 
+def is_replaced(*op_classes: type[Op]) -> bool:
+    """Whether `use_kernels` may be overriding one of these ops, which must then not be fused."""
+    if not _open_blocks:
+        return False
+    return torch.compiler.is_compiling() or any(map(_block.get().map_for, op_classes))
+
+
 @contextlib.contextmanager
 def use_kernels(op_class: type[Op], kernel_map: KernelMap) -> Iterator[None]:
     """Overrides an op's kernels wherever this thread or task uses it inside the block."""
@@ -158,7 +166,9 @@ def use_kernels(op_class: type[Op], kernel_map: KernelMap) -> Iterator[None]:
     with contextlib.suppress(AttributeError):
         _resolve(object.__new__(op_class), kernel_map)
     token = _block.set(_Block((*_block.get().overrides, (op_class, dict(kernel_map)))))
+    _open_blocks.append(None)
     try:
         yield
     finally:
+        _open_blocks.pop()
         _block.reset(token)

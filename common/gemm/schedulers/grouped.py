@@ -4,7 +4,6 @@ Each CTA first makes a table of where each group's rows and tiles end. Steps the
 groups in order. A cluster lies along N, so it never spans two groups.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from cutlass import Constexpr, Int32, Int64, cute
 
 from twofold.common.arith import ceil_div
+from twofold.common.dsl.scan import cta_scan
 from twofold.common.dsl.smem import Buffer, SharedStorage
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer
 from twofold.common.gemm.params import GemmShape
@@ -41,15 +41,15 @@ class GroupedTileScheduler(TileScheduler):
 
     @classmethod
     def storage(cls, traits: Any) -> list[Buffer]:
-        return [Buffer(name, torch.int32, (MAX_GROUPS + 1,)) for name in ("sRows", "sTiles")]
+        counts = {"sRows": MAX_GROUPS + 1, "sTiles": MAX_GROUPS + 1, "sTotals": WARP_SIZE}
+        return [Buffer(name, torch.int32, (count,)) for name, count in counts.items()]
 
     @classmethod
     def check(cls, traits: Any) -> None:
         tiling = traits.tiling
-        if tiling.ctas != tiling.cluster[1]:
+        if tiling.cluster[0] > 1:
             raise ValueError(
-                f"{tiling} is not allowed for groups: the cluster must be (1, 1) or (1, 2), "
-                "and K whole"
+                f"{tiling} is not allowed for groups: the cluster must be (1, 1) or (1, 2)"
             )
         if traits.variant.a_blocks and tiling.tile[0] > 128:
             # The scale warp would spill: it holds an address for every 32 rows.
@@ -59,47 +59,56 @@ class GroupedTileScheduler(TileScheduler):
     def create(
         cls, traits: Any, shape: GemmShape, params: SchedulerParams, rows: Int64
     ) -> "GroupedTileScheduler":
-        down, columns = traits.tiling.grid(shape.m, shape.n)
-        # Each group may end in a tile of its own.
-        most = cutlass.select_(shape.offsets != 0, down + shape.groups - 1, down * shape.groups)
+        tiling = traits.tiling
+        down, columns = tiling.grid(shape.m, shape.n)
+        # Each group may end in a tile of its own, but every tile has a row.
+        with_offsets = cutlass.min(down + shape.groups - 1, shape.m)
+        most = (
+            Int32(cutlass.select_(shape.offsets != 0, with_offsets, down * shape.groups)) * columns
+        )
         return cls(
-            traits.tiling,
-            cutlass.min(Int32(most) * columns, params.max_clusters),
+            tiling,
+            # CTAs that split K exchange their accumulators once, so such a cluster takes one step.
+            most if tiling.split_k > 1 else cutlass.min(most, params.max_clusters),
             *(shape.groups, shape.offsets, rows),
             *(shape.m, ceil_div(shape.k, traits.variant.tile_k), shape.b_batches),
             *(columns, cute.fast_divmod_create_divisor_v2(columns)),
         )
 
     def prepare(self, smem: SharedStorage) -> "GroupedTileScheduler":
-        self._fill(smem["sRows"], smem["sTiles"])
+        self._wait_for_rows()
+        self._fill(smem["sRows"], smem["sTiles"], smem["sTotals"])
         return replace(self, sRows=smem["sRows"], sTiles=smem["sTiles"])
 
-    @cute.jit
-    def _fill(self, sRows: cute.Tensor, sTiles: cute.Tensor) -> None:
-        """Whatever values it reads, the groups stay apart and inside the matrix."""
-        groups, thread = self.groups, cute.arch.thread_idx()[0]
-        mRows = cute.make_tensor(global_pointer(torch.int32, self.rows), groups)
+    def _wait_for_rows(self) -> None:
         cute.arch.griddepcontrol_wait()
-        for group in cutlass.range(thread, groups, cute.arch.block_dim()[0], unroll=1):
-            sRows[group + 1] = self.m
-            if self.rows != 0:
-                sRows[group + 1] = max(min(mRows[group], self.m), 0)
-        cute.arch.sync_threads()
-        if thread < WARP_SIZE:
+
+    @cute.jit
+    def _fill(self, sRows: cute.Tensor, sTiles: cute.Tensor, sTotals: cute.Tensor) -> None:
+        """Whatever values it reads, the groups stay apart and inside the matrix."""
+        thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
+        if thread == 0:
             sRows[0], sTiles[0] = Int32(0), Int32(0)
-            rows_before, tiles_before = Int32(0), Int32(0)
-            for first in cutlass.range(0, groups, WARP_SIZE, unroll=1):
-                entry = first + thread + 1  # Entries past the last group hold nothing of use.
-                end = size = sRows[entry]
-                if self.offsets != 0:
-                    end = _running(cutlass.max, max(end, rows_before))
-                    previous = cute.arch.shuffle_sync_up(end, 1, mask_and_clamp=0)
-                    size = end - (previous if thread > 0 else rows_before)
-                tiles = tiles_before + _running(Int32.__add__, ceil_div(size, self.tiling.tile[0]))
-                sRows[entry], sTiles[entry] = end, tiles
-                rows_before = cute.arch.shuffle_sync(end, WARP_SIZE - 1)
-                tiles_before = cute.arch.shuffle_sync(tiles, WARP_SIZE - 1)
-        cute.arch.sync_threads()
+        for first in cutlass.range(0, self.groups, threads, unroll=1):
+            group, end = first + thread, self.m
+            exists = group < self.groups
+            if exists & (self.rows != 0):
+                # From L2, so that a subclass may read them with no wait.
+                given = cute.arch.load(
+                    global_pointer(torch.int32, self.rows) + group, Int32, cop="cg"
+                )
+                end = max(min(given, self.m), 0)
+            if self.offsets != 0:
+                end = cta_scan("max", end, sTotals)
+                end = max(end, sRows[first])
+            if exists:
+                sRows[group + 1] = end
+            cute.arch.sync_threads()
+            size = end - sRows[min(group, self.groups)] * self.offsets
+            tiles = cta_scan("add", ceil_div(size, self.tiling.tile[0]) * Int32(exists), sTotals)
+            if exists:
+                sTiles[group + 1] = sTiles[first] + tiles
+            cute.arch.sync_threads()
 
     def step_count(self) -> Int32:
         return _read(self.sTiles, self.groups) * self.columns
@@ -116,10 +125,13 @@ class GroupedTileScheduler(TileScheduler):
         i = strip + in_strip - j * height
 
         m = _read(self.sRows, group) * self.offsets + i * tiling.tile[0]
-        n = (j * tiling.ctas + rank) * tiling.tile[1]
+        _, rank_n, rank_k = tiling.place(rank)
+        n = (j * tiling.cluster[1] + rank_n) * tiling.tile[1]
+        k_start = rank_k * self.k_tiles // tiling.split_k
+        k_stop = (rank_k + 1) * self.k_tiles // tiling.split_k
         valid_m = min(tiling.tile[0], _read(self.sRows, group + 1) - m)
         batch, b_batch = group * (1 - self.offsets), min(group, self.b_batches - 1)
-        return WorkTile(m, n, valid_m, batch, b_batch, batch, group, Int32(0), self.k_tiles)
+        return WorkTile(m, n, valid_m, batch, b_batch, batch, group, k_start, k_stop - k_start)
 
     def _group_of(self, tile_row: Int32) -> Int32:
         """Counts the groups that end at or before it: 32 at a time, then one at a time."""
@@ -133,12 +145,3 @@ class GroupedTileScheduler(TileScheduler):
 
 def _read(table: cute.Tensor, entry: Int32) -> Int32:
     return cute.arch.make_warp_uniform(table[entry])
-
-
-def _running(combine: Callable[[Int32, Int32], Int32], value: Int32) -> Int32:
-    """Each lane's value, combined with those of all lanes before it."""
-    for distance in (1, 2, 4, 8, 16):
-        other = cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
-        reaches = cute.arch.lane_idx() >= distance
-        value = Int32(cutlass.select_(reaches, combine(value, other), value))
-    return value

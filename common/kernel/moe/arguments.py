@@ -1,0 +1,223 @@
+"""The arguments of `twofold.moe`: their checks, and the problem that they describe."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+
+from twofold.common.dtypes import FLOATS, FP8, SCALES, require_tensor
+from twofold.common.gemm.epilogue_ops import ACTIVATIONS, Activation, Glu, freeze
+from twofold.common.gemm.problem import MAX_SIZE, SCALE_BLOCK, ScaleStrides, Variant, check_sizes
+from twofold.common.gemm.scales import ScaleForm, require_scale, scale_form
+from twofold.common.kernel.moe.problem import ExpertWeights, MoeOperands, MoeProblem, Projection
+from twofold.common.kernel.moe.routing import ID_TYPES
+from twofold.common.kernel.moe.sort import MAX_EXPERTS
+from twofold.common.memory import ALIGNMENT, addressable, aligned_copy
+
+X_TYPES = torch.bfloat16, torch.float16
+GATES = "stacked", "interleaved", None
+GRANULARITIES = "1x128", "row", "tensor"
+
+
+class MoeArguments(NamedTuple):
+    x: torch.Tensor
+    w_up: torch.Tensor
+    w_down: torch.Tensor
+    scale_up: torch.Tensor
+    scale_down: torch.Tensor
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+    activation: str = "silu"
+    gate: str | None = "stacked"
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+    bias_up: torch.Tensor | None = None
+    bias_down: torch.Tensor | None = None
+    input_scale_up: Any = None
+    input_scale_down: Any = None
+    granularity: str | None = None
+    expert_map: torch.Tensor | None = None
+    batch_invariant: bool = False
+    out: torch.Tensor | None = None
+
+
+def describe(args: MoeArguments) -> MoeProblem:
+    """Checks the arguments, all but their devices. Only the count of tokens stays symbolic."""
+    _check_options(args)
+    experts, hidden, inner = _sizes(args)
+    tokens, top_k = _routing_sizes(args)
+    rows = inner * (2 if args.gate else 1)
+    check_sizes(tokens * top_k, max(rows, hidden), max(hidden, inner), 1)
+    up = _form("scale_up", args.scale_up, experts, rows, hidden)
+    down = _form("scale_down", args.scale_down, experts, hidden, inner)
+    granularity = args.granularity or _granularity_for(up, down, args.batch_invariant)
+    problem = MoeProblem(
+        *(tokens, top_k, experts),
+        _projection("up", args, up, (experts, rows, hidden), granularity),
+        _projection("down", args, down, (experts, hidden, inner), granularity),
+        *(args.topk_ids.dtype, args.topk_weights.dtype),
+        *(args.expert_map is not None, bool(args.batch_invariant)),
+    )
+    dynamic = not (problem.up.static and problem.down.static)
+    if args.batch_invariant and granularity == "tensor" and dynamic:
+        raise ValueError(
+            "batch_invariant=True needs scales that do not depend on the other tokens: pass "
+            'granularity="row", or both input scales'
+        )
+    return problem
+
+
+def is_supported(experts: int, hidden: int, inner: int) -> bool:
+    aligned = all(size and size % ALIGNMENT == 0 for size in (hidden, inner))
+    return aligned and 1 <= experts <= MAX_EXPERTS
+
+
+def operands_of(args: MoeArguments) -> MoeOperands:
+    """Copies of whatever the kernels cannot use in place. The weights' scales must be fp32."""
+
+    def aligned(x: torch.Tensor) -> torch.Tensor:
+        return x if addressable(x) else aligned_copy(x)
+
+    def packed(x: Any) -> Any:
+        return None if x is None else x.contiguous()
+
+    def weights(w: torch.Tensor, scale: torch.Tensor, bias: Any, static: Any) -> ExpertWeights:
+        if isinstance(static, torch.Tensor):
+            static = static.float().reshape(())
+        elif static is not None:
+            static = w.new_full((), static, dtype=torch.float32)
+        return ExpertWeights(aligned(w), scale, packed(bias), static)
+
+    x, out = args.x, args.out
+    return MoeOperands(
+        aligned(x),
+        weights(args.w_up, args.scale_up, args.bias_up, args.input_scale_up),
+        weights(args.w_down, args.scale_down, args.bias_down, args.input_scale_down),
+        *(packed(args.topk_ids), packed(args.topk_weights), packed(args.expert_map)),
+        out if out is not None and addressable(out) else x.new_empty(x.shape),
+    )
+
+
+def _check_options(args: MoeArguments) -> None:
+    choices = {"activation": (*ACTIVATIONS,), "gate": GATES, "granularity": (*GRANULARITIES, None)}
+    for name, allowed in choices.items():
+        if (value := getattr(args, name)) not in allowed:
+            raise ValueError(f"{name} must be one of {allowed}; got {value!r}")
+    for name in ("alpha", "up_offset", *["limit"] * (args.limit is not None)):
+        value, positive = getattr(args, name), name != "up_offset"
+        if not isinstance(value, numbers.Real) or isinstance(value, bool):
+            raise TypeError(f"{name} must be a number; got {type(value).__name__}")
+        if not math.isfinite(value) or (positive and value <= 0):
+            raise ValueError(f"{name} must be finite{' and positive' * positive}; got {value}")
+    if not args.gate and (args.limit, args.alpha, args.up_offset) != (None, 1, 0):
+        raise ValueError("limit, alpha and up_offset need a gate, but gate=None")
+
+
+def _sizes(args: MoeArguments) -> tuple[int, int, int]:
+    """The count of experts, H and I."""
+    kinds = {"x": (X_TYPES, "T, H"), "w_up": (FP8, "E, 2I, H"), "w_down": (FP8, "E, H, I")}
+    for name, (dtypes, dims) in kinds.items():
+        require_tensor(name, x := getattr(args, name), dtypes)
+        if x.dim() != len(dims.split()):
+            raise ValueError(f"{name} must have shape ({dims}); got {tuple(x.shape)}")
+    experts, hidden, inner = map(int, args.w_down.shape)
+    source = f"as w_down is (E, H, I) = {(experts, hidden, inner)}"
+    if args.x.shape[1] != hidden:
+        raise ValueError(f"x must have shape (T, {hidden}), {source}; got {tuple(args.x.shape)}")
+    wanted = experts, inner * (2 if args.gate else 1), hidden
+    _require_shape("w_up", args.w_up, wanted, f", {source} and gate={args.gate!r}")
+    if not is_supported(experts, hidden, inner):
+        raise ValueError(
+            f"there must be 1 to {MAX_EXPERTS} experts, and H and I must be positive multiples of "
+            f"{ALIGNMENT}; got E={experts}, H={hidden}, I={inner}"
+        )
+    if args.out is not None:
+        require_tensor("out", args.out, (args.x.dtype,))
+        _require_shape("out", args.out, args.x.shape, ", like x")
+    return experts, hidden, inner
+
+
+def _routing_sizes(args: MoeArguments) -> tuple[int, int]:
+    """The count of tokens, and top-k."""
+    ids, tokens = args.topk_ids, args.x.shape[0]
+    require_tensor("topk_ids", ids, ID_TYPES)
+    require_tensor("topk_weights", args.topk_weights, FLOATS)
+    if ids.dim() != 2 or ids.shape[0] != tokens:
+        raise ValueError(f"topk_ids must have shape ({tokens}, top-k); got {tuple(ids.shape)}")
+    _require_shape("topk_weights", args.topk_weights, ids.shape, ", like topk_ids")
+    if (table := args.expert_map) is not None:
+        require_tensor("expert_map", table, (torch.int32,))
+        if table.dim() != 1 or table.shape[0] > MAX_SIZE:
+            raise ValueError(
+                f"expert_map must have one entry for each id; got {tuple(table.shape)}"
+            )
+    return tokens, int(ids.shape[1])
+
+
+def _require_shape(name: str, x: torch.Tensor, shape: tuple[int, ...], reason: str = "") -> None:
+    if tuple(x.shape) != tuple(shape):
+        raise ValueError(f"{name} must have shape {tuple(shape)}{reason}; got {tuple(x.shape)}")
+
+
+def by_expert(scale: torch.Tensor) -> torch.Tensor:
+    """A weight's scale with three dimensions. Those that it lacks are its last."""
+    return scale[(..., *[None] * (3 - scale.dim()))]
+
+
+def _form(name: str, scale: torch.Tensor, experts: int, n: int, k: int) -> ScaleForm:
+    require_tensor(name, scale, SCALES)
+    if scale.dim() > 3 or (scale.numel() != 1 and scale.shape[0] != experts):
+        raise ValueError(
+            f"{name} must have shape ({experts}, N/128, K/128), ({experts}, N, 1) or "
+            f"({experts}, 1, 1), for a weight of (E, N, K) = {(experts, n, k)}; "
+            f"got {tuple(scale.shape)}"
+        )
+    return scale_form(name, by_expert(scale), experts, n, k, k_first=False)
+
+
+def _granularity_for(up: ScaleForm, down: ScaleForm, batch_invariant: bool) -> str:
+    """That of the recipe whose weights have such scales."""
+    if any(form.blocks or form.per_band for form in (up, down)):
+        return "1x128"
+    return "row" if up.per_row or down.per_row or batch_invariant else "tensor"
+
+
+def _projection(
+    name: str, args: MoeArguments, form: ScaleForm, shape: tuple[int, int, int], granularity: str
+) -> Projection:
+    experts, n, k = shape
+    bias, static = getattr(args, f"bias_{name}"), getattr(args, f"input_scale_{name}")
+    if bias is not None:
+        require_tensor(f"bias_{name}", bias, FLOATS)
+        _require_shape(f"bias_{name}", bias, (experts, n))
+    if static is not None:
+        require_scale(f"input_scale_{name}", static)
+        if isinstance(static, torch.Tensor) and static.numel() != 1:
+            raise ValueError(f"input_scale_{name} must be one value; got {tuple(static.shape)}")
+        granularity = "tensor"
+    gate = args.gate if name == "up" else None
+    # Unless the up rows start a block of scales, a tile's columns cannot share one.
+    straddles = gate == "stacked" and n // 2 % SCALE_BLOCK != 0
+    variant = Variant(
+        b_dtype=getattr(args, f"w_{name}").dtype,
+        d_dtype=args.x.dtype,
+        a_blocks=granularity == "1x128",
+        b_blocks=form.blocks,
+        b_columns=form.per_row or (form.per_band and (straddles or not form.blocks)),
+        bias_dtype=None if bias is None else bias.dtype,
+        grouped=True,
+        op=freeze(activation_of(args)) if name == "up" else None,
+        gate=gate,
+    )
+    strides = ScaleStrides._make(map(int, form.strides))
+    return Projection(n, k, variant, strides, granularity, static is not None)
+
+
+def activation_of(args: MoeArguments) -> Activation | Glu:
+    activation = Activation(args.activation, rough=True)
+    if not args.gate:
+        return activation
+    limit = None if args.limit is None else float(args.limit)
+    return Glu(activation, limit, float(args.alpha), float(args.up_offset))

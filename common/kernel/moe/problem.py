@@ -1,0 +1,60 @@
+"""A mixture-of-experts layer as a kernel sees it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from twofold.common.gemm.problem import ScaleStrides, Variant
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One of the layer's two GEMMs. Each expert's weight is N x K."""
+
+    n: int
+    k: int
+    variant: Variant  # grouped, with a result in the layer's 16-bit type
+    scale: ScaleStrides  # of the weight
+    granularity: str  # of its input's scales: "1x128", "row" or "tensor"
+    static: bool = False  # whether that one scale is given
+
+
+@dataclass(frozen=True)
+class MoeProblem:
+    """Everything but the tensors' addresses."""
+
+    tokens: int
+    top_k: int
+    experts: int
+    up: Projection
+    down: Projection
+    id_dtype: torch.dtype = torch.int64
+    weight_dtype: torch.dtype = torch.float32  # of the router's weights
+    mapped: bool = False  # whether ids go through an expert map
+    batch_invariant: bool = False
+
+    @property
+    def slots(self) -> int:
+        return self.tokens * self.top_k
+
+
+class ExpertWeights(NamedTuple):
+    """A projection's tensors. TMA can address the weight, and the bias is contiguous."""
+
+    weight: torch.Tensor
+    scale: torch.Tensor  # fp32
+    bias: torch.Tensor | None = None
+    input_scale: torch.Tensor | None = None  # fp32, if static
+
+
+class MoeOperands(NamedTuple):
+    """TMA can address x and `out`. The router's tensors are contiguous."""
+
+    x: torch.Tensor
+    up: ExpertWeights
+    down: ExpertWeights
+    ids: torch.Tensor
+    weights: torch.Tensor
+    expert_map: torch.Tensor | None  # int32
+    out: torch.Tensor

@@ -1,0 +1,61 @@
+"""The MoE layer as `MoeOp` sees it."""
+
+from dataclasses import replace
+
+import torch
+
+from twofold.common.device import HOPPER, DeviceInfo, card_at_hand, card_of
+from twofold.common.kernel.moe.arguments import describe
+from twofold.common.kernel.moe.combine import CombineProgram
+from twofold.common.kernel.moe.problem import MoeOperands, MoeProblem
+from twofold.common.kernel.moe.sort import SortProgram
+from twofold.common.kernel.moe.testing import random_layer
+from twofold.common.kernel.quantize import Quantize, Task
+from twofold.common.kernel_base import Kernel
+from twofold.common.program import Program, build
+from twofold.hopper.kernel.gemm.driver import Gemm
+from twofold.hopper.kernel.gemm.parts import fit
+from twofold.hopper.kernel.moe import heuristic
+from twofold.hopper.kernel.moe.layer import launch_layer
+from twofold.hopper.kernel.moe.plan import MoePlan
+
+
+class HopperMoe(Kernel):
+    """To choose your own tiles, subclass it and override `plan`."""
+
+    supported_archs = [HOPPER]
+    recordable = True
+
+    def plan(self, problem: MoeProblem, card: DeviceInfo) -> MoePlan:
+        return heuristic.choose(problem, card)
+
+    def programs(self, problem: MoeProblem, card: DeviceInfo) -> list[Program]:
+        """All that the layer may launch, with any number of slots."""
+        problems = (replace(problem, tokens=slots, top_k=1) for slots in heuristic.SLOTS)
+        plans = dict.fromkeys(self.plan(each, card) for each in problems)
+        return list(dict.fromkeys(x for plan in plans for x in programs_of(problem, plan)))
+
+    def compile(self, arch: int, problem: MoeProblem | None = None) -> None:
+        """By default, for the sizes of Qwen3-30B-A3B with block scales."""
+        self.require_arch(arch)
+        problem = problem or describe(random_layer(128, 2048, 768, device="meta"))
+        for program in self.programs(problem, card_at_hand(arch)):
+            build(program, arch)
+
+    def __call__(self, problem: MoeProblem, operands: MoeOperands) -> None:
+        card = card_of(operands.x.get_device())
+        self.require_arch(card.arch)
+        launch_layer(problem, self.plan(problem, card), operands)
+
+
+def programs_of(p: MoeProblem, plan: MoePlan) -> list[Program]:
+    dtype = p.down.variant.d_dtype
+    passes = [p.up] if plan.quantizes else [p.up, p.down]
+    tasks = (Task.packed(x.granularity, 1, x.k, dtype, x.static) for x in passes)
+    row_dtype = torch.int32 if plan.sorts else p.id_dtype
+    return [
+        *[SortProgram(p.id_dtype, p.mapped)] * plan.sorts,
+        *map(Quantize().program, tasks),
+        *(Gemm(fit(*step)) for step in (plan.up_step(p), plan.down_step(p))),
+        CombineProgram(dtype, p.weight_dtype, row_dtype, plan.sorts),
+    ]
