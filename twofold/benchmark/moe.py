@@ -1,4 +1,4 @@
-"""The set `moe`: one layer's routed experts, in bf16 under torch.compile and on `twofold.moe`."""
+"""The set `experts`: a whole MoE layer, in bf16 under torch.compile and on `twofold.moe`."""
 
 from functools import partial
 

@@ -21,7 +21,7 @@ class LayerSet(NamedTuple):
 
 LAYER_SETS = {
     "layer": LayerSet(decoder.STEPS, decoder.race),
-    "moe": LayerSet(moe.CASES, moe.race),
+    "experts": LayerSet(moe.CASES, moe.race),
     "model": LayerSet(generation.MODELS, generation.race, needs_transformers=True),
 }
 GEMM_SETS = (*SETS, "drawn")
