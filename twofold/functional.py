@@ -13,6 +13,7 @@ from twofold.common.gemm.scales import oriented, require_scale, spread
 from twofold.ops.gated_mm import gated_mm as _gated_mm
 from twofold.ops.gemm.epilogue import name_of
 from twofold.ops.quantize import cast
+from twofold.ops.quantize_both import Orientations, cast_both, require_granularity
 from twofold.ops.rms_norm_quantize import normalize
 from twofold.ops.scaled_grouped_mm import scaled_grouped_mm as _scaled_grouped_mm
 from twofold.ops.scaled_mm import scaled_mm as _scaled_mm
@@ -82,7 +83,8 @@ def scaled_grouped_mm(
 ) -> torch.Tensor:
     """`scaled_mm` of each group of a's rows with its own matrix of b (G, K, N), in one launch.
 
-    Rows outside every group are not written.
+    Rows outside every group are not written. With b (K, N), `offs` cuts K instead, and the result
+    is (G, M, N). Block scales then need groups padded as by `quantize_both`.
 
     Args:
         a: (M, K) with `offs`, or (G, M, K) without.
@@ -180,6 +182,27 @@ def rms_norm_quantize(
         weight_offset: Is added to the weight in fp32. Gemma's is 1.
     """
     return normalize(None, x, residual, weight, eps, weight_offset, granularity, dtype, scale)
+
+
+def quantize_both(
+    x: torch.Tensor,
+    granularity: str,
+    dtype: torch.dtype = E4M3,
+    *,
+    offs: torch.Tensor | None = None,
+) -> Orientations:
+    """`quantize(x)` and `quantize(x.mT)` together, as `data, scale, data_t, scale_t, offs_t`.
+
+    A backward pass needs both. With block scales, x is read once.
+
+    Args:
+        granularity: As in `quantize`, but for "mx".
+        offs: int32 (G,) on the GPU: the row of x (M, K) at which each group ends. In `data_t`,
+            zeros then pad each group to a multiple of 128, and `offs_t` gives the new ends, for
+            `scaled_grouped_mm`. With "row", `scale_t` is (G, K, 1).
+    """
+    require_granularity(granularity)
+    return cast_both(x, granularity, dtype, offs=offs)
 
 
 def dequantize(

@@ -62,6 +62,7 @@ class Variant:
     # the kernel finds.
     d_granularity: str | None = None
     gather_a: bool = False  # the rows of A and of its scale are those that an index names
+    k_grouped: bool = False  # each batch of D sums over a range of K that is read on the GPU
 
     def __post_init__(self) -> None:
         fp8 = self.a_dtype in FP8

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from twofold.common.dtypes import E4M3
-from twofold.common.kernel.quantize.program import TINY
+from twofold.common.kernel.quantize.arithmetic import TINY
 from twofold.nn.experts import activate
 from twofold.nn.swapping import projections
 

@@ -14,7 +14,7 @@ _MARKS = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
 
 def is_batched(module: torch.nn.Module) -> bool:
     """Whether these are Llama-4's experts, which are given no routing: each takes every token."""
-    return any(base.__name__ == "Llama4TextExperts" for base in type(module).__mro__[:2])
+    return getattr(module, "float_class", type(module)).__name__ == "Llama4TextExperts"
 
 
 def stack_names(module: torch.nn.Module) -> tuple[str, ...]:

@@ -9,6 +9,12 @@ from twofold.common.dtypes import E4M3, FLOATS, require_tensor
 from twofold.ops import checks, quantize
 from twofold.ops.base import shared_op
 from twofold.ops.gemm.dense import Arguments
+from twofold.ops.linear_backward import (
+    bias_gradient,
+    input_gradient,
+    no_gradient,
+    refuse_double_backward,
+)
 from twofold.ops.operator import Operator
 from twofold.ops.scaled_grouped_mm import ScaledGroupedMmOp
 from twofold.ops.scaled_mm import ScaledMmOp
@@ -38,7 +44,7 @@ def linear(
         or (input_scale is not None and input_scale.requires_grad)
         or (bias is not None and bias.requires_grad)
     ):  # fmt: skip
-        with_gradient: Callable[..., Tensor] = _ForInference.apply
+        with_gradient: Callable[..., Tensor] = _Frozen.apply
         return with_gradient(*args)
     return _linear(None, *args)
 
@@ -91,30 +97,28 @@ _linear = Operator(
 )
 
 
-class _ForInference(torch.autograd.Function):
-    """Lets a model run in grad mode. A backward pass fails, where it could silently stop short."""
+class _Frozen(torch.autograd.Function):
+    """Gives the input and the bias their gradients. It saves only the layer's own tensors."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *others: Any) -> Any:
-        ctx.width = x.shape[-1]
+        weight, scale, input_scale, bias, offs = others[:5]
+        ctx.save_for_backward(weight, scale, input_scale, offs)
+        ctx.bias_dtype = None if bias is None else bias.dtype
         return _linear(None, x, *others)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return _no_backward(None, gradient, ctx.width), *[None] * 7
-
-
-def _refuse_backward(*_: object) -> Tensor:
-    raise RuntimeError(
-        "twofold's FP8 layers are for inference, and have no backward pass: "
-        "train the model before converting it"
-    )
-
-
-# An operator, since torch.compile traces the backward pass of a model that never runs one.
-_no_backward = Operator(
-    "no_backward(Tensor gradient, SymInt width) -> Tensor",
-    None,
-    _refuse_backward,
-    lambda gradient, width: gradient.new_empty((*gradient.shape[:-1], width)),
-)
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        refuse_double_backward()
+        weight, scale, input_scale, offs = ctx.saved_tensors
+        frozen = {"weight": weight, "weight_scale": scale, "input_scale": input_scale}
+        refusals = [
+            no_gradient(None, dy, x, name) if wanted else None
+            for (name, x), wanted in zip(frozen.items(), ctx.needs_input_grad[1:4], strict=True)
+        ]
+        rows, dx, dbias = dy.reshape(dy.shape[:-1].numel(), dy.shape[-1]), None, None
+        if ctx.needs_input_grad[0]:
+            dx = input_gradient(rows, weight, scale, offs).view(*dy.shape[:-1], weight.shape[-1])
+        if ctx.needs_input_grad[4]:
+            dbias = bias_gradient(rows, offs).to(ctx.bias_dtype)
+        return dx, *refusals, dbias, None, None, None

@@ -10,10 +10,12 @@ from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype, require_tens
 from twofold.common.gemm.problem import MAX_SIZE, SCALE_BLOCK
 from twofold.common.gemm.scales import require_scale
 from twofold.common.kernel.quantize import GRANULARITIES, Quantize, Task, empty_scale, scale_shape
-from twofold.common.kernel.quantize.program import TINY, QuantizeParams
+from twofold.common.kernel.quantize.arithmetic import TINY
+from twofold.common.kernel.quantize.program import QuantizeParams
 from twofold.common.memory import ALIGNMENT
 from twofold.ops.base import KernelMap
 from twofold.ops.operator import Operator, TraceableOp, as_tensor, launch
+from twofold.ops.quantize_both import is_transposed_view, quantize_view
 
 Quantized = tuple[torch.Tensor, torch.Tensor]
 
@@ -48,6 +50,11 @@ def run(
         if given is None and scale.numel():
             scale.fill_(TINY)
         return data, scale
+    kernel = op.kernels["quantize"]
+    # A user's kernel is given every call, so for it the view is copied.
+    if is_transposed_view(x) and granularity != "mx" and type(kernel) is Quantize:
+        quantize_view(x, granularity, data, scale, given is not None)
+        return data, scale
     given_tensors, (x, plain_scale) = (x, scale), _batched(x, granularity, scale)
     x_strides, scale_strides = (
         tuple(stride * (size > 1) for size, stride in zip(t.shape, t.stride(), strict=True))
@@ -59,7 +66,7 @@ def run(
     task = Task(granularity, x.dtype, dtype, given is not None, aligned, layout)
     if [t.data_ptr() for t in given_tensors] == [x.data_ptr(), plain_scale.data_ptr()]:
         x, plain_scale = given_tensors  # With nothing copied, a kernel sees the caller's shapes.
-    launch(op.kernels["quantize"], task, x, data, plain_scale)
+    launch(kernel, task, x, data, plain_scale)
     return data, scale
 
 

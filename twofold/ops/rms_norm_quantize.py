@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.common.dtypes import E4M3, FLOATS, require_tensor
-from twofold.common.kernel.quantize.program import VECTOR
+from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.rms_norm_program import NormOperands, NormTask, RmsNormQuantize
 from twofold.common.memory import ALIGNMENT
 from twofold.common.replay import apply

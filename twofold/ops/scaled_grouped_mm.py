@@ -7,7 +7,8 @@ import torch
 from twofold.common.gemm.epilogue_ops import EpilogueOp
 from twofold.common.gemm.problem import MMAS_PER_STAGE
 from twofold.hopper.kernel.grouped_gemm.kernel import HopperGroupedGemm
-from twofold.ops.base import KernelMap
+from twofold.ops.base import KernelMap, shared_op
+from twofold.ops.gemm import k_grouped
 from twofold.ops.gemm.dense import Arguments, Call
 from twofold.ops.gemm.epilogue import name_of
 from twofold.ops.gemm.grouped import describe, result_of
@@ -23,6 +24,13 @@ class ScaledGroupedMmOp(GemmOp):
 
     def describe(self, args: Arguments) -> Call:
         return describe(args)
+
+    def multiply(self, args: Arguments) -> torch.Tensor:
+        if k_grouped.cuts_k(
+            args
+        ):  # That is another kernel, which a replacement does not stand for.
+            return shared_op(k_grouped.KGroupedMmOp, args.a).multiply_any(args)
+        return super().multiply(args)
 
     def __call__(
         self,

@@ -10,10 +10,10 @@ from twofold.common.device import ARCHS, card_of, current_stream
 from twofold.common.dtypes import E4M3, E8M0
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.mx_program import QuantizeMxProgram
 from twofold.common.kernel.quantize.program import (
     MAX_PARTIALS,
-    VECTOR,
     QuantizeParams,
     QuantizeProgram,
 )

@@ -11,7 +11,8 @@ from twofold.common.dsl.amax import amax, amax_across
 from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import SCALE_BLOCK
-from twofold.common.kernel.quantize.program import VECTOR, QuantizeParams, QuantizeProgram
+from twofold.common.kernel.quantize.arithmetic import VECTOR, widen
+from twofold.common.kernel.quantize.program import QuantizeParams, QuantizeProgram
 
 _LANES = mx.RUN // VECTOR  # that share a scale
 _FRACTION = 23  # bits of an fp32
@@ -44,7 +45,7 @@ class QuantizeMxProgram(QuantizeProgram):
             place = mx.offset(Int64(row), column // mx.RUN, layout.width)
             if cute.arch.thread_idx()[0] % _LANES == 0:
                 cute.make_tensor(scales + place, 1)[0] = cutlass.Uint8(exponent)
-            tile.store(data, i, values[None, i].load().to(Float32) * reciprocal(exponent))
+            tile.store(data, i, widen(values[None, i]) * reciprocal(exponent))
 
 
 def exponent_above(x: Float32) -> Int32:

@@ -14,16 +14,22 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.dsl.amax import amax, amax_across, nan_max
-from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.kernel.quantize.arithmetic import (
+    THREADS,
+    VECTOR,
+    copy_vector,
+    divide,
+    divide_by_given,
+    float_at,
+    scale_for,
+    widen,
+)
 from twofold.common.program import Program
 
-THREADS = 256
-VECTOR = 8  # neighbouring elements that a thread moves at once
 MAX_PARTIALS = 1024  # CTAs that share the search for a whole tensor's maximum
-# The least scale: zeros quantise to zeros, and the reciprocal stays finite.
-TINY = torch.finfo(torch.float32).tiny
 
 
 class QuantizeParams(NamedTuple):
@@ -57,43 +63,29 @@ class ThreadTile:
 
     def load(self, x: Int64) -> cute.Tensor:
         """(element, vector), with zeros past the edges of x."""
-        _, down, across = self.program.shape
-        values = cute.make_rmem_tensor((VECTOR, down * across), DSL_TYPE[self.program.x_dtype])
+        (_, down, across), dtype = self.program.shape, self.program.x_dtype
+        values = cute.make_rmem_tensor((VECTOR, down * across), DSL_TYPE[dtype])
         values.fill(0.0)
         for i in range(down * across):
-            self._move(
-                values[None, i], self.program.x_dtype, x, self.layout.x, self.place(i), False
-            )
+            address = x + self._offset(i, self.layout.x) * dtype.itemsize
+            copy_vector(address, values[None, i], *self._bounds(i), self.program.aligned)
         return values
 
     def store(self, data: Int64, vector: int, values: cute.TensorSSA) -> None:
-        dtype, width = self.program.dtype, Int64(self.layout.width)
-        registers = cute.make_rmem_tensor(VECTOR, DSL_TYPE[dtype])
-        registers.store(values.to(DSL_TYPE[dtype]))
-        self._move(
-            registers, dtype, data, (self.layout.rows * width, width), self.place(vector), True
-        )
+        dtype, width = DSL_TYPE[self.program.dtype], Int64(self.layout.width)
+        registers = cute.make_rmem_tensor(VECTOR, dtype)
+        registers.store(values.to(dtype))
+        address = data + self._offset(vector, (self.layout.rows * width, width))
+        copy_vector(registers, address, *self._bounds(vector), self.program.aligned)
 
-    @cute.jit
-    def _move(
-        self,
-        registers: cute.Tensor,
-        dtype: Constexpr[torch.dtype],
-        address: Int64,
-        strides: tuple[Int64, Int64],
-        place: tuple[Int32, Int32],
-        outward: Constexpr[bool],
-    ) -> None:
-        row, column = place
-        step = VECTOR if const_expr(self.program.aligned) else 1
-        start = address + (self.batch * strides[0] + row * strides[1] + column) * dtype.itemsize
-        for i in cutlass.range_constexpr(0, VECTOR, step):
-            pointer = global_pointer(
-                dtype, start + i * dtype.itemsize, min(step * dtype.itemsize, 16)
-            )
-            ends = cute.make_tensor(pointer, step), cute.make_tensor(registers.iterator + i, step)
-            if (row < self.layout.rows) & (column + i < self.layout.width):
-                cute.autovec_copy(ends[outward], ends[not outward])
+    def _offset(self, vector: int, strides: tuple[Int64, Int64]) -> Int64:
+        row, column = self.place(vector)
+        return self.batch * strides[0] + row * strides[1] + column
+
+    def _bounds(self, vector: int) -> tuple[cutlass.Boolean, Int32]:
+        """Whether its row exists, and how much of the row is left from it on."""
+        row, column = self.place(vector)
+        return row < self.layout.rows, self.layout.width - column
 
 
 @dataclass(frozen=True)
@@ -159,17 +151,17 @@ class QuantizeProgram(Program):
             largest = nan_max(largest, amax(self._tile(layout, index).load(x)))
         largest = amax_across(largest, THREADS)
         if cute.arch.thread_idx()[0] == 0:
-            _floats(partials, cta)[0] = largest
+            float_at(partials, cta)[0] = largest
 
     @cute.kernel
     def amax_final(self, partials: Int64, count: Int32, scale: Int64) -> None:
         pdl_wait_and_launch()
         thread, largest = cute.arch.thread_idx()[0], Float32(0)
         for i in cutlass.range_constexpr(0, MAX_PARTIALS, THREADS):
-            largest = nan_max(largest, _floats(partials, min(thread + i, count - 1))[0])
+            largest = nan_max(largest, float_at(partials, min(thread + i, count - 1))[0])
         largest = amax_across(largest, THREADS)
         if thread == 0:
-            _floats(scale, 0)[0] = self._scale_for(largest)
+            float_at(scale, 0)[0] = scale_for(largest, self.dtype)
 
     @cute.kernel
     def cast(self, x: Int64, data: Int64, scale: Int64, layout: QuantizeParams) -> None:
@@ -208,15 +200,12 @@ class QuantizeProgram(Program):
         column = index % across * columns + thread % lanes * VECTOR
         return ThreadTile(self, layout, index // across // down, row, column)
 
-    def _scale_for(self, largest: Float32) -> Float32:
-        return nan_max(largest / torch.finfo(self.dtype).max, TINY)
-
     def _scale_at(self, scale: Int64, tile: ThreadTile, vector: int) -> cute.Tensor:
         layout, (row, column) = tile.layout, tile.place(vector)
         row, column = cutlass.min(row, layout.rows - 1), cutlass.min(column, layout.width - 1)
         band = row // SCALE_BLOCK if self.granularity == "128x128" else row
         per_batch, per_band, per_block = layout.scale
-        return _floats(
+        return float_at(
             scale, tile.batch * per_batch + band * per_band + column // SCALE_BLOCK * per_block
         )
 
@@ -230,7 +219,7 @@ class QuantizeProgram(Program):
         vector: Constexpr[int],
     ) -> Float32:
         """The scale that `threads` neighbours share. The first of them saves it."""
-        value = self._scale_for(amax_across(largest, threads))
+        value = scale_for(amax_across(largest, threads), self.dtype)
         first = cute.arch.thread_idx()[0] % threads == 0
         if first & (tile.place(vector)[0] < tile.layout.rows):
             self._scale_at(scale, tile, vector)[0] = value
@@ -240,22 +229,8 @@ class QuantizeProgram(Program):
         self, tile: ThreadTile, data: Int64, values: cute.Tensor, scales: list[Float32]
     ) -> None:
         for i, scale in enumerate(scales):
-            x = values[None, i].load().to(Float32)
+            x = widen(values[None, i])
             if self.given_scale:
-                # A given scale may be anything. Adding x - x turns an infinity into NaN, which
-                # the saturating cast would otherwise hide.
-                tile.store(data, i, x / scale - (x - x))
+                tile.store(data, i, divide_by_given(x, scale))
             else:
-                tile.store(data, i, _divide(x, scale))
-
-
-def _divide(x: cute.TensorSSA, scale: Float32) -> cute.TensorSSA:
-    """x / scale, rounded as a division rounds, from one reciprocal and a correction step."""
-    inverse = cute.full_like(x, 1 / scale)
-    guess = x * inverse
-    excess = cute.math.fma(guess, cute.full_like(x, scale), -x)
-    return cute.math.fma(-excess, inverse, guess)
-
-
-def _floats(address: Int64, offset: Int64) -> cute.Tensor:
-    return cute.make_tensor(global_pointer(torch.float32, address) + offset, 1)
+                tile.store(data, i, divide(x, scale))

@@ -18,7 +18,7 @@ from twofold.common.gemm.scales import spread
 from twofold.common.gemm.testing.inputs import generator
 from twofold.common.harness import Trial, require_integers
 from twofold.common.kernel.quantize import empty_scale
-from twofold.common.kernel.quantize.program import VECTOR
+from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.rms_norm_program import NormOperands, NormTask, RmsNormQuantize
 from twofold.common.kernel.stream.trial import TRIAL, Shape, report, require_input, stream_script
 from twofold.common.reference import assert_close

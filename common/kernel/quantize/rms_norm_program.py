@@ -17,7 +17,7 @@ from twofold.common.dsl.amax import amax, amax_across, nan_max
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE, E4M3
 from twofold.common.gemm.problem import SCALE_BLOCK, SCALE_BLOCK_SHIFT
-from twofold.common.kernel.quantize.program import TINY, VECTOR, _divide, _floats
+from twofold.common.kernel.quantize.arithmetic import TINY, VECTOR, divide, float_at
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
 from twofold.common.replay import run_program
@@ -148,9 +148,9 @@ class RmsNormQuantizeProgram(Program):
             rounded = (largest * inverse_rms).to(DSL_TYPE[self.x_dtype])
             scale = self._scale_for(rounded.to(Float32))
             if thread == 0:
-                _floats(p.scale, tile.row * p.scale_strides[0])[0] = scale
+                float_at(p.scale, tile.row * p.scale_strides[0])[0] = scale
         elif const_expr(self.granularity == "tensor"):
-            scale = _floats(p.scale, 0)[0]
+            scale = float_at(p.scale, 0)[0]
 
         self._finish(p, tile, weighted, inverse_rms, scale)
         for start in cutlass.range(_MAX_HELD, end, _MAX_HELD, unroll=1):
@@ -214,7 +214,7 @@ class RmsNormQuantizeProgram(Program):
             )
             if self.granularity == "1x128":
                 scale = self._block_scale(p, tile, pair, 2 * i)
-            target.store(_divide(_widened(pair).load(), scale).to(data.element_type))
+            target.store(divide(_widened(pair).load(), scale).to(data.element_type))
         tile.store(data, self.dtype, p.data)
 
     @cute.jit
@@ -225,7 +225,7 @@ class RmsNormQuantizeProgram(Program):
         scale = self._scale_for(amax_across(amax(pair), self.lanes))
         column, (per_row, per_block) = tile.column + tile.offset(vector), p.scale_strides
         if (column & (SCALE_BLOCK - 1) == 0) & (column < tile.width):
-            _floats(p.scale, tile.row * per_row + (column >> SCALE_BLOCK_SHIFT) * per_block)[0] = (
+            float_at(p.scale, tile.row * per_row + (column >> SCALE_BLOCK_SHIFT) * per_block)[0] = (
                 scale
             )
         return scale

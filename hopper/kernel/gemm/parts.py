@@ -11,6 +11,7 @@ from twofold.common.gemm.problem import Variant
 from twofold.common.gemm.schedulers.base import TileScheduler
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler
 from twofold.common.gemm.schedulers.grouped import GroupedTileScheduler
+from twofold.common.gemm.schedulers.k_grouped import KGroupedTileScheduler
 from twofold.common.gemm.schedulers.split_k import SplitKTileScheduler
 from twofold.common.gemm.schedulers.triangular import TriangularTileScheduler
 from twofold.hopper.kernel.gemm.bf16x3 import Bf16x3Loader
@@ -36,6 +37,8 @@ class Parts(NamedTuple):
         parts = Parts()
         if variant.grouped:
             parts = parts._replace(scheduler=GroupedTileScheduler, store=RaggedStore)
+        elif variant.k_grouped:
+            parts = parts._replace(scheduler=KGroupedTileScheduler)
         elif variant.triangle:
             parts = parts._replace(scheduler=TriangularTileScheduler)
         elif variant.a_dtype not in FP8:

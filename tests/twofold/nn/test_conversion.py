@@ -207,8 +207,8 @@ def test_generate(kind):
     made = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4)
     assert made.shape == (2, 28)
     assert logits[:, -1].gather(1, made[:, 24:25]).allclose(logits[:, -1].amax(1, True), atol=0.02)
-    with pytest.raises(RuntimeError, match="have no backward pass"):
-        logits.sum().backward()
+    logits.sum().backward()
+    assert model.get_input_embeddings().weight.grad.isfinite().all()
 
 
 @L1

@@ -317,15 +317,14 @@ def test_a_users_kernels_get_whole_operands():
 
 @L1
 @pytest.mark.parametrize("compiled", [False, True])
-def test_grad_mode_runs_and_backward_is_refused(compiled):
+def test_grad_mode_runs_forward_and_backward(compiled):
     layer, x = make(320, 576, "row", CUDA), randn(2, 3, 576).requires_grad_()
     model = torch.nn.Sequential(layer, torch.nn.ReLU(inplace=True))
     run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
     for _ in range(2):
         y = run(x)
         assert torch.equal(y, layer(x.detach()).relu())
-        with pytest.raises(RuntimeError, match="have no backward pass"):
-            y.sum().backward()
+        assert torch.autograd.grad(y.sum(), x)[0].any()
     with torch.inference_mode():
         assert torch.equal(run(x.clone()), y)
 

@@ -35,7 +35,6 @@ OFFS = torch.zeros(3, dtype=torch.int32)
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [
-        ({"b": B[0]}, ValueError, "groups that cut K are not supported"),
         ({"a": A.expand(3, 8, 64), "b": B[0]}, ValueError, "groups that cut N are not supported"),
         ({"b": B.mT}, ValueError, "agree on K"),
         ({"offs": None}, ValueError, "needs offs"),

@@ -10,6 +10,7 @@ from twofold.common.dtypes import FLOATS, FP8, require_tensor
 from twofold.common.gemm.problem import SCALE_BLOCK, check_sizes
 from twofold.common.gemm.scales import scale_form, warn_once
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
+from twofold.ops.gemm import k_grouped
 from twofold.ops.gemm.dense import Arguments, Call, assemble, output_type
 
 
@@ -46,15 +47,14 @@ def describe(args: Arguments) -> Call:
 
 def result_of(args: Arguments) -> tuple[tuple[int, ...], torch.dtype]:
     """The result's shape and type."""
+    if k_grouped.cuts_k(args):
+        return k_grouped.result_of(args)
     a, b = args.a, args.b
     require_tensor("a", a, FP8)
     require_tensor("b", b, FP8)
     shapes = f"got a of shape {tuple(a.shape)} and b of shape {tuple(b.shape)}"
-    if a.dim() in (2, 3) and b.dim() == 2:
-        cut = "K" if a.dim() == 2 else "N"
-        raise ValueError(
-            f"groups that cut {cut} are not supported, so b must be (G, K, N); {shapes}"
-        )
+    if a.dim() == 3 and b.dim() == 2:
+        raise ValueError(f"groups that cut N are not supported, so b must be (G, K, N); {shapes}")
     if a.dim() not in (2, 3) or b.dim() != 3 or (a.dim() == 3 and a.shape[0] != b.shape[0]):
         raise ValueError(f"a must be (M, K) or (G, M, K), and b (G, K, N); {shapes}")
     if a.shape[-1] != b.shape[1]:

@@ -51,7 +51,7 @@ class GemmOp(TraceableOp):
         if out is None:
             out = args.a.new_empty(call.shape, dtype=variant.d_dtype)
         else:
-            _claim(out, args)
+            claim(out, args)
         if 0 in call.shape or (variant.grouped and call.problem.groups == 0):
             return out
 
@@ -150,7 +150,7 @@ def _extras(args: Arguments, call: Call) -> Extras:
     return Extras(tuple(map(like_d, args.activation_inputs)), residual, scale_d)
 
 
-def _claim(out: torch.Tensor, args: Arguments) -> None:
+def claim(out: torch.Tensor, args: Arguments) -> None:
     """Refuses an `out` that overlaps an input, and tells autograd that it is about to change."""
     inputs = args._replace(out=None)._asdict()
     inputs.update({f"activation_inputs[{i}]": x for i, x in enumerate(args.activation_inputs)})

@@ -1,0 +1,90 @@
+"""Quantises a matrix in both orientations. The kernel is in transposing_program.py.
+
+python common/kernel/quantize/quantize_both.py --shape 8192,8192 --granularity 1x128 --iterations 20
+"""
+
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+
+if __name__ == "__main__":  # So that it runs from a checkout that was never installed.
+    sys.path.append(str(Path(__file__).resolve().parents[3]))
+
+from twofold.common import reference
+from twofold.common.device import HOPPER, get_sm_version
+from twofold.common.dtypes import E4M3, FLOATS, require_dtype
+from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.gemm.scales import spread
+from twofold.common.gemm.testing.inputs import gaussian, generator
+from twofold.common.harness import Script, Trial, integers, require_integers
+from twofold.common.kernel.quantize import GRANULARITIES, empty_scale
+from twofold.common.kernel.quantize.transposing import Output, QuantizeTransposing, Task, empty_data
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
+_TRIAL = Trial(tolerance=0)
+
+
+def run(
+    shape: tuple[int, int],
+    granularity: str = "1x128",
+    dtype: torch.dtype = torch.bfloat16,
+    trial: Trial = _TRIAL,
+) -> float:
+    """Checks both outputs against the definition, and returns microseconds a launch."""
+    shape = require_integers("shape", shape, 2)
+    require_dtype("dtype", dtype, FLOATS)
+    if granularity not in GRANULARITIES:
+        raise ValueError(f"granularity must be one of {GRANULARITIES}; got {granularity!r}")
+    kernel, arch = QuantizeTransposing(), get_sm_version() or HOPPER
+
+    def task_for(x: torch.Tensor) -> Task:
+        return Task(granularity, x, _output(x, granularity), _output(x.mT, granularity))
+
+    def random_task() -> Task:
+        return task_for(gaussian((1, *shape), dtype, generator()).contiguous())
+
+    def check(tolerance: float) -> None:
+        kernel(task := random_task())
+        for x, output in ((task.x, task.plain), (task.x.mT, task.transposed)):
+            assert output is not None and output.scale is not None
+            data, scale = _by_definition(x.float(), granularity)
+            reference.assert_close(output.scale, scale, atol=0, rtol=0)
+            reference.assert_close(output.data, data, tolerance, rtol=0)
+
+    stand_in = task_for(torch.empty(1, *shape, dtype=dtype, device="meta"))
+    build = partial(kernel.compile, arch, stand_in)
+    return trial.run(arch, build, check, lambda: partial(kernel, random_task()))
+
+
+def _output(x: torch.Tensor, granularity: str) -> Output:
+    scale = empty_scale(x, granularity)
+    return Output(empty_data(x, x.shape, E4M3), scale if scale.dim() else scale.view(1, 1, 1))
+
+
+def _by_definition(x: torch.Tensor, granularity: str) -> tuple[torch.Tensor, torch.Tensor]:
+    side = SCALE_BLOCK
+    blocks = {"tensor": x.shape[1:], "row": (1, x.shape[2]), "1x128": (1, side)}
+    block = blocks.get(granularity, (side, side))
+    padded = torch.nn.functional.pad(x, (0, -x.shape[2] % block[1], 0, -x.shape[1] % block[0]))
+    amax = padded.unfold(1, block[0], block[0]).unfold(2, block[1], block[1]).abs().amax((3, 4))
+    scale = amax / x.new_full((), torch.finfo(E4M3).max)  # By a float, torch would multiply.
+    return reference.saturate(x / spread(scale, x.shape), E4M3), scale
+
+
+def _main(flags: argparse.Namespace, trial: Trial) -> None:
+    dtype = _DTYPES[flags.dtype]
+    us = run(flags.shape, flags.granularity, dtype, trial)
+    if trial.iterations:
+        moved = flags.shape[0] * flags.shape[1] * (dtype.itemsize + 2)
+        print(f"time:    {us:.1f} us (median of single launches), {moved / us / 1e3:.0f} GB/s")
+
+
+if __name__ == "__main__":
+    script = Script(__doc__, tolerance=0)
+    script.add_argument("--shape", type=integers, default=(8192, 8192))
+    script.add_argument("--granularity", choices=GRANULARITIES, default="1x128")
+    script.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
+    script.main(_main)

@@ -1,0 +1,97 @@
+"""The transposing quantiser's host side: its outputs, and the choice and launch of a program."""
+
+from typing import NamedTuple
+
+import torch
+
+from twofold.common.arith import ceil_div, round_up
+from twofold.common.device import card_of, current_stream
+from twofold.common.dtypes import E4M3
+from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.kernel.quantize import Quantize
+from twofold.common.kernel.quantize.arithmetic import VECTOR
+from twofold.common.kernel.quantize.groups import Groups, padded_rows
+from twofold.common.kernel.quantize.transposing_program import PLAIN, TRANSPOSED, TransposingProgram
+from twofold.common.kernel_base import Kernel
+from twofold.common.memory import ALIGNMENT
+from twofold.common.program import build, load
+from twofold.common.replay import run_program
+
+_TYPICAL = TransposingProgram("1x128", torch.bfloat16, E4M3, (PLAIN, TRANSPOSED))
+
+
+class Output(NamedTuple):
+    """FP8 (batches, lines, length) data, and its fp32 scale, whose three dimensions may be 1."""
+
+    data: torch.Tensor
+    scale: torch.Tensor | None = None  # None if x is FP8 already
+
+
+class Task(NamedTuple):
+    """One launch of the transposing quantiser."""
+
+    granularity: str
+    x: torch.Tensor  # (batches, rows, width), with contiguous rows
+    plain: Output | None
+    transposed: Output | None
+    given_scale: bool = False
+    row_index: torch.Tensor | None = None  # int32: the rows of x to take in place of all of them
+    offs: torch.Tensor | None = None  # int32 (G,): groups of rows, to pad in the transposed output
+    ends: torch.Tensor | None = None  # with `offs`, as for `Groups.of`
+
+
+def empty_data(x: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Its rows start on 16 bytes whatever their length, so that TMA reads it in place."""
+    return x.new_empty((*shape[:-1], round_up(shape[-1], ALIGNMENT)), dtype=dtype)[..., : shape[-1]]
+
+
+class QuantizeTransposing(Kernel):
+    supported_archs = Quantize.supported_archs
+    recordable = True
+
+    def program(self, task: Task) -> TransposingProgram:
+        x, outputs = task.x, {PLAIN: task.plain, TRANSPOSED: task.transposed}
+        datas = {side: output.data for side, output in outputs.items() if output is not None}
+        aligned = _in_vectors(x, x.shape[2]) and all(
+            # A last vector may reach into the padding that `empty_data` leaves.
+            _in_vectors(data, data.stride(1))
+            for data in datas.values()
+        )
+        dtype = next(iter(datas.values())).dtype
+        flags = task.given_scale, task.offs is not None, task.row_index is not None
+        return TransposingProgram(task.granularity, x.dtype, dtype, tuple(datas), aligned, *flags)
+
+    def compile(self, arch: int, task: Task | None = None) -> None:
+        self.require_arch(arch)
+        build(_TYPICAL if task is None else self.program(task), arch, self.fingerprint)
+
+    def __call__(self, task: Task) -> None:
+        x, index, device = task.x, task.row_index, task.x.get_device()
+        batches, rows, width = x.shape
+        rows = rows if index is None else index.shape[0]
+        bands, groups = ceil_div(rows, SCALE_BLOCK), (0, 0, 0, 0)
+        if task.offs is not None and task.ends is not None:
+            bands = padded_rows(rows, task.offs.shape[0]) // SCALE_BLOCK
+            groups = Groups.of(task.offs, task.ends)
+        picks = 0 if index is None else index.data_ptr()
+        source = x.data_ptr(), (batches, rows, width), x.stride()[:2], picks, bands
+        outputs = _describe(task.plain), _describe(task.transposed)
+        program = load(self.program(task), card_of(device).arch, self.fingerprint)
+        run_program(program, source, outputs, groups, current_stream(device))
+
+
+def _in_vectors(t: torch.Tensor, length: int) -> bool:
+    """Whether each row of t is aligned for vector moves, and `length` is whole vectors."""
+    alignment = min(VECTOR * t.element_size(), ALIGNMENT)
+    steps = (t.stride(dim) * t.element_size() for dim in (0, 1) if t.shape[dim] > 1)
+    return length % VECTOR == 0 and all(start % alignment == 0 for start in (t.data_ptr(), *steps))
+
+
+def _describe(output: Output | None) -> tuple[object, ...]:
+    """As the program's `Output`."""
+    data, scale = output or (None, None)
+    of_data = (0, (0, 0)) if data is None else (data.data_ptr(), data.stride()[:2])
+    if scale is None:
+        return *of_data, 0, (0, 0, 0), 0
+    strides = tuple(s * (size > 1) for size, s in zip(scale.shape, scale.stride(), strict=True))
+    return *of_data, scale.data_ptr(), strides, scale.numel()

@@ -1,0 +1,1 @@
+from tests.twofold.training.emulation import device  # noqa: F401

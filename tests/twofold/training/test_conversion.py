@@ -1,0 +1,81 @@
+import copy
+import pickle
+
+import pytest
+import torch
+
+import twofold
+from tests.twofold.nn.models import small, tokens
+from twofold.common.reference import relative_error
+from twofold.training import convert_for_training
+
+
+def test_parameters_keys_and_hooks_stay():
+    model = small("qwen3_moe", "meta")
+    before, modules = dict(model.named_parameters()), list(model.modules())
+    served = twofold.convert(copy.deepcopy(model), skip="q_proj")
+    assert convert_for_training(model, skip="q_proj") == served
+    assert "model.layers.0.mlp.experts" in served.converted and "lm_head" in served.skipped
+    assert list(model.state_dict()) == list(before) and list(model.modules()) == modules
+    assert all(x is before[name] for name, x in model.named_parameters())
+    layer = model.model.layers[0].self_attn.k_proj
+    assert isinstance(layer, torch.nn.Linear) and "recipe='block'" in repr(layer)
+    assert twofold.convert(model, skip="q_proj") == served
+
+
+def test_a_second_call_changes_the_recipe():
+    layer = torch.nn.Linear(4, 4)
+    convert_for_training(layer)
+    kind = type(layer)
+    assert convert_for_training(layer, "row").converted == [""]
+    assert (type(layer), layer.recipe) == (kind, "row")
+
+
+def test_copies_and_pickles_stay_converted():
+    mlp = small("qwen3_moe").model.layers[0].mlp
+    convert_for_training(mlp, "row")
+    for twin in (copy.deepcopy(mlp), pickle.loads(pickle.dumps(mlp))):
+        assert (type(twin.experts), twin.experts.recipe) == (type(mlp.experts), "row")
+        assert torch.equal(twin.experts.down_proj, mlp.experts.down_proj)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"model": {}}, TypeError, "model must be a torch.nn.Module"),
+        ({"recipe": "mx"}, ValueError, "recipe must be one of"),
+        ({"skip": 3}, TypeError, "skip must be"),
+        ({"recipe": "tensor", "batch_invariant": True}, ValueError, "depends on the whole batch"),
+    ],
+)
+def test_bad_arguments(arguments, error, words):
+    with pytest.raises(error, match=words):
+        convert_for_training(**{"model": torch.nn.Linear(4, 4)} | arguments)
+
+
+def test_a_model_that_would_stay_in_float_gets_a_warning():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    model[0].forward = lambda x: x
+    with pytest.warns(UserWarning, match="no layer will train in FP8.*has been replaced"):
+        convert_for_training(model)
+
+
+def test_accelerates_hook_calls_the_new_forward(device):
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    layer = torch.nn.Linear(384, 256, device=device).bfloat16()
+    hooked = add_hook_to_module(copy.deepcopy(layer), ModelHook())
+    convert_for_training(torch.nn.ModuleList([layer, hooked]))
+    x = torch.randn(129, 384, device=device).bfloat16()
+    assert torch.equal(hooked(x), layer(x))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_models_gradients_are_close_to_fp32s(kind, device):
+    exact = small(kind, num_hidden_layers=1).to(device).float()
+    convert_for_training(model := copy.deepcopy(exact))
+    model.gradient_checkpointing_enable()
+    for each in (exact, model):
+        each(ids := tokens(device), labels=ids).loss.backward()
+    for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
+        assert 0 < relative_error(ours.grad, theirs.grad.double()) < 0.15

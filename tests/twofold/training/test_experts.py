@@ -1,0 +1,140 @@
+import copy
+
+import pytest
+import torch
+
+import twofold
+from tests.support import RECIPES
+from tests.twofold.nn.models import small
+from twofold.common.reference import relative_error
+from twofold.training import convert_for_training
+
+# E4M3 rounds an operand by 2.7%, and E5M2 by 5.3%. A gradient passes up to three GEMMs.
+ERROR = {"tensor": 0.11, "row": 0.08, "block": 0.08}
+
+
+def experts_of(kind, device, recipe="block", **options):
+    """Converted bf16 experts, and the same in float64 on transformers' own loop."""
+    module = small(kind).model.layers[0].mlp.experts.to(device)
+    module.config._experts_implementation = "eager"
+    exact = copy.deepcopy(module).double()
+    convert_for_training(module, recipe, **options)
+    return module, exact
+
+
+def batch(module, tokens, device):
+    """Expert 1 gets no token."""
+    logits = torch.randn(tokens, module.num_experts, device=device)
+    logits[:, 1] = -torch.inf
+    shares, ids = logits.softmax(-1).topk(2)
+    x, dy = torch.randn(2, tokens, 256, device=device).bfloat16()
+    return x, ids, shares, dy
+
+
+def step(module, x, ids, shares, dy, forward=None):
+    x, shares = x.detach().requires_grad_(), shares.detach().requires_grad_()
+    y = (module if forward is None else forward)(x, ids, shares)
+    return y.detach(), *torch.autograd.grad(y, [x, shares, *module.parameters()], dy)
+
+
+def assert_close(found, expected, recipe):
+    errors = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
+    assert all(error < ERROR[recipe] for error in errors), errors
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_every_gradient_is_close_to_float64(kind, recipe, device):
+    module, exact = experts_of(kind, device, recipe)
+    x, ids, shares, dy = batch(module, 333, device)
+    found = step(module, x, ids, shares, dy)
+    assert_close(found, step(exact, x.double(), ids, shares.double(), dy.double()), recipe)
+    assert not any(gradient[1].any() for gradient in found[3:])
+
+
+@pytest.mark.parametrize("recipe", ["tensor", "block"])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_an_id_outside_the_experts_adds_nothing(kind, recipe, device):
+    module, exact = experts_of(kind, device, recipe)
+    x, ids, shares, dy = batch(module, 129, device)
+    dead = torch.rand(ids.shape, device=device) < 0.3
+    outside = torch.tensor([-1, module.num_experts], device=device)
+    found = step(module, x, ids.where(~dead, outside), shares.masked_fill(dead, torch.nan), dy)
+    expected = [*step(exact, x.double(), ids, (shares * ~dead).double(), dy.double())]
+    expected[2] *= ~dead
+    assert_close(found, expected, recipe)
+
+
+@pytest.mark.parametrize("tokens", [0, 1])
+def test_few_tokens(tokens, device):
+    module, _ = experts_of("qwen3_moe", device)
+    x, ids, shares, dy = batch(module, tokens, device)
+    y, dx, _, up, down = step(module, x, ids, shares, dy)
+    assert y.shape == dx.shape == x.shape
+    for gradient in (up, down):
+        assert gradient.isfinite().all()
+        assert gradient.flatten(1).any(1).nonzero().flatten().tolist() == sorted(ids.flatten())
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_it_compiles_as_one_graph(batch_invariant, device):
+    module, _ = experts_of("qwen3_moe", device, batch_invariant=batch_invariant)
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(module, fullgraph=True, backend=backend)
+    data = batch(module, 129, device)
+    for ours, eager in zip(step(module, *data, compiled), step(module, *data), strict=True):
+        assert relative_error(ours, eager.double()) < 0.03  # Fused, the activation rounds less.
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [("qwen3_moe", "block"), ("gpt_oss", "row")])
+def test_the_forward_pass_has_the_served_models_bits(kind, recipe, device):
+    module, exact = experts_of(kind, device, recipe, batch_invariant=True)
+    served = torch.nn.ModuleDict({"experts": copy.deepcopy(module)})
+    twofold.convert(served, recipe, batch_invariant=True)
+    x, ids, shares, dy = batch(module, 129, device)
+    found = step(module, x, ids, shares, dy)
+    assert_close(found, step(exact, x.double(), ids, shares.double(), dy.double()), recipe)
+    with torch.no_grad():
+        for few in (slice(1), slice(5, 21), slice(None)):
+            assert torch.equal(found[0][few], served.experts(x[few], ids[few], shares[few]))
+
+
+def test_llama_4s_experts(device):
+    from transformers.models.llama4 import Llama4TextConfig, modeling_llama4
+
+    config = Llama4TextConfig(hidden_size=256, intermediate_size=128, num_local_experts=3)
+    module = modeling_llama4.Llama4TextExperts(config).to(device, torch.bfloat16)
+    for weight in module.parameters():
+        torch.nn.init.normal_(weight, std=0.05)
+    exact = copy.deepcopy(module).double()
+    convert_for_training(module)
+
+    def gradients(each, x, dy):
+        return torch.autograd.grad(each(x.requires_grad_()), [x, *each.parameters()], dy)
+
+    x, dy = torch.randn(2, 3 * 50, 256, device=device).bfloat16()
+    expected = gradients(exact, x.double(), dy.double())
+    assert_close(gradients(module, x, dy), expected, "block")
+
+
+def test_wrong_shapes_are_refused():
+    module, _ = experts_of("qwen3_moe", "cpu")
+    x, ids, shares, _ = batch(module, 5, "cpu")
+    with pytest.raises(ValueError, match=r"must be \(T, 256\)"):
+        module(x[:4], ids, shares)
+    with pytest.raises(TypeError, match="top_k_index must be"):
+        module(x, shares, shares)
+
+
+@pytest.mark.L1
+def test_a_cuda_graph_follows_new_routing():
+    module, _ = experts_of("qwen3_moe", "cuda")
+    data = batch(module, 333, "cuda")
+    step(module, *data)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = step(module, *data)
+    for old, new in zip(data, batch(module, 333, "cuda"), strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert all(map(torch.equal, found, step(module, *data)))

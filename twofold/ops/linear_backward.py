@@ -1,0 +1,95 @@
+"""The backward pass of a layer with frozen FP8 weights, which is what LoRA needs of it."""
+
+from typing import Any
+
+import torch
+
+from twofold.common.dtypes import E4M3
+from twofold.common.gemm.scales import spread
+from twofold.ops import quantize
+from twofold.ops.base import shared_op
+from twofold.ops.gemm.dense import Arguments
+from twofold.ops.operator import Operator
+from twofold.ops.quantize_both import k_major_fp8
+from twofold.ops.scaled_grouped_mm import ScaledGroupedMmOp
+from twofold.ops.scaled_mm import ScaledMmOp
+
+Tensor = torch.Tensor
+
+
+def refuse_double_backward() -> None:
+    """torch's `once_differentiable` would let a gradient penalty lose its terms silently."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "twofold's FP8 layers have no double backward, so create_graph=True cannot pass "
+            "through them: leave such layers in float with skip="
+        )
+
+
+def input_gradient(dy: Tensor, weight: Tensor, scale: Tensor, offs: Tensor | None) -> Tensor:
+    """dy (M, N) times the FP8 weight (..., N, K), whose transpose lives only for this call."""
+    dtype = dy.dtype
+    if scale.shape[-2] == weight.shape[-2] > 1:
+        # The sum runs over N, and a GEMM takes only scales that hold for 128 of it.
+        if scale.shape[-1] == 1:
+            of_rows = scale[..., 0].bfloat16()  # fp16 lacks the range for the product.
+            dy = dy.bfloat16() * (of_rows if offs is None else of_rows[_groups(dy, offs)])
+            scale = scale.new_ones(1, 1)
+        else:
+            wide = weight.bfloat16() * spread(scale.bfloat16(), weight.shape)
+            weight, scale = (x.mT for x in quantize.cast(wide.mT, "128x128", E4M3, None))
+    return _input_gradient(None, dy, weight, scale, offs, dtype)
+
+
+def bias_gradient(dy: Tensor, offs: Tensor | None) -> Tensor:
+    """The sum of dy's rows, or of each group's, with no atomics."""
+    if offs is None:
+        return dy.sum(0, dtype=torch.float32)
+    live = (torch.arange(dy.shape[0], device=dy.device) < offs[-1])[:, None]
+    members = torch.arange(offs.shape[0], device=dy.device)[:, None] == _groups(dy, offs)
+    return members.to(dy.dtype) @ torch.where(live, dy, 0)
+
+
+def _groups(rows: Tensor, offs: Tensor) -> Tensor:
+    """Each row's group. Rows past the last end count as the last group's."""
+    every = torch.arange(rows.shape[0], dtype=offs.dtype, device=offs.device)
+    return torch.searchsorted(offs, every, right=True).clamp(max=offs.shape[0] - 1)
+
+
+def _run(
+    _: None, dy: Tensor, weight: Tensor, scale: Tensor, offs: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    granularity = "1x128" if scale.shape[-2] > 1 else "row"
+    a, scale_a = quantize.run(shared_op(quantize.QuantizeOp, dy), dy, granularity, E4M3)
+    args = Arguments(a, k_major_fp8(weight.mT).mT, scale_a, scale, out_dtype=dtype)
+    if offs is None:
+        return shared_op(ScaledMmOp, dy).multiply(args)
+    dx = dy.new_zeros((dy.shape[0], weight.shape[-1]), dtype=dtype)  # for rows in no group
+    args = args._replace(scale_a=scale_a[None], scale_b=scale.expand(*weight.shape[:1], -1, -1))
+    return shared_op(ScaledGroupedMmOp, dy).multiply(args._replace(offs=offs, out=dx))
+
+
+_input_gradient = Operator(
+    "input_gradient(Tensor dy, Tensor weight, Tensor scale, Tensor? offs, ScalarType dtype) "
+    "-> Tensor",
+    None,
+    _run,
+    lambda dy, weight, _, __, dtype: dy.new_empty((dy.shape[0], weight.shape[-1]), dtype=dtype),
+    weights=("weight", "scale"),
+)
+
+
+def _refuse(_: None, dy: Tensor, x: Tensor, name: str) -> Any:
+    raise RuntimeError(
+        f"an FP8 layer's {name} requires a gradient, but it is frozen and can have none. Set its "
+        "requires_grad to False, or train float weights with twofold.convert_for_training"
+    )
+
+
+# An operator, since torch.compile traces the backward pass of a model that may never run one.
+no_gradient = Operator(
+    "no_gradient(Tensor dy, Tensor x, str name) -> Tensor",
+    None,
+    _refuse,
+    lambda _, x, __: torch.empty_like(x),
+)

@@ -1,0 +1,74 @@
+"""Turning a float model's layers into ones that train in FP8."""
+
+import warnings
+from types import MethodType
+from typing import Any
+
+import torch
+
+from twofold.nn.conversion import Conversion
+from twofold.nn.experts import is_batched
+from twofold.nn.selection import Patterns, select
+from twofold.nn.swapping import float_class, projections
+from twofold.nn.weights import require_recipe
+from twofold.training.experts import served_twin
+from twofold.training.modules import Fp8BatchedExperts, Fp8Experts, Fp8Linear, fp8_class
+
+
+def convert_for_training(
+    model: torch.nn.Module,
+    recipe: str = "block",
+    skip: Patterns = (),
+    *,
+    include: Patterns = (),
+    batch_invariant: bool = False,
+) -> Conversion:
+    """Makes the model's linear layers and stacked experts compute in FP8, forward and backward.
+
+    It works in place, and needs no GPU. The parameters stay the same float tensors under the same
+    keys. As in `convert`, the output head, routers and tied weights are left alone.
+
+    Args:
+        model: A model, or a lone layer. Convert it before wrapping it in DDP or sharding it.
+        recipe: What shares a scale: "tensor", "row" or "block".
+        skip: More modules to leave alone, such as "down_proj" or "layers.0". `*` is a wildcard.
+        include: Modules to convert although they would be left alone, such as "lm_head".
+        batch_invariant: Give the forward pass the bits of `convert(..., batch_invariant=True)`.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    require_recipe(recipe)
+    if batch_invariant and recipe == "tensor":
+        raise ValueError(
+            "batch_invariant=True cannot hold with the 'tensor' recipe, whose scale depends on "
+            "the whole batch: use 'block' or 'row'"
+        )
+    chosen, skipped = select(model, skip, include)
+    converted: list[str] = []
+    for names in chosen:
+        module = model.get_submodule(names[0])
+        if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+            skipped |= dict.fromkeys(names, "its forward method has been replaced")
+        else:
+            _convert(module, recipe, bool(batch_invariant))
+            converted += names
+    if skipped and not converted:
+        name, reason = next(iter(skipped.items()))
+        warnings.warn(f"no layer will train in FP8. {name!r} is left as {reason}", stacklevel=2)
+    return Conversion(converted, skipped)
+
+
+def _convert(module: Any, recipe: str, batch_invariant: bool) -> None:
+    first, *others = layers = projections(module)
+    mixin = (Fp8BatchedExperts if is_batched(module) else Fp8Experts) if others else Fp8Linear
+    module.__class__ = fp8_class(mixin, float_class(module))
+    module.transposed_weights = first.transposed
+    if others:
+        module.parameter_names = [
+            (x.name, None if x.bias is None else f"{x.name}_bias") for x in layers
+        ]
+    module.recipe, module.batch_invariant = recipe, batch_invariant
+    if batch_invariant and mixin is Fp8Experts:
+        module._served = [served_twin(module, recipe)]  # In a list, it is no submodule.
+    if "_old_forward" in vars(module):  # accelerate's hook calls this, and not the class's method
+        module._old_forward = MethodType(type(module).forward, module)

@@ -1,0 +1,65 @@
+"""A linear layer's three GEMMs, as an autograd function."""
+
+from typing import Any
+
+import torch
+
+from twofold.common.dtypes import FLOATS, require_tensor
+from twofold.functional import scaled_mm
+from twofold.ops.linear_backward import bias_gradient, refuse_double_backward
+from twofold.training.operands import (
+    Options,
+    quantize_gradient,
+    quantize_input,
+    quantize_weight,
+    weight_gradient,
+)
+
+Tensor = torch.Tensor
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    """x (..., K) times a float weight, plus the bias."""
+    require_tensor("the input", x, FLOATS)
+    n, k = weight.shape[:: -1 if options.transposed else 1]
+    if x.dim() == 0 or x.shape[-1] != k:
+        raise ValueError(
+            f"the input's last dimension must be in_features={k}; got shape {tuple(x.shape)}"
+        )
+    rows = x.reshape(x.shape[:-1].numel(), k)
+    for_dw = weight.requires_grad and torch.is_grad_enabled()
+    y: Tensor = _Linear.apply(rows, weight, bias, options, for_dw)  # type: ignore[no-untyped-call]
+    return y.view(*x.shape[:-1], n)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options, for_dw: bool
+    ) -> Tensor:
+        x8 = quantize_input(x, options.recipe, for_dw)
+        w8, w_scale = quantize_weight(weight, options, for_dx=False)
+        ctx.save_for_backward(x8.data_t, x8.scale_t, weight)
+        ctx.options, ctx.x_dtype = options, x.dtype
+        ctx.bias_dtype = None if bias is None else bias.dtype
+        return scaled_mm(
+            x8.data, w8, x8.scale, w_scale, bias,
+            out_dtype=options.dtype, batch_invariant=options.batch_invariant,
+        )  # fmt: skip
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        refuse_double_backward()
+        x8_t, x_scale_t, weight = ctx.saved_tensors
+        options, (for_dx, for_dw, for_bias) = ctx.options, ctx.needs_input_grad[:3]
+        dx = dw = None
+        if for_dx or for_dw:
+            dy8 = quantize_gradient(dy, options.recipe, for_dx, for_dw)
+        if for_dx:
+            w8, w_scale = quantize_weight(weight, options, for_dx=True)
+            dx = scaled_mm(dy8.data, w8, dy8.scale, w_scale, out_dtype=ctx.x_dtype)
+            del w8
+        if for_dw:
+            dw = weight_gradient(dy8, x8_t, x_scale_t, weight, options)
+        dbias = bias_gradient(dy, None).to(ctx.bias_dtype) if for_bias else None
+        return dx, dw, dbias, None, None
