@@ -29,12 +29,9 @@ from twofold.nn.checkpoints import widened, writing
 from twofold.nn.checkpoints.converters import expert_converters
 from twofold.nn.checkpoints.loader import AmaxLimit
 from twofold.nn.checkpoints.scales import by_row, merged
-from twofold.nn.experts import Experts
+from twofold.nn.experts import Experts, is_batched
 from twofold.nn.layer import Layer
 from twofold.nn.swapping import projections
-
-# transformers reads these one by one from compressed-tensors, and in no other FP8 format.
-_SEQUENTIAL_EXPERTS = "Llama4TextExperts"
 
 
 class Entry(NamedTuple):
@@ -44,7 +41,7 @@ class Entry(NamedTuple):
     name: str  # of the layer
     module: str  # of the float module: the same, or the experts that hold the layer
     key: str  # of the float parameter
-    kind: type  # of the float module
+    original: Any  # the float module, on "meta"
     transposed: bool
     places: dict[str, slice]  # its rows by their name on disk; empty if FP8 would be misread
 
@@ -122,15 +119,15 @@ def _entries(model: Any, skeleton: Any) -> Iterator[Entry]:
             )
         each = found[module != name and leaf == "down"]
         key = f"{module}.{each.name}"
-        upright = not each.transposed or type(original).__name__ == _SEQUENTIAL_EXPERTS
+        upright = not each.transposed or is_batched(original)
         readable = upright and layer.weight.dtype == E4M3 and key not in tied
         places = _places(skeleton, original, key, layer.weight.shape) if readable else {}
-        yield Entry(layer, name, module, key, type(original), each.transposed, places)
+        yield Entry(layer, name, module, key, original, each.transposed, places)
 
 
 def _places(skeleton: Any, original: Any, key: str, shape: torch.Size) -> dict[str, slice]:
     """The names on disk of a linear layer, or of each expert, found by saving row numbers."""
-    if type(original).__name__ == _SEQUENTIAL_EXPERTS:
+    if is_batched(original):  # transformers reads these one by one, from compressed-tensors alone.
         more = expert_converters(original, transposing=False)
         skeleton = copy.copy(skeleton)
         skeleton._weight_conversions = skeleton._weight_conversions + more
@@ -161,9 +158,9 @@ def _choose_format(entries: list[Entry]) -> tuple[Callable[..., writing.Written]
         return partial(writing.fbgemm, amax_limit=limits[0]), held
     forms = {(layer.recipe, layer.input_scale is None) for layer in layers}
     ordinary = all(
-        entry.kind.__name__ != _SEQUENTIAL_EXPERTS
+        not is_batched(entry.original)
         if entry.is_stack
-        else entry.kind is torch.nn.Linear
+        else type(entry.original) is torch.nn.Linear
         for entry in entries
     )
     if len(forms) == 1 and layers[0].recipe == "block" and ordinary:
@@ -180,7 +177,7 @@ def _fits_compressed_tensors(entry: Entry) -> bool:
         return True
     scale = by_row(entry.layer.weight_scale, entry.layer.weight.shape).flatten(0, -2)
     whole = all(merged(scale[rows], SCALE_BLOCK) is not None for rows in entry.places.values())
-    return whole and (not entry.is_stack or entry.kind.__name__ == _SEQUENTIAL_EXPERTS)
+    return whole and (not entry.is_stack or is_batched(entry.original))
 
 
 def _checkpoint(

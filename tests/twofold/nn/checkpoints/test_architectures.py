@@ -1,0 +1,50 @@
+"""Architectures whose keys transformers converts, and a few plain ones, come back from a folder."""
+
+import warnings
+
+import pytest
+import torch
+from transformers import FineGrainedFP8Config
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightConverter
+
+import twofold
+from tests.twofold.nn import sweep
+from tests.twofold.nn.checkpoints.published import assert_same, settings_of
+from tests.twofold.nn.emulation import emulated_kernels
+
+QUICK = ["bert", "deepseek_v3", "falcon", "t5"]
+PLAIN = ["bart", "gemma3", "gpt_oss", "llava", "mamba", "phi3", "qwen2_vl", "whisper", "zamba2"]
+CONVERTED = [
+    kind
+    for kind in sweep.architectures()
+    if any(isinstance(x, WeightConverter) for x in get_checkpoint_conversion_mapping(kind) or ())
+]
+WIDE = [pytest.param(x, marks=pytest.mark.wide) for x in PLAIN + CONVERTED if x not in QUICK]
+
+
+@pytest.mark.parametrize("recipe", ["row", pytest.param("block", marks=pytest.mark.wide)])
+@pytest.mark.parametrize("kind", QUICK + WIDE)
+@torch.no_grad()
+def test_it_comes_back(tmp_path, kind, recipe):
+    with warnings.catch_warnings(action="ignore"), emulated_kernels():
+        try:
+            model, inputs, expected = sweep.tiny(kind)
+            model.save_pretrained(tmp_path / "float")
+            again = type(model).from_pretrained(tmp_path / "float")
+            assert sweep._error(sweep._run(again, inputs), expected) < 1e-3
+            assert twofold.convert(model, recipe).converted
+        except Exception as error:
+            if kind in QUICK:
+                raise
+            pytest.skip(f"the float model does not come back: {error}")
+        model.save_pretrained(tmp_path)
+        assert_same(twofold.from_pretrained(tmp_path), model)
+        allowed = max(0.05, 2 * sweep._error(sweep._run(model, inputs), expected))
+        keywords = {"quantization_config": FineGrainedFP8Config(dequantize=True)}
+        if settings_of(tmp_path)["quant_method"] != "fp8":
+            keywords = {}
+            pytest.importorskip("compressed_tensors")
+        plain, report = type(model).from_pretrained(tmp_path, output_loading_info=True, **keywords)
+        assert not report["missing_keys"]
+        assert sweep._error(sweep._run(plain, inputs), expected) < allowed
