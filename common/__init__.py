@@ -1,1 +1,1 @@
-"""What every architecture shares."""
+"""The host runtime and device code that Hopper and Blackwell share."""

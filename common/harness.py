@@ -1,4 +1,4 @@
-"""What every kernel's entry point shares: check, then time; and flags that fail in one line."""
+"""The harness of every kernel's entry point: it checks, then times, and parses the flags."""
 
 import argparse
 import math
@@ -14,7 +14,7 @@ from twofold.common.device import require_arch
 
 @dataclass(frozen=True)
 class Trial:
-    """How thoroughly to try a kernel."""
+    """The settings of one `run()`: the check's tolerance, and the launches to time."""
 
     tolerance: float = 0.1
     warmup_iterations: int = 0

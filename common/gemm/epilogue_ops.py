@@ -97,7 +97,7 @@ class FrozenOp:
 
 
 def identity(op: EpilogueOp) -> tuple[type, str]:
-    """What tells one op from another within a process. It is cheap enough for every call."""
+    """A key that tells ops apart within a process, and is cheap enough for every call."""
     return type(op), repr(vars(op))
 
 

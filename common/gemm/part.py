@@ -1,4 +1,4 @@
-"""What every part of a GEMM declares, in plain Python, before anything is compiled."""
+"""The base of a GEMM's parts. Each declares its needs in plain Python, before any compiling."""
 
 from typing import Any
 

@@ -35,7 +35,7 @@ def load(mX: cute.Tensor, origin: Origin, places: cute.Tensor, run: int) -> cute
 
 @cute.jit
 def prefetch(mX: cute.Tensor, origin: Origin, rows: Int32, columns: Constexpr[int]) -> None:
-    """From a whole warp: has L2 fetch a tile."""
+    """Prefetches a tile into L2. A whole warp calls it."""
     per_line = _LINE * 8 // mX.element_type.width
     lines = ceil_div(columns, per_line)
     for i in cutlass.range(cute.arch.lane_idx(), rows * lines, WARP_SIZE, unroll=1):

@@ -14,7 +14,7 @@ from twofold.common.gemm.problem import SCALE_BLOCK, STAGE_K_BYTES, Variant
 from twofold.common.gemm.schedulers.base import TileScheduler, Tiling
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler
 
-CTA_ROWS = 128  # a CTA has one row of sums in each lane of its tensor memory
+CTA_ROWS = 128  # a CTA has one row of the accumulator in each lane of its tensor memory
 CONSUMER_WARPS = CTA_ROWS // WARP_SIZE  # a warp can read only its own 32 lanes
 THREADS = (CONSUMER_WARPS + 4) * WARP_SIZE
 CHUNK = 32  # columns that leave tensor memory at once
@@ -105,7 +105,7 @@ class Config:
 
 @dataclass(frozen=True)
 class KernelTraits:
-    """How a config spends an SM on one variant."""
+    """Kernel traits: the stages and the tensor memory that follow from a config and a variant."""
 
     config: Config
     variant: Variant
@@ -121,7 +121,7 @@ class KernelTraits:
         if variant.block_scaled and config.tile[1] > SCALE_BLOCK:
             raise ValueError(
                 f"tile {config.tile} is not allowed with block scales: a thread keeps a whole row "
-                f"of sums in registers, so the tile's N must be {SCALE_BLOCK} or less"
+                f"of the accumulator in registers, so the tile's N must be {SCALE_BLOCK} or less"
             )
         if variant.b_blocks and variant.b_columns and not variant.a_blocks and config.tile[1] > 64:
             # ptxas loads a whole tile's scales ahead of their use, and spills.
@@ -147,7 +147,7 @@ class KernelTraits:
         """The shared memory of the parts that Hopper has too."""
         return self.scheduler.storage(self) + Epilogue.storage(self)
 
-    # Tensor memory: buffers of sums, then the MX scales of A and of B
+    # Tensor memory: accumulator buffers, then the MX scales of A and of B
 
     @property
     def mx_columns(self) -> tuple[int, int]:
@@ -171,7 +171,7 @@ class KernelTraits:
 
     @property
     def stage_bytes(self) -> int:
-        """What TMA brings to one CTA for each 128 of K."""
+        """The bytes that TMA brings to one CTA for each K tile."""
         columns = self.config.tile[1]
         scales = mx.count(CTA_ROWS, STAGE_K_BYTES) + mx.count(columns, STAGE_K_BYTES)
         return (

@@ -1,4 +1,4 @@
-"""We have never run these kernels, so each must first get a small product right."""
+"""The first-use check: these kernels have never been run, so each must get a small case right."""
 
 import functools
 import warnings

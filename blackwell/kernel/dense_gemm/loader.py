@@ -144,7 +144,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Stages:
-    """The pipeline: each slot holds 128 of K. Only a leader's "full" barriers are used."""
+    """The mainloop pipeline: a K tile in each stage. Only a leader's "full" barriers are used."""
 
     pipeline: Pipeline
     tensors: tuple[cute.Tensor, ...]  # one for each feed
@@ -195,7 +195,7 @@ class Loader:
 
 
 def mx_layout(rows: Int32, k: Int32, batches: Int32) -> cute.Layout:
-    """From (row, K, batch) to the place of that element's scale."""
+    """The layout of MX scales: (row, K, batch) -> the place of that element's scale."""
     return blockscaled_layout.tile_atom_to_shape_SF((rows, k, batches), mx.RUN)
 
 

@@ -1,4 +1,4 @@
-"""The MMA warp of a leader: from the pipeline of stages into the pipeline of sums."""
+"""The MMA warp of a leader CTA: it multiplies stages into accumulators in tensor memory."""
 
 from dataclasses import dataclass
 
@@ -31,7 +31,7 @@ class MmaWarp:
 
     @cute.jit
     def run(self, scheduler: TileScheduler) -> None:
-        """The warp's whole job. A buffer gets all of K, or with block scales one block of it."""
+        """The mainloop. An accumulator gets all of K or, with block scales, one K tile."""
         stage, buffer = self.stages.pipeline.start(), self.acc.pipeline.start()
         first, stop, stride = scheduler.steps()
         for step in cutlass.range(first, stop, stride, unroll=1):

@@ -1,4 +1,4 @@
-"""The tcgen05 MMA that a budget uses, and the signals and fences that go with it."""
+"""The tcgen05 MMA of a kernel, and the signals and fences that go with it."""
 
 import cutlass
 from cutlass import Float32, Int32, cute

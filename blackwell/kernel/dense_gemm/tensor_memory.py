@@ -1,4 +1,4 @@
-"""Tensor memory, and the pipeline of buffers in which sums pass from the MMAs to the consumers."""
+"""Tensor memory, and the pipeline of accumulators between the MMA warp and the consumers."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ from twofold.common.dsl.pipeline import Pipeline, PipelineState
 
 @dataclass(frozen=True)
 class Allocation:
-    """The same warp of each CTA claims and frees. In a pair, the two do so together."""
+    """A CTA's tensor memory. One warp allocates and frees it; in a pair, both CTAs together."""
 
     traits: Constexpr[KernelTraits]
     sAddress: cute.Pointer

@@ -14,7 +14,7 @@ from twofold.common.gemm.part import Part
 
 @dataclass(frozen=True)
 class Tiling:
-    """How a cluster's CTAs divide its share of the work."""
+    """The tile and cluster shape, and how many CTAs of a cluster split K."""
 
     tile: tuple[int, int]
     cluster: tuple[int, int] = (1, 1)
@@ -82,7 +82,7 @@ class TileScheduler(Part, ABC):
         """In the host stub. `rows` is the address of `Operands.rows`, or 0."""
 
     def prepare(self, smem: SharedStorage) -> "TileScheduler":
-        """From every thread of the CTA, before any other method."""
+        """Every thread of the CTA calls this before any other method."""
         return self
 
     @abstractmethod

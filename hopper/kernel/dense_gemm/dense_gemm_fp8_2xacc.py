@@ -1,7 +1,7 @@
 """FP8 GEMM with 2x accumulation on Hopper: D = scale_a * scale_b * A B^T, for each of L batches.
 
 A (M x K) and B (N x K) are E4M3 and K-major. Every `mma_promotion_interval` MMAs, the tensor cores'
-sums are added into a second accumulator in fp32. The kernel itself starts in driver.py.
+sums are added into a second accumulator in fp32. The kernel itself starts in ../gemm/driver.py.
 
     python hopper/kernel/dense_gemm/dense_gemm_fp8_2xacc.py --mnkl 8192,8192,4096,1 --iterations 20
 """

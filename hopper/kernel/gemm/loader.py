@@ -101,7 +101,7 @@ class Loader(Part):
 
     @cute.jit
     def run(self, warp: Int32, scheduler: TileScheduler) -> None:
-        """From every producer warp."""
+        """Gives each producer warp its role."""
         if warp == TMA_WARP:
             self._load_by_tma(self.stages, scheduler)
         if const_expr(self.traits.variant.block_scaled):

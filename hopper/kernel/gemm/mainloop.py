@@ -124,7 +124,7 @@ def _promote_swapped(
 def _transpose(
     stages: Stages, state: PipelineState, total: cute.Tensor, acc: cute.Tensor, warp: Int32
 ) -> None:
-    """From a swapped `total` to `acc`, by way of the place in a stage where B was."""
+    """Transposes a swapped `total` into `acc`, through the shared memory where a stage of B was."""
     traits = stages.traits
     rows, columns = traits.config.tile
     start = cute.recast_ptr(stages.sB[None, None, state.index].iterator, dtype=Float32)

@@ -33,12 +33,12 @@ class Stages:
         planes: int = 1,
     ) -> list[Buffer]:
         sides = zip("AB", types, traits.config.tile, traits.block_scale_counts, strict=True)
-        buffers = [barriers(f"{name}.barriers", stages)]
+        buffers = []
         for side, dtype, rows, scales in sides:
             shape = traits.variant.tile_k, rows, planes * stages
             buffers.append(Buffer(f"{name}.s{side}", dtype, shape, SWIZZLE_ALIGNMENT))
             buffers.append(Buffer(f"{name}.sScale{side}", torch.float32, (scales, stages)))
-        return buffers
+        return [*buffers, barriers(f"{name}.barriers", stages)]
 
     @staticmethod
     def of(name: str, traits: KernelTraits, smem: SharedStorage, by_tma: bool = True) -> "Stages":
@@ -59,7 +59,7 @@ class Stages:
 
     @cute.jit
     def consumer_release(self, state: PipelineState) -> None:
-        """From every warp that reads the pipeline, once it has read the stage."""
+        """Each reading warp calls this once it has read the stage."""
         if const_expr(self.sharers == 1):
             if cute.arch.lane_idx() == 0:
                 cute.arch.mbarrier_arrive(self.pipeline.empty(state))

@@ -29,7 +29,7 @@ _INPUT_ADDRESS_REGISTERS = 24  # for an epilogue that reads tensors
 
 @dataclass(frozen=True)
 class KernelTraits:
-    """How a config spends an SM on one variant. `parts.fit` makes and checks them."""
+    """All that is compiled into one kernel. `parts.fit` makes and checks it."""
 
     config: Config
     variant: Variant
@@ -190,7 +190,7 @@ class KernelTraits:
 
     @property
     def _input_bytes(self) -> int:
-        """What the epilogue reads for each element of D."""
+        """The bytes that the epilogue reads for each element of D."""
         forms = self.parts.epilogue.input_forms(self.variant)
         return sum(form.dtype.itemsize for form in forms if form.by_column)
 
@@ -226,7 +226,7 @@ class KernelTraits:
 
     @cached_property
     def _flexible_bytes(self) -> int:
-        """What the stages and the store's buffers divide between them."""
+        """The shared memory that is left for the stages and the store's buffers."""
         others = (part for part in self.parts if part is not self.parts.store)
         fixed = sum(round_up(each.bytes, 16) for part in others for each in part.storage(self))
         return SM_SMEM // self.config.ctas_per_sm - 1024 - fixed

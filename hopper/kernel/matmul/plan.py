@@ -19,7 +19,7 @@ class MatmulPlan(Plan):
         return super().__str__() + f", K in {self.slices} slices" * (self.slices > 1)
 
     def launched(self, p: Problem) -> Problem:
-        """What the GEMM itself computes."""
+        """The problem of the GEMM launch, which has a batch of fp32 output for each slice."""
         if self.slices == 1:
             return p
         interval = interval_of(p.variant.a_dtype, ceil_div(p.k, self.slices))
