@@ -18,13 +18,17 @@ class Config(Tiling):
     """Tiles of under 64 rows have a whole warpgroup, but stage and store only their own rows."""
 
     ctas_per_sm: int = 1  # with 2, the next kernel can start beside this one
+    # Compute the transposed product. wgmma's M, in steps of 64, is then the tile's N, and the
+    # tile's M comes in steps of 16, which wastes less on a ragged last tile.
+    swap_ab: bool = False
 
     def __post_init__(self) -> None:
-        rows, columns = self.tile
-        if rows not in TILE_ROWS or columns not in range(32, 257, 16):
+        (rows, columns), sides = self.acc_tile, "NM" if self.swap_ab else "MN"
+        allowed = TILE_ROWS[2:] if self.swap_ab else TILE_ROWS
+        if rows not in allowed or columns not in range(32, 257, 16):
             raise ValueError(
-                f"tile {self.tile} is not allowed: its M must be one of {TILE_ROWS}, "
-                "and its N a multiple of 16 from 32 to 256"
+                f"tile {self.tile} is not allowed: its {sides[0]} must be one of {allowed}, "
+                f"and its {sides[1]} a multiple of 16 from 32 to 256"
             )
         if self.cluster not in CLUSTERS:
             raise ValueError(f"cluster {self.cluster} is not allowed: choose from {CLUSTERS}")
@@ -36,7 +40,13 @@ class Config(Tiling):
         if self.ctas_per_sm not in (1, 2):
             raise ValueError(f"ctas_per_sm must be 1 or 2; got {self.ctas_per_sm}")
 
+    @property
+    def acc_tile(self) -> tuple[int, int]:
+        """The tile as the consumers' accumulators hold it."""
+        return self.tile[::-1] if self.swap_ab else self.tile
+
     def __str__(self) -> str:
         text = "{}x{}, cluster {}x{}".format(*self.tile, *self.cluster)
         text += f", K split {self.split_k}" * (self.split_k > 1)
+        text += ", A and B swapped" * self.swap_ab
         return text + ", 2 CTAs an SM" * (self.ctas_per_sm > 1)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twofold.common.device import DeviceInfo
-from twofold.common.gemm.problem import MMAS_PER_STAGE, STAGE_K_BYTES
+from twofold.common.gemm.problem import MMAS_PER_STAGE, SCALE_BLOCK, STAGE_K_BYTES
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M, Config
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -83,26 +83,31 @@ class _Facts(NamedTuple):
     stages: Array
     chunk: Array
     scale_columns: Array
+    thin: Array
     swap_ab: Array
+    scaled_rows: Array
 
     @staticmethod
     def of(traits: KernelTraits, card: DeviceInfo) -> "_Facts":
-        config, swap_ab = traits.config, traits.swap_ab
+        config, thin = traits.config, traits.thin
+        along_m, along_n = config.cluster[::-1] if config.swap_ab else config.cluster
         return _Facts(
-            rows=config.tile[0],
-            columns=config.tile[1],
-            along_m=config.cluster[0],
-            along_n=config.cluster[1],
+            rows=config.acc_tile[0],
+            columns=config.acc_tile[1],
+            along_m=along_m,
+            along_n=along_n,
             split_k=config.split_k,
             per_sm=config.ctas_per_sm,
             resident=resident_clusters(config, card),
             consumer_rows=traits.consumer_rows,
-            mma_tiles=traits.swapped_mma_tiles if swap_ab else len(traits.mma_tiles),
-            mma_n=WARP_ROWS if swap_ab else traits.mma_n,
+            mma_tiles=traits.thin_mma_tiles if thin else len(traits.mma_tiles),
+            mma_n=WARP_ROWS if thin else traits.mma_n,
             stages=traits.stages + traits.parts.loader.extra_stages,
             chunk=traits.output_chunks[0],
-            scale_columns=traits.scale_b_columns,
-            swap_ab=swap_ab,
+            scale_columns=SCALE_BLOCK if config.swap_ab else traits.scale_b_columns,
+            thin=thin,
+            swap_ab=config.swap_ab,
+            scaled_rows=config.tile[0],
         )
 
 
@@ -117,6 +122,7 @@ class CostModel:
     def estimate_us(self, m: Array, n: int, k: Array, batches: Array, r: Rates = RATES) -> Array:
         """For each config. With a column of Ms, a row of estimates for each."""
         f, variant, blocks = self._facts, self.variant, np.ceil(k / STAGE_K_BYTES)
+        m, n = np.where(f.swap_ab, n, m), np.where(f.swap_ab, m, n)  # as the MMAs see them
         ctas = f.along_m * f.along_n * f.split_k
         d_bytes = variant.d_dtype.itemsize / variant.n_per_output  # for each row of B
         grid_m, grid_n = np.ceil(m / (f.rows * f.along_m)), np.ceil(n / (f.columns * f.along_n))
@@ -132,7 +138,7 @@ class CostModel:
         pause += variant.block_scaled * r.scaling_latency
         pause += variant.b_blocks * r.scaling_per_group * f.mma_n / f.scale_columns
         pause = pause / (variant.interval / MMAS_PER_STAGE if variant.interval else blocks)
-        pause = pause / np.where(f.swap_ab, f.mma_tiles, 1)  # Swapped MMA tiles share one.
+        pause = pause / np.where(f.thin, f.mma_tiles, 1)  # A thin tile's MMAs share one.
         # Only another consumer's MMAs can cover a pause.
         exposed = np.where(sharing * consumers > 1, r.exposed_share, 1)
         block = _smooth_max(
@@ -140,7 +146,7 @@ class CostModel:
             f.mma_tiles * (sharing * consumers * run + exposed * pause),
             sharing * (np.minimum(f.rows, m) + f.columns) * r.load_per_row,
             r.load_latency / (f.stages - 1),
-            r.least_block + variant.block_scaled * r.scale_per_row * f.rows,
+            r.least_block + variant.block_scaled * r.scale_per_row * f.scaled_rows,
         )
         tile_kib = np.minimum(f.rows, np.ceil(m / WARP_ROWS) * WARP_ROWS) * f.columns / 1024
         finish = r.tile_latency + r.store_per_kib * tile_kib * d_bytes
@@ -156,8 +162,8 @@ class CostModel:
         # Power and memory
         gb, padded_n = batches * k / 1e9, grid_n * f.along_n * f.columns
         mma_rows = busy_rows * np.maximum(WGMMA_M / f.consumer_rows, 1)
-        swapped_reads = busy_rows * f.mma_tiles / f.columns
-        a_reads = np.where(f.swap_ab, swapped_reads, mma_rows / f.mma_n)  # for each column
+        thin_reads = busy_rows * f.mma_tiles / f.columns
+        a_reads = np.where(f.thin, thin_reads, mma_rows / f.mma_n)  # for each column
         a_gb, b_gb = np.ceil(m / 8) * 8 * grid_n * f.along_n * gb, grid_m * f.along_m * n * gb
         l2_gb = a_gb / f.along_n + b_gb / f.along_m
         hbm_gb = (m + n) * gb + m * n * batches * d_bytes / 1e9
@@ -170,7 +176,9 @@ class CostModel:
             + r.hbm_gb_us * hbm_gb
         )
         waste = r.hbm_idle_share * (1 / busy - 1) + r.hbm_split_loss * (f.split_k > 1)
-        waste += r.hbm_sharing_loss * (sharing - 1) + r.hbm_twice_loss * (grid_m > 1)
+        waste += r.hbm_sharing_loss * (sharing - 1) + r.hbm_twice_loss * (
+            np.where(f.swap_ab, grid_n, grid_m) > 1
+        )
         memory_us = 1000 * (1 + waste) * hbm_gb / r.hbm_tbs, 1000 * l2_gb / r.l2_tbs
 
         fixed_us = r.start_us + r.lone_start_us * (sharing == f.per_sm)

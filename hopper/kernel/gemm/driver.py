@@ -155,10 +155,10 @@ class Gemm(Program):
         first, stop, stride = scheduler.steps()
         for step in cutlass.range(first, stop, stride, unroll=1):
             tile = scheduler.tile(step)
-            if consumer * traits.consumer_rows < tile.valid_m:
+            if self.first_row(4 * consumer) < tile.valid_m:
                 state = mainloop(mma, acc, state, tile.k_tiles, warp)
                 self.mark(stamps, 3, step == first)
-                has_rows = warp_row(traits, warp, 0) * WARP_ROWS < tile.valid_m
+                has_rows = self.first_row(warp) < tile.valid_m
                 stores = reduction.reduce(acc, warp, has_rows)
                 epilogue.consumer_wait(vectors)
                 if stores:
@@ -171,6 +171,10 @@ class Gemm(Program):
             self.mark(stamps, 4, step == first)
         tma.store_wait()
         self.mark(stamps, 5)
+
+    def first_row(self, warp: Int32) -> Int32:
+        """A consumer warp's first row of the work tile. With A and B swapped, it has every row."""
+        return 0 if self.traits.config.swap_ab else warp_row(self.traits, warp, 0) * WARP_ROWS
 
     @cute.jit
     def mark(self, stamps: Any, index: Int32, now: Boolean = True) -> None:

@@ -20,8 +20,15 @@ def warp_layout(columns: int) -> cute.Layout:
     return cute.make_layout(((4, 8), (2, 2, columns // 8)), stride=((32, 1), (16, 8, 128)))
 
 
-def fragment(tensor: cute.Tensor, columns: int, place: tuple[Int32, Int32]) -> cute.Tensor:
-    """This thread's elements of the 16 x columns patch with index `place` in `tensor`."""
+def transpose(matrix: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(matrix.iterator, cute.select(matrix.layout, [1, 0]))
+
+
+def fragment(
+    tensor: cute.Tensor, columns: int, place: tuple[Int32, Int32], swapped: bool = False
+) -> cute.Tensor:
+    """This thread's elements of the 16 x columns patch at `place` in `tensor`, or its transpose."""
+    tensor = transpose(tensor) if swapped else tensor
     patch = cute.local_tile(tensor, (WARP_ROWS, columns), place)
     return cute.composition(patch, warp_layout(columns))[cute.arch.lane_idx(), None]
 

@@ -32,7 +32,8 @@ TMA_WARP, SCALE_WARP, EPILOGUE_LOAD_WARP, SPARE_WARP = range(4)
 class Loader(Part):
     """Loads A and B by TMA, and block scales by cp.async.
 
-    A comes as one box for each consumer, so that a consumer with no rows costs no traffic.
+    Unless the operands are swapped, A comes as one box for each consumer, so that a consumer with
+    no rows costs no traffic.
     """
 
     traits: Constexpr[KernelTraits]
@@ -82,7 +83,8 @@ class Loader(Part):
     @staticmethod
     def _create_a(traits: KernelTraits, mA: cute.Tensor) -> Any:
         v, sharers = traits.variant, traits.config.cluster[1]
-        return TmaLoad.create(mA, v.a_dtype, traits.consumer_rows, sharers, v.a_transposed)
+        rows = traits.config.tile[0] if traits.config.swap_ab else traits.consumer_rows
+        return TmaLoad.create(mA, v.a_dtype, rows, sharers, v.a_transposed)
 
     def prepare(self, smem: SharedStorage) -> Self:
         return replace(self, stages=Stages.of("stages", self.traits, smem))

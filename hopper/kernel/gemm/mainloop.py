@@ -3,6 +3,8 @@
 `acc` is (value, MMA tile): a consumer's share of the work tile, in results of one wgmma each.
 """
 
+from functools import partial
+
 import cutlass
 from cutlass import Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import warpgroup
@@ -38,8 +40,8 @@ def _multiply(
         targets = {mma_tile: acc[None, mma_tile] for mma_tile in range(len(traits.mma_tiles))}
         return mma.chain(targets, state, k_tiles, first=True, last=True)
     acc.fill(0.0)
-    if traits.swap_ab:
-        return _promote_swapped(mma, acc, state, k_tiles, warp)
+    if traits.thin:
+        return _promote_thin(mma, acc, state, k_tiles, warp)
     if traits.interval_stages > 1:
         return _promote_by_interval(mma, acc, state, k_tiles)
     return _promote_every_stage(mma, acc, state, k_tiles, warp)
@@ -91,12 +93,12 @@ def _promote_every_stage(
 
 
 @cute.jit
-def _promote_swapped(
+def _promote_thin(
     mma: Wgmma, acc: cute.Tensor, state: PipelineState, k_tiles: Int32, warp: Int32
 ) -> PipelineState:
     """For few rows, the transposed product: it has less to multiply, and less to promote."""
     stages, traits = mma.stages, mma.traits
-    rows, mma_tiles = traits.config.tile[0], traits.swapped_mma_tiles
+    rows, mma_tiles = traits.config.tile[0], traits.thin_mma_tiles
     total = cute.make_rmem_tensor(((2, 2, rows // 8), mma_tiles), Float32)
     acc_partial, last = cute.make_rmem_tensor_like(total), state
     total.fill(0.0)
@@ -104,8 +106,7 @@ def _promote_swapped(
     for k_tile in cutlass.range(k_tiles, unroll=1):
         mma.issue({i: acc_partial[None, i] for i in range(mma_tiles)}, state, overwrite=True)
         scales = [
-            _block_scales(stages, state, _partition_swapped(traits, warp, i))
-            for i in range(mma_tiles)
+            _block_scales(stages, state, _partition_thin(traits, warp, i)) for i in range(mma_tiles)
         ]
         last, state = state, state.next()
         if k_tile < k_tiles - 1:
@@ -133,8 +134,8 @@ def _transpose(
     sTile = cute.make_tensor(start, layout)
     cute.arch.barrier(barrier_id=1, number_of_threads=WARPGROUP)  # No MMA still reads it.
     for mma_tile in cutlass.range_constexpr(total.shape[1]):
-        if _swapped_warp_tile(traits, warp, mma_tile) >= 0:
-            _copy(total[None, mma_tile], _partition_swapped(traits, warp, mma_tile)(sTile))
+        if _thin_warp_tile(traits, warp, mma_tile) >= 0:
+            _copy(total[None, mma_tile], _partition_thin(traits, warp, mma_tile)(sTile))
     cute.arch.fence_proxy("async.shared", space="cta")  # TMA writes there next.
     cute.arch.barrier(barrier_id=1, number_of_threads=WARPGROUP)
     if warp < traits.storing_warps:
@@ -178,21 +179,16 @@ def _block_scales(
 
 def _partition(traits: KernelTraits, warp: Int32, mma_tile: int) -> Partition:
     mma_m, mma_n = traits.mma_tiles[mma_tile]
-    place = warp_row(traits, warp, mma_m) % (traits.config.tile[0] // WARP_ROWS), mma_n
-    return lambda tile: fragment(tile, traits.mma_n, place)
+    place = warp_row(traits, warp, mma_m) % (traits.config.acc_tile[0] // WARP_ROWS), mma_n
+    return partial(fragment, columns=traits.mma_n, place=place, swapped=traits.config.swap_ab)
 
 
-def _partition_swapped(traits: KernelTraits, warp: Int32, mma_tile: int) -> Partition:
-    place = cutlass.max(_swapped_warp_tile(traits, warp, mma_tile), 0), 0
-
-    def partition(tile: cute.Tensor) -> cute.Tensor:
-        transposed = cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
-        return fragment(transposed, traits.config.tile[0], place)
-
-    return partition
+def _partition_thin(traits: KernelTraits, warp: Int32, mma_tile: int) -> Partition:
+    place = cutlass.max(_thin_warp_tile(traits, warp, mma_tile), 0), 0
+    return partial(fragment, columns=traits.config.tile[0], place=place, swapped=True)
 
 
-def _swapped_warp_tile(traits: KernelTraits, warp: Int32, mma_tile: int) -> Int32:
+def _thin_warp_tile(traits: KernelTraits, warp: Int32, mma_tile: int) -> Int32:
     """Which 16 columns of the tile a warp holds in a swapped MMA tile. Under 0, it holds none."""
     return warp + (mma_tile * WGMMA_M - traits.overhang) // WARP_ROWS
 

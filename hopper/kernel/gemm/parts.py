@@ -20,7 +20,7 @@ from twofold.hopper.kernel.gemm.gather import GatherLoader
 from twofold.hopper.kernel.gemm.loader import Loader
 from twofold.hopper.kernel.gemm.quantizing import QuantizingEpilogue
 from twofold.hopper.kernel.gemm.split_k import ClusterSplitK
-from twofold.hopper.kernel.gemm.store import RaggedStore, Store
+from twofold.hopper.kernel.gemm.store import RaggedStore, Store, TransposingStore
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 
@@ -32,7 +32,7 @@ class Parts(NamedTuple):
     store: type[Store] = Store
 
     @staticmethod
-    def of(variant: Variant) -> "Parts":
+    def of(variant: Variant, config: Config | None = None) -> "Parts":
         """The usual parts for a variant."""
         parts = Parts()
         if variant.grouped:
@@ -49,6 +49,8 @@ class Parts(NamedTuple):
             parts = parts._replace(loader=GatherLoader)
         if variant.d_granularity == "1x128":
             parts = parts._replace(epilogue=QuantizingEpilogue)
+        if config is not None and config.swap_ab:
+            parts = parts._replace(store=TransposingStore)
         return parts
 
     def __repr__(self) -> str:
@@ -57,11 +59,11 @@ class Parts(NamedTuple):
 
 def fit(config: Config, variant: Variant, parts: Parts | None = None) -> KernelTraits:
     """The kernel's traits, or a ValueError that says what does not fit."""
-    traits = KernelTraits(config, variant, parts or Parts.of(variant))
+    traits = KernelTraits(config, variant, parts or Parts.of(variant, config))
     traits.check()
     if traits.takes_turns and traits.interval_stages > traits.stages:
         # MMA tiles that take turns each need the whole interval in shared memory. Where it does
         # not fit, each becomes a work tile of its own.
-        smaller = replace(config, tile=(WGMMA_M * traits.consumers, traits.mma_n))
-        return fit(smaller, variant, parts)
+        tile = WGMMA_M * traits.consumers, traits.mma_n
+        return fit(replace(config, tile=tile[::-1] if config.swap_ab else tile), variant, parts)
     return traits

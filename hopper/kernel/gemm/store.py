@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
@@ -13,12 +13,19 @@ from twofold.common.arith import ceil_div
 from twofold.common.dsl import tma
 from twofold.common.dsl.smem import SWIZZLE_ALIGNMENT, Buffer, SharedStorage
 from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.dtypes import FP8
 from twofold.common.gemm.epilogue import Chunk, Epilogue, Fragment
 from twofold.common.gemm.part import UNPREPARED, Part
 from twofold.common.gemm.schedulers.base import WorkTile
 from twofold.common.memory import ALIGNMENT
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M
-from twofold.hopper.kernel.gemm.fragments import fragment, swizzled, swizzled_view, warp_layout
+from twofold.hopper.kernel.gemm.fragments import (
+    fragment,
+    swizzled,
+    swizzled_view,
+    transpose,
+    warp_layout,
+)
 from twofold.hopper.kernel.gemm.mainloop import warp_row
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -32,17 +39,30 @@ class Store(Part):
     mD: cute.Tensor  # (M, N, L)
     mPlaces: cute.Tensor  # its coordinates, for TMA
     l2_policy: Int64
-    sD: cute.Tensor = UNPREPARED  # (16, chunk width, buffer, warp)
+    sD: cute.Tensor = UNPREPARED  # (row, column, buffer, warp)
+
+    chunk_widths: ClassVar[tuple[int, ...]] = (16, 32, 64)  # a swizzle spans a power of two
+    swapped: ClassVar[bool] = False  # whether it takes transposed accumulators
+
+    @classmethod
+    def check(cls, traits: KernelTraits) -> None:
+        if traits.config.swap_ab != cls.swapped:
+            raise ValueError(f"{traits.config} is not allowed with {cls.__name__}")
+
+    @classmethod
+    def box(cls, traits: KernelTraits) -> tuple[int, int]:
+        """A chunk's rows and columns in D."""
+        width = traits.output_chunks[0]
+        return (width, WARP_ROWS) if cls.swapped else (WARP_ROWS, width)
 
     @classmethod
     def storage(cls, traits: KernelTraits) -> list[Buffer]:
-        columns, buffers = traits.output_chunks
-        shape = columns, WARP_ROWS, buffers, traits.storing_warps
+        shape = *cls.box(traits)[::-1], traits.output_chunks[1], traits.storing_warps
         return [Buffer("sD", traits.variant.d_dtype, shape, SWIZZLE_ALIGNMENT)]
 
     @classmethod
     def create(cls, traits: KernelTraits, mD: cute.Tensor) -> Self:
-        variant, chunk = traits.variant, (WARP_ROWS, traits.output_chunks[0])
+        variant, chunk = traits.variant, cls.box(traits)
         op, layout = tma.store_op(variant.reduce_add), swizzled(variant.d_dtype, chunk)
         atom, coordinates = cpasync.make_tiled_tma_atom(op, mD, layout, chunk)
         # An output that L2 cannot keep for the next kernel should not push out our operands.
@@ -56,11 +76,11 @@ class Store(Part):
     def write(self, acc: cute.Tensor, epilogue: Epilogue, tile: WorkTile, warp: Int32) -> None:
         """Runs the epilogue on a warp's accumulators, and stores the result chunk by chunk."""
         buffers, (places, chunks) = self.traits.output_chunks[1], self._chunks(acc, warp)
-        for i, values in enumerate(epilogue.finish(tile, chunks, run=2)):
+        for i, values in enumerate(epilogue.finish(tile, chunks, run=1 if self.swapped else 2)):
             if i == 0 or i >= buffers:  # TMA must have read what the buffer held.
                 tma.store_wait(keep=buffers - 1 if i else 0)
             sChunk = self.sD[None, None, i % buffers, warp]
-            _write_chunk(values, sChunk)
+            _write_chunk(values, sChunk, self.swapped)
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
             self._send(sChunk, epilogue.origin(tile), places[i], tile.valid_m)
@@ -69,18 +89,20 @@ class Store(Part):
     def _chunks(self, acc: cute.Tensor, warp: Int32) -> tuple[list[tma.Place], list[Chunk]]:
         """Each chunk's place in D's tile, and the accumulators that make it."""
         traits, columns = self.traits, self.traits.output_chunks[0]
-        down, across = ceil_div(traits.consumer_rows, WGMMA_M), traits.output_n // columns
-        halves = traits.variant.n_per_output
+        halves, down = traits.variant.n_per_output, ceil_div(traits.consumer_rows, WGMMA_M)
+        across = traits.config.acc_tile[1] // halves // columns
         # (value, chunk across, gate or up, chunk down)
         acc = cute.make_tensor(acc.iterator, ((2, 2, columns // 8), across, halves, down))
 
         def part(i: int, j: int, half: int) -> Fragment:
             place = warp_row(traits, warp, i), half * across + j
-            partition = partial(fragment, columns=columns, place=place)
+            partition = partial(fragment, columns=columns, place=place, swapped=self.swapped)
             return Fragment(acc[None, j, half, i].load(), partition)
 
         grid = [(i, j) for i in range(down) for j in range(across)]
         places = [(warp_row(traits, warp, i), j) for i, j in grid]
+        if self.swapped:
+            places = [place[::-1] for place in places]
         return places, [[part(i, j, half) for half in range(halves)] for i, j in grid]
 
     def _send(self, sChunk: cute.Tensor, origin: tma.Origin, place: tma.Place, rows: Int32) -> None:
@@ -96,6 +118,7 @@ class RaggedStore(Store):
 
     @classmethod
     def check(cls, traits: KernelTraits) -> None:
+        super().check(traits)
         if traits.variant.reduce_add:
             raise ValueError("a GEMM whose groups cut M cannot add into an fp32 output")
 
@@ -117,16 +140,37 @@ class RaggedStore(Store):
                     cute.autovec_copy(source, cute.make_tensor(start.align(ALIGNMENT), width))
 
 
-def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor) -> None:
+@dataclass(frozen=True)
+class TransposingStore(Store):
+    """The store for `Config.swap_ab`, where each warp holds 16 columns of D."""
+
+    chunk_widths: ClassVar[tuple[int, ...]] = (16, 32, 48, 64)
+    swapped: ClassVar[bool] = True
+
+    @classmethod
+    def check(cls, traits: KernelTraits) -> None:
+        super().check(traits)
+        v = traits.variant
+        if v.a_dtype not in FP8 or v.grouped or v.gate or v.d_granularity == "1x128":
+            raise ValueError(
+                "A and B can be swapped only in FP8, with no groups, gate or 1x128 output scales"
+            )
+
+
+def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor, swapped: bool) -> None:
     dtype = sChunk.element_type
     registers = cute.make_rmem_tensor(values.shape, dtype)
     registers.store(values)
     if dtype.width == 16:
-        atom = cute.make_copy_atom(StMatrix8x8x16bOp(transpose=False, num_matrices=4), dtype)
+        atom = cute.make_copy_atom(StMatrix8x8x16bOp(transpose=swapped, num_matrices=4), dtype)
     else:
         atom = cute.make_copy_atom(
-            cute.nvgpu.CopyUniversalOp(), dtype, num_bits_per_copy=2 * dtype.width
+            cute.nvgpu.CopyUniversalOp(),
+            dtype,
+            num_bits_per_copy=(1 if swapped else 2) * dtype.width,
         )
     copy = cute.make_tiled_copy(atom, warp_layout(16), (WARP_ROWS, 16))
-    tDsD = copy.get_slice(cute.arch.lane_idx()).partition_D(sChunk)
+    tDsD = copy.get_slice(cute.arch.lane_idx()).partition_D(
+        transpose(sChunk) if swapped else sChunk
+    )
     cute.copy(copy, cute.make_tensor(registers.iterator, tDsD.shape), tDsD)

@@ -61,7 +61,7 @@ class KernelTraits:
     @property
     def consumers(self) -> int:
         """Warpgroups that multiply."""
-        return 2 if self.config.tile[0] == 256 else ceil_div(self.config.tile[0], WGMMA_M)
+        return 2 if self.config.acc_tile[0] == 256 else ceil_div(self.config.acc_tile[0], WGMMA_M)
 
     @property
     def producers(self) -> int:
@@ -70,7 +70,8 @@ class KernelTraits:
 
     @property
     def consumer_rows(self) -> int:
-        return self.config.tile[0] // self.consumers
+        """Of the accumulator tile."""
+        return self.config.acc_tile[0] // self.consumers
 
     @property
     def consumer_warps(self) -> int:
@@ -116,33 +117,34 @@ class KernelTraits:
 
     @property
     def mma_n(self) -> int:
-        columns = self.config.tile[1]
+        columns = self.config.acc_tile[1]
         return 128 if self.promotes and columns == 256 else columns
 
     @property
     def mma_tiles(self) -> list[tuple[int, int]]:
         """A consumer's share of the tile, as the (down, across) place of each wgmma's result."""
-        down, across = ceil_div(self.consumer_rows, WGMMA_M), self.config.tile[1] // self.mma_n
+        down, across = ceil_div(self.consumer_rows, WGMMA_M), self.config.acc_tile[1] // self.mma_n
         return [(i, j) for i in range(down) for j in range(across)]
 
     @property
     def overhang(self) -> int:
-        """With A and B swapped, the rows that wgmma reads before a stage of B."""
+        """For a thin tile, the rows that wgmma reads before a stage of B."""
         return -self.config.tile[1] % WGMMA_M
 
     @property
-    def swap_ab(self) -> bool:
-        """Swap A and B for 16-row tiles, so that the weight fills wgmma's M = 64.
+    def thin(self) -> bool:
+        """Whether a 16-row tile swaps A and B in its mainloop, so that the weight fills wgmma's M.
 
-        With 32 rows that is slower. If tile N is no multiple of 64, wgmma reads up to 48 rows
-        before sB. They must fall inside sA, and their results are discarded.
+        It transposes the accumulator back, so unlike `Config.swap_ab` it suits every epilogue. If
+        tile N is no multiple of 64, wgmma reads up to 48 rows before sB. They must fall inside sA,
+        and their results are discarded.
         """
         rows, fp8 = self.config.tile[0], self.variant.a_dtype.itemsize == 1
         suits = fp8 and rows == WARP_ROWS and self.interval_stages == 1
         return suits and self.overhang <= self.stages * rows
 
     @property
-    def swapped_mma_tiles(self) -> int:
+    def thin_mma_tiles(self) -> int:
         return ceil_div(self.config.tile[1], WGMMA_M)
 
     @property
@@ -163,12 +165,20 @@ class KernelTraits:
         return math.gcd(self.output_n, block)
 
     @property
+    def scale_registers(self) -> int:
+        """The distinct block scales in a thread's share of an MMA tile, unless it has one a row."""
+        variant = self.variant
+        if self.config.swap_ab:
+            rows = 2 if variant.b_blocks and variant.b_columns else 1
+            return variant.a_blocks * rows * self.mma_n // 4
+        if not variant.b_blocks or self.scale_b_columns == SCALE_BLOCK:
+            return 0
+        return self.mma_n // 2 if variant.b_columns else 2 * (self.mma_n // self.scale_b_columns)
+
+    @property
     def register_need(self) -> int:
         """Of a consumer thread, in the mainloop or in the epilogue."""
-        mainloop = self.promotes * self.mma_tile_registers
-        if self.variant.b_blocks and self.scale_b_columns < SCALE_BLOCK:
-            groups = self.mma_n // self.scale_b_columns
-            mainloop += self.mma_n // 2 if self.variant.b_columns else 2 * groups
+        mainloop = self.promotes * self.mma_tile_registers + self.scale_registers
         if not self.promotes:  # ptxas needs room to place several accumulators in flight.
             mainloop += 8 * (len(self.mma_tiles) - 1)
         epilogue = 0
@@ -186,13 +196,13 @@ class KernelTraits:
 
     @property
     def storing_warps(self) -> int:
-        return min(self.consumer_warps, self.config.tile[0] // WARP_ROWS)
+        return min(self.consumer_warps, self.config.acc_tile[0] // WARP_ROWS)
 
     @property
     def _input_bytes(self) -> int:
         """The bytes that the epilogue reads for each element of D."""
         forms = self.parts.epilogue.input_forms(self.variant)
-        return sum(form.dtype.itemsize for form in forms if form.by_column)
+        return sum(form.dtype.itemsize for form in forms if form.by_column or self.config.swap_ab)
 
     @property
     def _widest_chunk(self) -> int:
@@ -202,13 +212,15 @@ class KernelTraits:
 
     @cached_property
     def output_chunks(self) -> tuple[int, int]:
-        """The width of the chunks in which a warp stores its rows, and how many it can buffer."""
+        """The width of the chunks in which a warp stores its share, and how many it can buffer."""
         room = self._flexible_bytes - self.stages * self.stage_bytes
         column_bytes = self.storing_warps * WARP_ROWS * self.variant.d_dtype.itemsize
-        columns = math.gcd(self.output_n, self._widest_chunk)
-        while room < 2 * columns * column_bytes:
-            columns //= 2
-        in_tile = ceil_div(self.consumer_rows, WGMMA_M) * self.output_n // columns
+        across = self.config.tile[0] if self.config.swap_ab else self.output_n
+        widths = [each for each in self.parts.store.chunk_widths if each <= self._widest_chunk]
+        columns = max(
+            each for each in widths if across % each == 0 and 2 * each * column_bytes <= room
+        )
+        in_tile = ceil_div(self.consumer_rows, WGMMA_M) * across // columns
         return columns, min(room // (columns * column_bytes), in_tile, 8)
 
     # Shared memory

@@ -19,15 +19,15 @@ def _make_mma(traits: KernelTraits) -> cute.TiledMma:
     types = [DSL_TYPE[dtype] for dtype in traits.parts.loader.mma_types(traits.variant)]
     sides = traits.variant.a_transposed, traits.variant.b_transposed
     majors = (OperandMajorMode.MN if transposed else OperandMajorMode.K for transposed in sides)
-    tile = WGMMA_M, traits.mma_n
-    if traits.swap_ab:
-        types, tile = types[::-1], (WGMMA_M, traits.config.tile[0])
+    tile = WGMMA_M, traits.config.tile[0] if traits.thin else traits.mma_n
+    if traits.thin or traits.config.swap_ab:
+        types = types[::-1]
     return hopper_helpers.make_trivial_tiled_mma(*types, *majors, Float32, (1, 1, 1), tile)
 
 
 @dataclass(frozen=True)
 class Wgmma:
-    """One consumer warpgroup's MMAs. With `swap_ab`, their A is our B."""
+    """One consumer warpgroup's MMAs. With the operands swapped, their A is our B."""
 
     traits: Constexpr[KernelTraits]
     stages: Stages
@@ -44,14 +44,15 @@ class Wgmma:
 
         # Where a side is no multiple of 64, the MMA reads its neighbours in shared memory too.
         # That spoils only results that are never stored.
-        if traits.swap_ab:
+        if traits.thin:
             rows, columns = traits.config.tile
             sA = operand(stages.sB, -traits.overhang, traits.overhang + columns, False)
             sB = operand(stages.sA, 0, rows, False)
         else:
-            rows = max(traits.consumer_rows, WGMMA_M)
-            sA = operand(stages.sA, consumer * rows, rows, variant.a_transposed)
-            sB = operand(stages.sB, 0, traits.config.tile[1], variant.b_transposed)
+            rows, config = max(traits.consumer_rows, WGMMA_M), traits.config
+            sA, sB = (stages.sB, stages.sA) if config.swap_ab else (stages.sA, stages.sB)
+            sA = operand(sA, consumer * rows, rows, variant.a_transposed)
+            sB = operand(sB, 0, config.acc_tile[1], variant.b_transposed)
         mma = _make_mma(traits)
         share = mma.get_slice(0)
         tCrA = mma.make_fragment_A(share.partition_A(sA))
@@ -66,7 +67,7 @@ class Wgmma:
         for i, (of_a, of_b, k) in enumerate(loader.mmas):
             atom.set(warpgroup.Field.ACCUMULATE, i > 0 or not overwrite)
             for mma_tile, target in targets.items():
-                down, across = (mma_tile, 0) if traits.swap_ab else traits.mma_tiles[mma_tile]
+                down, across = (mma_tile, 0) if traits.thin else traits.mma_tiles[mma_tile]
                 a = cute.append_ones(self.tCrA[None, down, k, first + of_a], 2)
                 b = cute.append_ones(self.tCrB[None, across, k, first + of_b], 2)
                 c = cute.append_ones(target, 3)
