@@ -1,12 +1,20 @@
 """Checks of what the compiler made of a kernel, for your own tests. None needs a GPU."""
 
+import inspect
 from collections.abc import Iterable
+from typing import Any
 
-from twofold.common.device import HOPPER
+from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
+from twofold.common.device import CARDS, HOPPER
 from twofold.common.inspection import inspect_program
 from twofold.common.program import Program
+from twofold.functional import scaled_mm
+from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
+from twofold.ops import EpilogueOp
+from twofold.ops.gemm.dense import Arguments, describe
+from twofold.ops.gemm.epilogue import name_of
 
-__all__ = ["assert_compiles_cleanly"]
+__all__ = ["assert_compiles_cleanly", "scaled_mm_program"]
 
 
 def assert_compiles_cleanly(
@@ -31,3 +39,15 @@ def assert_compiles_cleanly(
     if faults:
         raise AssertionError(f"{'; '.join(faults)}. The program is {program!r}")
     return sass
+
+
+def scaled_mm_program(
+    *args: Any, gpu: str = "H100", activation: str | EpilogueOp | None = None, **options: Any
+) -> Program:
+    """The GEMM that `twofold.scaled_mm` would launch on that card. Tensors may be on any device."""
+    if gpu not in CARDS:
+        raise ValueError(f"gpu must be one of {', '.join(CARDS)}; got {gpu!r}")
+    card, given = CARDS[gpu], inspect.signature(scaled_mm).bind(*args, **options).arguments
+    problem = describe(Arguments(**given, activation=name_of(activation))).problem
+    kernel = HopperGemm() if card.arch == HOPPER else BlackwellGemm()
+    return kernel.plan(problem, card).program(problem)
