@@ -1,17 +1,35 @@
 """Accurate FP8 GEMM kernels in CuTe DSL."""
 
+from twofold import integrations as integrations
 from twofold import nn
-from twofold.functional import dequantize, quantize, scaled_grouped_mm, scaled_mm
+from twofold.functional import (
+    dequantize,
+    gated_mm,
+    quantize,
+    quantize_both,
+    rms_norm_quantize,
+    scaled_grouped_mm,
+    scaled_mm,
+)
 from twofold.nn.conversion import convert
 from twofold.nn.pretrained import from_pretrained
+from twofold.ops.moe import moe
+from twofold.precompile import warm_up
+from twofold.training import convert_for_training
 
 __all__ = [
     "convert",
+    "convert_for_training",
     "dequantize",
     "from_pretrained",
+    "gated_mm",
+    "moe",
     "nn",
     "quantize",
+    "quantize_both",
+    "rms_norm_quantize",
     "scaled_grouped_mm",
     "scaled_mm",
+    "warm_up",
 ]
 __version__ = "0.1.0"

@@ -10,7 +10,9 @@ def row_bucket(m: int) -> int:
     """M, rounded up to the next point at which a tile that suits it can end."""
     if m <= 16:
         return m if m <= 1 else round_up(m, 8)
-    step = 16 if m <= 256 else 64 if m <= 8192 else 1 << (m - 1).bit_length() - 7
+    step = (
+        16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 8192 else 1 << (m - 1).bit_length() - 7
+    )
     return -(-m // step) * step
 
 

@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +24,9 @@ from twofold.hopper.kernel.gemm.launch import Plan
 from twofold.hopper.kernel.gemm.parts import fit
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
-MENU_SIZE = 11  # with the quantiser, 12 kernels for one weight
+MENU_SIZE = 15  # with the quantiser, 16 kernels for one weight
 # The cost changes in steps at multiples of a tile's height, which crowd together as M grows.
-_LADDER = np.array([1, 8, 16, 32, 48, 64, 96, *range(128, 1024, 64), *range(1024, 8193, 256)])
+_LADDER = np.r_[1, 8, 16:256:16, 256:512:32, 512:1024:64, 1024:8193:256]
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
 _L2_SHARE = 16 << 20  # bytes of one operand that stay in L2 while the other streams past
 _CONTENDERS = 12
@@ -64,7 +65,12 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
         # With three consumers, narrower tiles run up to a tenth slower than their estimate.
         product(product([192], range(128, 209, 16)), alone + pairs, [1], [1]),
     )
-    every = list(itertools.chain(*families))
+    ragged = [rows for rows in range(80, 209, 16) if rows % 64]
+    swapped = (
+        product(product(ragged, (128, 192, 256)), alone + pairs, [1], [1], [True]),
+        product(product(ragged, [128]), alone, (2, 4), [1], [True]),
+    )
+    every: list[Any] = list(itertools.chain(*families, *swapped))
     if variant.d_granularity == "1x128":  # A tile then holds whole blocks of the output.
         every += product(product((16, 32, 64), [256]), alone, (1, 2, 4, 8), (1, 2))
         every += product([(128, 256)], alone, (2, 4), [1])

@@ -31,6 +31,8 @@ class Rates:
     promotion_per_column: float = 0.465
     scaling_latency: float = 23.6
     scaling_per_group: float = 4.38  # of columns that share a block scale
+    column_scale_load: float = 3.0  # for each that a warp loads, as the MMAs wait for it
+    swap_loss: float = 0.01  # for the narrow rows that a swapped tile stores
     exposed_share: float = 0.592
     load_per_row: float = 1.35  # of 128 bytes, into an SM
     load_latency: float = 1130
@@ -86,10 +88,12 @@ class _Facts(NamedTuple):
     thin: Array
     swap_ab: Array
     scaled_rows: Array
+    column_scales: Array
 
     @staticmethod
     def of(traits: KernelTraits, card: DeviceInfo) -> "_Facts":
         config, thin = traits.config, traits.thin
+        by_column = config.swap_ab or traits.column_scales
         along_m, along_n = config.cluster[::-1] if config.swap_ab else config.cluster
         return _Facts(
             rows=config.acc_tile[0],
@@ -104,10 +108,11 @@ class _Facts(NamedTuple):
             mma_n=WARP_ROWS if thin else traits.mma_n,
             stages=traits.stages + traits.parts.loader.extra_stages,
             chunk=traits.output_chunks[0],
-            scale_columns=SCALE_BLOCK if config.swap_ab else traits.scale_b_columns,
+            scale_columns=SCALE_BLOCK if by_column else traits.scale_b_columns,
             thin=thin,
             swap_ab=config.swap_ab,
             scaled_rows=config.tile[0],
+            column_scales=traits.column_scales * config.acc_tile[1] // traits.mma_n,
         )
 
 
@@ -141,9 +146,10 @@ class CostModel:
         pause = pause / np.where(f.thin, f.mma_tiles, 1)  # A thin tile's MMAs share one.
         # Only another consumer's MMAs can cover a pause.
         exposed = np.where(sharing * consumers > 1, r.exposed_share, 1)
+        scale_loads = sharing * consumers * 4 * f.column_scales * r.column_scale_load
         block = _smooth_max(
             r.sm_sharpness,
-            f.mma_tiles * (sharing * consumers * run + exposed * pause),
+            f.mma_tiles * (sharing * consumers * run + exposed * pause) + scale_loads,
             sharing * (np.minimum(f.rows, m) + f.columns) * r.load_per_row,
             r.load_latency / (f.stages - 1),
             r.least_block + variant.block_scaled * r.scale_per_row * f.scaled_rows,
@@ -185,7 +191,8 @@ class CostModel:
         fixed_us += r.cluster_us * ((ctas > f.split_k) + f.split_k - 1)
         exchange_us = r.split_us + r.split_k_per_kib * 4 * tile_kib / r.cycles_per_us
         fixed_us += (f.split_k > 1) * rounds * exchange_us
-        return fixed_us + _smooth_max(r.sharpness, sm_us, power_us, *memory_us)
+        total_us = fixed_us + _smooth_max(r.sharpness, sm_us, power_us, *memory_us)
+        return total_us * (1 + r.swap_loss * f.swap_ab)
 
 
 def _smooth_max(sharpness: float, *values: Array) -> Array:

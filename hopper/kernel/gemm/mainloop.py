@@ -3,7 +3,8 @@
 `acc` is (value, MMA tile): a consumer's share of the work tile, in results of one wgmma each.
 """
 
-from functools import partial
+import functools
+import operator
 
 import cutlass
 from cutlass import Float32, Int32, const_expr, cute
@@ -59,7 +60,7 @@ def _promote_by_interval(
             state = mma.chain(
                 {mma_tile: acc_partial}, start, count, mma_tile == 0, mma_tile == mma_tiles - 1
             )
-            _promote(acc[None, mma_tile], acc_partial, None)
+            _promote(acc[None, mma_tile], acc_partial, [])
     return state
 
 
@@ -76,14 +77,14 @@ def _promote_every_stage(
     acc_partial = cute.make_rmem_tensor_like(acc[None, 0])
     stages.pipeline.consumer_wait(state)
     for k_tile in cutlass.range(k_tiles, unroll=1):
-        following = state.next()
+        following, loaded = state.next(), _BlockScales(stages, state, warp)
         for mma_tile in cutlass.range_constexpr(mma_tiles):
             mma.issue({mma_tile: acc_partial}, state, overwrite=True)
-            # These are read before the stage is released.
-            scales = _block_scales(stages, state, _partition(mma.traits, warp, mma_tile))
+            scales = loaded.of(mma_tile)
             if const_expr(mma_tile == mma_tiles - 1):
                 if k_tile < k_tiles - 1:
                     stages.pipeline.consumer_wait(following)
+                _sync_readers(stages)
             warpgroup.wait_group(0)
             if const_expr(mma_tile == mma_tiles - 1):
                 stages.consumer_release(state)
@@ -105,12 +106,12 @@ def _promote_thin(
     stages.pipeline.consumer_wait(state)
     for k_tile in cutlass.range(k_tiles, unroll=1):
         mma.issue({i: acc_partial[None, i] for i in range(mma_tiles)}, state, overwrite=True)
-        scales = [
-            _block_scales(stages, state, _partition_thin(traits, warp, i)) for i in range(mma_tiles)
-        ]
+        loaded = _BlockScales(stages, state, warp)
+        scales = [loaded.of(i) for i in range(mma_tiles)]
         last, state = state, state.next()
         if k_tile < k_tiles - 1:
             stages.pipeline.consumer_wait(state)
+        _sync_readers(stages)
         warpgroup.wait_group(0)
         if k_tile < k_tiles - 1:
             stages.consumer_release(last)
@@ -148,44 +149,71 @@ def _copy(source: cute.Tensor, target: cute.Tensor) -> None:
     target.store(source.load().reshape(target.shape))
 
 
-def _promote(total: cute.Tensor, acc_partial: cute.Tensor, scales: cute.TensorSSA | None) -> None:
-    if scales is None:
-        total.store(total.load() + acc_partial.load())
+def _promote(total: cute.Tensor, acc_partial: cute.Tensor, scales: list[cute.TensorSSA]) -> None:
+    """total += acc_partial * the product of `scales`"""
+    if scales:
+        scale = functools.reduce(operator.mul, scales).reshape(total.shape)
+        total.store(cute.math.fma(acc_partial.load(), scale, total.load()))
     else:
-        total.store(cute.math.fma(acc_partial.load(), scales.reshape(total.shape), total.load()))
+        total.store(total.load() + acc_partial.load())
 
 
-def _block_scales(
-    stages: Stages, state: PipelineState, partition: Partition
-) -> cute.TensorSSA | None:
-    """The scale of each value of an MMA tile in this stage. The compiler folds the repeats."""
-    traits = stages.traits
-    rows, columns = traits.config.tile
+def _sync_readers(stages: Stages) -> None:
+    """Orders every lane's reads of the block scales before one lane releases their stage."""
+    if stages.traits.variant.block_scaled:
+        cute.arch.sync_warp()
 
-    def spread(sScale: cute.Tensor, layout: cute.Layout) -> cute.TensorSSA:
-        picked = partition(cute.make_tensor(sScale[None, state.index].iterator, layout))
-        return picked.load().reshape((cute.size(picked),))
 
-    scales = None
-    if stages.sScaleA is not None:
-        scales = spread(stages.sScaleA, cute.make_layout((rows, columns), stride=(1, 0)))
-    if stages.sScaleB is not None:
+class _BlockScales:
+    """A stage's block scales in registers. MMA tiles that share some load them once.
+
+    Shared memory's bandwidth goes to the MMAs, so every load here slows them.
+    """
+
+    def __init__(self, stages: Stages, state: PipelineState, warp: Int32) -> None:
+        self.stages, self.state, self.warp = stages, state, warp
+        self.loaded: dict[tuple[int, object], cute.TensorSSA] = {}
+
+    def of(self, mma_tile: int) -> list[cute.TensorSSA]:
+        """The factors of each value's scale. The compiler folds the repeats."""
+        traits = self.stages.traits
+        buffers = enumerate((self.stages.sScaleA, self.stages.sScaleB))
+        factors = [self._side(side, each, mma_tile) for side, each in buffers if each is not None]
+        if len(factors) < 2 or traits.multiplies_scales_late:
+            return factors
+        return [factors[0] * factors[1]]
+
+    def _side(self, side: int, sScale: cute.Tensor, mma_tile: int) -> cute.TensorSSA:
+        traits = self.stages.traits
+        rows, columns = traits.config.tile
         group = traits.scale_b_columns
-        layout = cute.make_layout((rows, (group, columns // group)), stride=(0, (0, 1)))
-        of_b = spread(stages.sScaleB, layout)
-        scales = of_b if scales is None else scales * of_b
-    return scales
+        if traits.thin:
+            key, partition = side * mma_tile, _partition_thin(traits, self.warp, mma_tile)
+        else:
+            key = traits.mma_tiles[mma_tile][side ^ traits.config.swap_ab]
+            partition = _partition(traits, self.warp, mma_tile)
+            if side and traits.config.swap_ab and group % traits.consumer_rows == 0:
+                key = 0  # All of this consumer's weights are in one block.
+        if (side, key) not in self.loaded:
+            layout = cute.make_layout((rows, columns), stride=(1, 0))
+            if side:
+                layout = cute.make_layout((rows, (group, columns // group)), stride=(0, (0, 1)))
+            ours = partition(cute.make_tensor(sScale[None, self.state.index].iterator, layout))
+            self.loaded[side, key] = ours.load().reshape((cute.size(ours),))
+        return self.loaded[side, key]
 
 
 def _partition(traits: KernelTraits, warp: Int32, mma_tile: int) -> Partition:
     mma_m, mma_n = traits.mma_tiles[mma_tile]
     place = warp_row(traits, warp, mma_m) % (traits.config.acc_tile[0] // WARP_ROWS), mma_n
-    return partial(fragment, columns=traits.mma_n, place=place, swapped=traits.config.swap_ab)
+    return functools.partial(
+        fragment, columns=traits.mma_n, place=place, swapped=traits.config.swap_ab
+    )
 
 
 def _partition_thin(traits: KernelTraits, warp: Int32, mma_tile: int) -> Partition:
     place = cutlass.max(_thin_warp_tile(traits, warp, mma_tile), 0), 0
-    return partial(fragment, columns=traits.config.tile[0], place=place, swapped=True)
+    return functools.partial(fragment, columns=traits.config.tile[0], place=place, swapped=True)
 
 
 def _thin_warp_tile(traits: KernelTraits, warp: Int32, mma_tile: int) -> Int32:

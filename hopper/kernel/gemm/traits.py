@@ -165,15 +165,32 @@ class KernelTraits:
         return math.gcd(self.output_n, block)
 
     @property
+    def multiplies_scales_late(self) -> bool:
+        """Whether the product of two 1x128 scales waits for the promotion that needs it.
+
+        That lengthens the pause between MMAs, but frees the registers for two MMA tiles, which
+        then share their columns' scales.
+        """
+        v = self.variant
+        return v.a_blocks and v.b_blocks and v.b_columns and self.consumer_rows > WGMMA_M
+
+    @property
+    def column_scales(self) -> int:
+        """The block scales that a thread loads for an MMA tile, if each column has its own."""
+        v = self.variant
+        has_them = v.a_blocks if self.config.swap_ab else v.b_blocks and v.b_columns
+        return has_them * self.mma_n // 4
+
+    @property
     def scale_registers(self) -> int:
-        """The distinct block scales in a thread's share of an MMA tile, unless it has one a row."""
-        variant = self.variant
-        if self.config.swap_ab:
-            rows = 2 if variant.b_blocks and variant.b_columns else 1
-            return variant.a_blocks * rows * self.mma_n // 4
-        if not variant.b_blocks or self.scale_b_columns == SCALE_BLOCK:
+        """The block scales that a thread holds while an MMA runs, beyond one for each row."""
+        v = self.variant
+        if self.column_scales:
+            by_rows_too = v.b_columns and not self.multiplies_scales_late
+            return self.column_scales * (1 + by_rows_too)
+        if not v.b_blocks or self.config.swap_ab or self.scale_b_columns == SCALE_BLOCK:
             return 0
-        return self.mma_n // 2 if variant.b_columns else 2 * (self.mma_n // self.scale_b_columns)
+        return 2 * (self.mma_n // self.scale_b_columns)
 
     @property
     def register_need(self) -> int:

@@ -50,7 +50,7 @@ def test_bad_flags_give_one_line(flags, words):
 def test_fills_the_cache_once(empty_cache):
     first, second = (compile_ahead("--gpu h100 --weight 32,64 --recipe row") for _ in range(2))
     count = len(list(empty_cache.glob("*.o")))
-    assert 2 <= count <= 12
+    assert 2 <= count <= 16
     assert f"{count} were compiled now" in first.stdout
     assert "0 were compiled now" in second.stdout
 

@@ -29,7 +29,8 @@ PLANS = [
     Plan(Config((192, 128), (1, 2)), Raster(False, 2)),
     Plan(Config((256, 128), (1, 2))),
 ]
-SWAPPED = [Config((16, 80), ctas_per_sm=2), Config((16, 32), (2, 1)), Config((16, 256), (1, 2))]
+THIN = [Config((16, 80), ctas_per_sm=2), Config((16, 32), (2, 1)), Config((16, 256), (1, 2))]
+SWAPPED = [*THIN, Config((80, 256), (2, 1), swap_ab=True)]
 WHOLE_EPILOGUE = {"bias_dtype": torch.float32, "accumulate": True}
 CROWDED = {
     "unpromoted": Variant(interval=None, b_columns=True, **WHOLE_EPILOGUE),
@@ -89,7 +90,7 @@ def test_a_tile_takes_each_bands_own_scale(plan):
 
 
 @pytest.mark.L0
-@pytest.mark.parametrize("config", SWAPPED, ids=label)
+@pytest.mark.parametrize("config", THIN, ids=label)
 def test_few_rows_are_the_narrow_side_of_the_mma(config):
     assert "QGMMA.64x16x32" in clean_gemm_sass(Plan(config).program(HopperGemm.typical))
 
@@ -112,10 +113,11 @@ def test_swapped_operands_give_the_same_bits(recipe, config):
 
 @pytest.mark.L0
 @pytest.mark.parametrize("variant", CROWDED.values(), ids=CROWDED)
-def test_the_heuristics_tightest_budgets_compile_cleanly(variant):
+def test_the_heuristics_tightest_configs_compile_cleanly(variant):
     tightest = {}
     for traits in sorted(heuristic.configs(variant), key=lambda traits: traits.register_need):
-        tightest[traits.config.tile[0], traits.config.ctas_per_sm] = traits
+        config = traits.config
+        tightest[config.acc_tile[0], config.ctas_per_sm, config.swap_ab] = traits
     for traits in tightest.values():
         assert "QGMMA" in clean_gemm_sass(Gemm(traits))
 
