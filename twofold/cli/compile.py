@@ -19,7 +19,13 @@ from twofold.nn.layer import Layer
 from twofold.nn.pretrained import require_transformers
 from twofold.nn.weights import float_dtype
 from twofold.precompile.pool import build_all, missing
-from twofold.precompile.programs import model_programs, programs_for, recipes_for, weight_quantizer
+from twofold.precompile.programs import (
+    model_programs,
+    moe_programs,
+    programs_for,
+    recipes_for,
+    weight_quantizer,
+)
 
 _FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _OUTPUTS = {**_FLOATS, "e4m3": E4M3}
@@ -66,12 +72,16 @@ def compile_ahead(
             "is an FP8 checkpoint, after twofold.from_pretrained."
         ),
     ] = None,
+    experts: Annotated[
+        list[str] | None,
+        typer.Option(help="E,H,I of SwiGLU experts, for twofold.moe. May be repeated."),
+    ] = None,
 ) -> None:
     """Fill the cache with the kernels for a model or some weights, at every M. Needs no GPU."""
     with refusals():
         card = CARDS[choice("--gpu", gpu, CARDS)]
-        if not (weight or model):
-            raise ValueError("give --model or --weight")
+        if not (weight or model or experts):
+            raise ValueError("give --model or --weight, or --experts")
         shapes = [sizes("--weight", text, "N,K or G,N,K") for text in weight or ()]
         known = recipes_for(card) if model is None else RECIPES
         recipes = [choice("--recipe", name, known) for name in recipe or known]
@@ -87,6 +97,9 @@ def compile_ahead(
             for shape in shapes
             for name in recipes
         ]
+        for text in experts or ():
+            layer = sizes("--experts", text, "E,H,I"), given or torch.bfloat16, bias, static
+            groups += [moe_programs(card, name, *layer, batch_invariant) for name in recipes]
         if model is not None:
             groups.append(_for_model(model, card, recipes, given, static, batch_invariant))
         programs = list(dict.fromkeys(program for group in groups for program in group))

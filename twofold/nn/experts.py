@@ -1,12 +1,21 @@
 """The FP8 counterparts of the stacked experts of transformers' MoE models."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
 
+from twofold.common.gemm.scales import RECIPES
+from twofold.common.kernel.moe.arguments import X_TYPES, is_supported
+from twofold.common.kernel.moe.routing import ID_TYPES
+from twofold.nn.gating import is_plain, recognise, settings_of
 from twofold.nn.layer import Layer
 from twofold.nn.weights import Weights
+from twofold.ops.base import is_replaced
+from twofold.ops.moe import moe
+from twofold.ops.quantize import QuantizeOp
+from twofold.ops.scaled_grouped_mm import ScaledGroupedMmOp
 
 # What transformers' `use_experts_implementation` gives a module, to say how it is laid out.
 _MARKS = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
@@ -35,7 +44,10 @@ def activate(experts: Any, x: torch.Tensor) -> Any:
 
 
 class Experts(torch.nn.Module):
-    """Routed FP8 experts. Tokens are sorted on the GPU, so a CUDA graph follows new routing."""
+    """Routed FP8 experts. They run as `twofold.moe` where they can, and else step by step.
+
+    Either way tokens are sorted on the GPU, so a CUDA graph follows new routing.
+    """
 
     def __init__(
         self, source: torch.nn.Module, up: Weights, down: Weights, batch_invariant: bool
@@ -49,11 +61,69 @@ class Experts(torch.nn.Module):
         self.rest._parameters = {k: x for k, x in source._parameters.items() if k not in taken}
         for name in ("forward", "_old_forward", "_hf_hook"):  # accelerate's, tied to the source
             vars(self.rest).pop(name, None)
+        self._recognise()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._recognise()
+
+    def _recognise(self) -> None:
+        rest, (experts, hidden, inner) = self.rest, self.down.weight.shape
+        fits = is_supported(experts, hidden, inner) and not is_batched(rest)
+        fits &= not getattr(rest, "has_post_expert_norm", False)
+        found = recognise(partial(activate, rest), rest, self.up.out_features) if fits else None
+        self._gating, self._settings = found and found._asdict(), settings_of(rest)
+
+    def moe_arguments(self) -> dict[str, Any] | None:
+        """Those that describe these experts to `twofold.moe`, or None if it cannot run them."""
+        parts: Any = self._modules  # Attributes of a module are slow to look up.
+        up, down, rest = parts["up"], parts["down"], parts["rest"]
+        if not (self._gating and type(up) is type(down) is Layer and up.recipe == down.recipe):
+            return None
+        if settings_of(rest) != self._settings:
+            return None
+        return self._gating | {
+            "w_up": up._parameters["weight"],
+            "w_down": down._parameters["weight"],
+            "scale_up": up._buffers["weight_scale"],
+            "scale_down": down._buffers["weight_scale"],
+            "bias_up": up._parameters["bias"],
+            "bias_down": down._parameters["bias"],
+            "input_scale_up": up._buffers["input_scale"],
+            "input_scale_down": down._buffers["input_scale"],
+            "granularity": RECIPES[up.recipe][0],
+            "batch_invariant": up.batch_invariant,
+        }
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         """A slot whose id is outside the experts is dropped: it adds 0, whatever its weight."""
+        x, ids, arguments = hidden_states, top_k_index, self.moe_arguments()
+        if torch.is_autocast_enabled(device := "cpu" if x.is_cpu else "cuda"):
+            x = x.to(torch.get_autocast_dtype(device))
+        if arguments is None or not self._may_fuse(x, ids, top_k_weights, *arguments.values()):
+            return self._step_by_step(hidden_states, ids, top_k_weights)
+        if arguments["granularity"] == "tensor" and arguments["input_scale_up"] is None:
+            # A token that no expert takes must not reach the scale of the others.
+            x = x.where(((ids >= 0) & (ids < self.num_experts)).any(1, keepdim=True), 0)
+        y = moe(x, topk_ids=ids, topk_weights=top_k_weights, **arguments)
+        return y if x is hidden_states else y.to(hidden_states.dtype)
+
+    def _may_fuse(self, x: torch.Tensor, ids: torch.Tensor, *others: Any) -> bool:
+        """Not if a gradient, a hook or a user's kernel needs the separate steps."""
+        if torch.is_grad_enabled() and any(
+            getattr(t, "requires_grad", False) for t in (x, *others)
+        ):
+            return False
+        parts: Any = self._modules
+        called = parts["up"], parts["down"], *parts["rest"]._modules.values()
+        plain = all(map(is_plain, called)) and not is_replaced(QuantizeOp, ScaledGroupedMmOp)
+        return plain and x.dtype in X_TYPES and ids.dtype in ID_TYPES
+
+    def _step_by_step(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
         tokens, top_k = top_k_index.shape
         ids = top_k_index.clamp(-1, self.num_experts) % (self.num_experts + 1)  # -1 sorts last too
         experts, order = ids.flatten().sort()

@@ -1,6 +1,7 @@
 """The programs that a weight or a model can need, at any number of rows. Needs no GPU."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,12 +13,17 @@ from twofold.common.device import BLACKWELLS, DeviceInfo
 from twofold.common.dtypes import E4M3
 from twofold.common.gemm.problem import MMAS_PER_STAGE
 from twofold.common.gemm.scales import RECIPES
+from twofold.common.kernel.moe.arguments import X_TYPES
+from twofold.common.kernel.moe.routing import ID_TYPES
+from twofold.common.kernel.moe.testing import random_layer
 from twofold.common.kernel.quantize import Quantize, Task, empty_scale
 from twofold.common.program import Program
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.driver import Gemm
 from twofold.hopper.kernel.grouped_gemm import heuristic as grouped_heuristic
+from twofold.nn.experts import Experts
 from twofold.nn.layer import Layer
+from twofold.ops import moe
 from twofold.ops.gemm import grouped
 from twofold.ops.gemm.dense import Arguments, describe
 
@@ -77,6 +83,27 @@ def gemm_programs(
         yield from map(Gemm, heuristic.menu(describe(args).problem, card).all_traits)
 
 
+def moe_programs(
+    card: DeviceInfo,
+    recipe: str,
+    sizes: Sequence[int],
+    dtype: torch.dtype,
+    bias: bool = False,
+    static: bool = False,
+    batch_invariant: bool = False,
+) -> Iterator[Program]:
+    """For `twofold.moe` on SwiGLU experts of sizes (E, H, I), with any type of routing."""
+    experts, hidden, inner = sizes
+    layer = random_layer(experts, hidden, inner, recipe, dtype, bias, "meta")
+    scale = 1.0 if static else None
+    layer = layer._replace(
+        input_scale_up=scale, input_scale_down=scale, batch_invariant=batch_invariant
+    )
+    for of_ids, of_weights in itertools.product(ID_TYPES, (dtype, torch.float32)):
+        ids, weights = layer.topk_ids.to(of_ids), layer.topk_weights.to(of_weights)
+        yield from moe.programs(card, *layer._replace(topk_ids=ids, topk_weights=weights))
+
+
 def weight_quantizer(layer: Layer, dtype: torch.dtype) -> Program:
     """The program with which `convert` makes the layer's weight from one of that dtype."""
     granularity, width = RECIPES[layer.recipe][1], layer.in_features
@@ -111,3 +138,12 @@ def _(layer: Layer, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Program]:
     task = Task.packed(granularity, 1, layer.in_features, dtype, static)
     for aligned in (True, False):  # The input may be a slice, whose rows start anywhere.
         yield Quantize().program(task._replace(aligned=aligned))
+
+
+@module_programs.register
+def _(experts: Experts, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Program]:
+    if (arguments := experts.moe_arguments()) is not None and dtype in X_TYPES:
+        x = torch.empty(1, experts.up.in_features, dtype=dtype, device="meta")
+        ids = x.new_empty(1, 1, dtype=torch.int64)
+        for kind in (dtype, torch.float32):  # Routers give their weights in either.
+            yield from moe.programs(card, x, topk_ids=ids, topk_weights=ids.to(kind), **arguments)

@@ -19,6 +19,8 @@ from tests.support import RECIPES, quantised_by_definition
 from twofold import dequantize
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, FLOATS, require_tensor
+from twofold.common.kernel.moe.arguments import MoeArguments
+from twofold.common.kernel.moe.testing import exact_moe
 from twofold.nn.calibration import input_scales
 
 
@@ -41,9 +43,10 @@ def experts(module, stacks, recipe, statics, x, chosen, shares):
         for row, expert in zip(rows, chosen.flatten().tolist(), strict=True):
             bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else 0
             out.append(stacks[place][expert] @ row + bias)
-        return torch.stack(out).to(x.dtype)
+        return torch.stack(out)
 
-    rows = project(module._apply_gate(project(x.repeat_interleave(chosen.shape[1], 0), 0)), 1)
+    rows = module._apply_gate(project(x.repeat_interleave(chosen.shape[1], 0), 0))
+    rows = project(rows.to(x.dtype), 1).to(x.dtype)
     return (rows.unflatten(0, chosen.shape) * shares[..., None]).sum(1).to(x.dtype)
 
 
@@ -81,6 +84,12 @@ def _layer(x, weight, scale, input_scale, bias, offs, granularity, batch_invaria
         return y
 
 
+def _moe(x, **arguments):
+    """As `twofold.moe`."""
+    with torch.autocast(x.device.type, enabled=False):
+        return exact_moe(MoeArguments(x.detach(), **arguments), (E4M3, x.dtype)).to(x.dtype)
+
+
 def _quantize(x, granularity):
     data, scale = quantised_by_definition(x, granularity)
     return data.contiguous(), scale.contiguous()
@@ -91,6 +100,7 @@ def emulated_kernels():
     """Inside, `convert` and the layers that it makes run in plain PyTorch, with no GPU."""
     with (
         patch("twofold.nn.layer.linear", _layer),
+        patch("twofold.nn.experts.moe", _moe),
         patch("twofold.nn.weights.quantize", _quantize),
         patch("twofold.nn.weights._on_gpu", lambda weight: weight),
     ):

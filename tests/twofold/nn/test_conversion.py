@@ -160,7 +160,8 @@ def test_layers_and_experts_trace_as_one_graph(grad):
     )
     with torch.set_grad_enabled(grad):
         compiled(torch.empty(2, 5, 256, dtype=torch.bfloat16, device="meta", requires_grad=grad))
-    assert graphs[0].print_readable(False).count("twofold.linear") == 3
+    nodes = [graphs[0].print_readable(False).count(f"twofold.{x}") for x in ("linear", "moe")]
+    assert nodes == ([3, 0] if grad else [1, 1])
 
 
 @L1

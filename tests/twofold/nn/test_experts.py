@@ -12,9 +12,10 @@ from twofold.nn.calibration import input_scales
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("outside", [4, -1, 1000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["step by step", "fused"])
 @torch.no_grad()
-def test_a_dropped_slot_adds_nothing(place, recipe, outside):
-    model, x = (each.to(place) for each in mixture())
+def test_a_dropped_slot_adds_nothing(place, recipe, outside, dtype):
+    model, x = (each.to(place, dtype) for each in mixture())
     source = copy.deepcopy(model.experts)
     twofold.convert(model, recipe)
     ids = torch.tensor([[0, 1], [2, 9], [9, 9], [9, 3], [1, 0], [9, 1]], device=place)

@@ -1,0 +1,119 @@
+"""Which experts run as twofold.moe, and which step by step."""
+
+import copy
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch.nn import functional
+from transformers.activations import ACT2FN
+
+import twofold
+from tests.twofold.nn.emulation import emulated_kernels
+from tests.twofold.nn.models import small, typical_error
+from twofold.common.device import CARDS
+from twofold.nn import experts as experts_module
+from twofold.nn.gating import Gating, recognise
+from twofold.ops import ScaledGroupedMmOp, use_kernels
+from twofold.precompile import model_programs
+
+
+def gated(activation, limit=torch.inf):
+    def function(x):
+        gate, up = x.chunk(2, -1)
+        return activation(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (gated(ACT2FN["silu"]), Gating("silu", "stacked")),
+        (gated(ACT2FN["gelu"]), Gating("gelu", "stacked")),
+        (gated(ACT2FN["gelu_new"]), Gating("gelu_tanh", "stacked")),
+        (gated(ACT2FN["quick_gelu"]), Gating("silu", "stacked", alpha=1.702)),
+        (gated(functional.silu, 7.0), Gating("silu", "stacked", 7.0)),
+        (ACT2FN["relu2"], Gating("relu2", None)),
+        (gated(functional.silu, 1000.0), None),  # a limit that the module does not tell
+        (gated(lambda x: functional.silu(x).clamp(max=7.0)), None),
+        (gated(ACT2FN["gelu_10"]), None),
+        (gated(functional.mish), None),
+        (lambda x: gated(functional.silu)(x.roll(32, -1)), None),  # the up rows come first
+        (lambda x: x @ torch.ones(3), None),
+    ],
+)
+def test_recognise(function, expected):
+    owner = torch.nn.Module()
+    owner.limit = 7.0
+    assert recognise(function, owner, 64) == expected
+
+
+def converted(kind, place, recipe="block"):
+    model = small(kind, place, num_hidden_layers=1)
+    twofold.convert(model, recipe)
+    x = torch.randn(9, 256, generator=torch.Generator().manual_seed(0)).to(place, torch.bfloat16)
+    ids = torch.arange(18, device=place).view(9, 2) % 3
+    return model.model.layers[0].mlp.experts, (x, ids, torch.full_like(x[:, :2], 0.5))
+
+
+def fuses(experts, inputs):
+    with patch.object(experts_module, "moe", wraps=experts_module.moe) as moe:
+        experts(*inputs)
+    return moe.called
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [("qwen3_moe", "block"), ("gpt_oss", "row")])
+@torch.no_grad()
+def test_both_ways_agree(place, kind, recipe):
+    experts, inputs = converted(kind, place, recipe)
+    assert fuses(experts, inputs)
+    fused, seen = experts(*inputs), []
+    experts.down.register_forward_hook(lambda *_: seen.append(True))
+    assert typical_error(fused, experts(*inputs)) < 0.03
+    assert seen
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda experts: experts.up.register_forward_pre_hook(lambda *_: None),
+        lambda experts: setattr(experts.down, "forward", experts.down.forward),
+        lambda experts: experts.rest.act_fn.register_forward_hook(lambda *_: None),
+        lambda experts: setattr(experts.rest, "act_fn", torch.nn.Mish()),
+    ],
+)
+@torch.no_grad()
+def test_a_users_change_is_never_fused_away(change):
+    with emulated_kernels():
+        experts, inputs = converted("qwen3_moe", "cpu")
+        assert fuses(copy.deepcopy(experts), inputs)
+        change(experts)
+        assert not fuses(experts, inputs)
+
+
+@torch.no_grad()
+def test_a_users_kernel_is_reached_in_a_compiled_model_too():
+    experts, inputs = converted("qwen3_moe", "meta")
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph.print_readable(False))
+        return lambda *_: [None]
+
+    compiled = torch.compile(experts, fullgraph=True, backend=backend)
+    compiled(*inputs)
+    with use_kernels(ScaledGroupedMmOp, ScaledGroupedMmOp().kernel_map):
+        compiled(*inputs)
+    assert ["twofold.moe" in graph for graph in graphs] == [True, False]
+
+
+@torch.no_grad()
+def test_warm_up_covers_what_experts_launch(fake_gpu):
+    with emulated_kernels():
+        experts, (x, ids, weights) = converted("gpt_oss", "cpu")
+    for tokens in (1, 9, 900):
+        experts(*(each[:1].repeat(tokens, 1) for each in (x, ids, weights)))
+    listed = model_programs(experts, CARDS["H100"], torch.bfloat16)
+    assert {launched.program for launched in fake_gpu.launched} <= set(listed)
+    assert "CombineProgram" in {type(program).__name__ for program in listed}
