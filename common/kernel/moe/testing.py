@@ -92,7 +92,7 @@ def _quantized(x: torch.Tensor, granularity: str, static: Any) -> torch.Tensor:
     if granularity == "1x128":
         return torch.cat([_quantized(part, "row", None) for part in x.split(SCALE_BLOCK, 1)], 1)
     amax = x.abs().amax(1, keepdim=True) if granularity == "row" else x.abs().max()
-    # In float64, since torch's fp32 would multiply by 1 / 448, and so round many ties the other way.
+    # In float64: torch's fp32 would multiply by 1 / 448, and so round many ties the other way.
     scale = (amax / _LARGEST).float().clamp(min=torch.finfo().tiny) if static is None else static
     return saturate(x / scale, E4M3).double() * scale
 
