@@ -93,6 +93,8 @@ def moe_programs(
     batch_invariant: bool = False,
 ) -> Iterator[Program]:
     """For `twofold.moe` on SwiGLU experts of sizes (E, H, I), with any type of routing."""
+    if card.arch in BLACKWELLS:
+        raise ValueError("twofold.moe does not run on Blackwell")
     experts, hidden, inner = sizes
     layer = random_layer(experts, hidden, inner, recipe, dtype, bias, "meta")
     scale = 1.0 if static else None

@@ -37,6 +37,8 @@ def compile_ahead(flags):
         ("--gpu H100 --weight 64,64 --recipe [bold]mx", "got '[bold]mx'"),
         ("--gpu H100 --weight 64,64 --recipe mx", "--recipe must be one of"),
         ("--gpu B200 --weight 8,64,64", "no grouped GEMM for Blackwell"),
+        ("--gpu B200 --experts 8,64,64 --recipe mx", "does not run on Blackwell"),
+        ("--gpu H100 --experts 8,64,60", "multiples of 16"),
         ("--gpu H100 --weight 64,64 --promotion-interval 6", "multiple of 4"),
     ],
 )

@@ -1,5 +1,6 @@
 """twofold.moe, as its users call it."""
 
+import itertools
 import random
 
 import pytest
@@ -11,6 +12,7 @@ from twofold.common.device import CARDS
 from twofold.common.dtypes import E4M3
 from twofold.common.kernel.moe.testing import exact_moe, random_layer, token_errors, with_tokens
 from twofold.ops.moe import programs
+from twofold.precompile.programs import moe_programs
 
 GPT_OSS = {"gate": "interleaved", "limit": 1.5, "alpha": 1.702, "up_offset": 1.0, "biased": True}
 STATIC = {"input_scale_up": 0.01, "input_scale_down": 0.03}
@@ -115,6 +117,15 @@ def test_any_count_of_tokens_runs_on_the_programs_that_are_listed(name, fake_gpu
     listed = programs(CARDS["H100"], *with_tokens(layer(name, "meta"), 1, 1))
     assert {launched.program for launched in fake_gpu.launched} <= set(listed)
     assert fake_gpu.recordings <= 10
+
+
+def test_twofold_compile_covers_any_type_of_routing(fake_gpu):
+    experts = layer(device="cpu")
+    for tokens, kind in itertools.product((1, 40, 900), (torch.int32, torch.int64)):
+        args = with_tokens(experts, tokens, 2)
+        moe(args, topk_ids=args.topk_ids.to(kind), topk_weights=args.topk_weights.bfloat16())
+    listed = moe_programs(CARDS["H100"], "block", (24, 528, 384), torch.bfloat16)
+    assert {launched.program for launched in fake_gpu.launched} <= set(listed)
 
 
 def test_few_tokens_skip_the_sort(fake_gpu):

@@ -9,9 +9,12 @@ from tests.support import quantised_by_definition
 from twofold.common import reference
 from twofold.common.gemm.kernel import GemmKernel
 from twofold.common.kernel.k_groups import FillKGroups, PadKGroups
+from twofold.common.kernel.moe.arguments import MoeArguments
+from twofold.common.kernel.moe.testing import exact_moe
 from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.transposing import QuantizeTransposing
 from twofold.common.kernel_base import Kernel
+from twofold.hopper.kernel.moe.kernel import HopperMoe
 
 NAN_BYTE = 0xFF  # in every float type
 
@@ -48,6 +51,7 @@ def emulate_kernels(monkeypatch, fake_gpu):
         GemmKernel: _gemm,
         PadKGroups: _pad,
         FillKGroups: _fill,
+        HopperMoe: _moe,
     }.items():
         monkeypatch.setattr(kind, "__call__", call)
 
@@ -129,6 +133,16 @@ def _gemm(_, problem, operands):
             d[group] = left[:, start:stop] @ right[start:stop]
         else:
             d[start:stop] = left[start:stop] @ right + (0 if bias is None else bias[group])
+
+
+def _moe(_, problem, t):
+    glu = problem.up.variant.op.op
+    args = MoeArguments(
+        t.x, t.up.weight, t.down.weight, t.up.scale, t.down.scale, t.ids, t.weights,
+        glu.activation.name, problem.up.variant.gate, glu.limit, glu.alpha, glu.up_offset,
+        t.up.bias, t.down.bias, granularity=problem.up.granularity,
+    )  # fmt: skip
+    t.out.copy_(exact_moe(args, (torch.float8_e4m3fn, t.x.dtype)))
 
 
 def _pad(_, x, padded, offs, ends):
