@@ -85,7 +85,8 @@ def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[KernelTrait
             traits = fit(config, variant)
             deep_enough = traits.stages + traits.parts.loader.extra_stages >= 3
             # With no register to spare, cluster split-K's addresses may spill.
-            spills = config.split_k > 1 and traits.register_need == traits.consumer_registers
+            spare = traits.consumer_registers - traits.register_need
+            spills = config.split_k > 1 and spare <= 8 * config.swap_ab
             if traits.config == config and deep_enough and not spills:
                 all_traits.append(traits)
     return tuple(all_traits)

@@ -201,6 +201,7 @@ class KernelTraits:
         epilogue = 0
         if self._input_bytes:  # It holds the inputs of two chunks.
             epilogue = _INPUT_ADDRESS_REGISTERS + self._widest_chunk * self._input_bytes // 4
+        epilogue += self.config.swap_ab * self.mma_n // 4  # the rows' scales
         acc = len(self.mma_tiles) * self.mma_tile_registers
         return acc + max(mainloop, epilogue) + _WORKING_REGISTERS
 
@@ -219,7 +220,9 @@ class KernelTraits:
     def _input_bytes(self) -> int:
         """The bytes that the epilogue reads for each element of D."""
         forms = self.parts.epilogue.input_forms(self.variant)
-        return sum(form.dtype.itemsize for form in forms if form.by_column or self.config.swap_ab)
+        if self.config.swap_ab:  # Its elements are not neighbours, so each takes a register.
+            return 4 * len(forms)
+        return sum(form.dtype.itemsize for form in forms if form.by_column)
 
     @property
     def _widest_chunk(self) -> int:
