@@ -41,8 +41,8 @@ def widen(vector: cute.Tensor) -> cute.TensorSSA:
     """In fp32. Left to itself, the compiler spends two instructions on every other bf16."""
     if vector.element_type is not cutlass.BFloat16:
         return vector.load().to(Float32)
-    pairs, wide = cute.recast_tensor(vector, Int32), cute.make_rmem_tensor(VECTOR, Float32)
-    for i in range(VECTOR // 2):
+    pairs, wide = cute.recast_tensor(vector, Int32), cute.make_rmem_tensor(vector.shape, Float32)
+    for i in range(cute.size(pairs)):
         wide[2 * i] = (pairs[i] << 16).bitcast(Float32)
         wide[2 * i + 1] = (pairs[i] & -(1 << 16)).bitcast(Float32)
     return wide.load()

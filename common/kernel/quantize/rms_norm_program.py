@@ -17,7 +17,13 @@ from twofold.common.dsl.amax import amax, amax_across, nan_max
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE, E4M3
 from twofold.common.gemm.problem import SCALE_BLOCK, SCALE_BLOCK_SHIFT
-from twofold.common.kernel.quantize.arithmetic import TINY, VECTOR, divide, float_at
+from twofold.common.kernel.quantize.arithmetic import (
+    VECTOR,
+    divide_by_given,
+    float_at,
+    scale_for,
+    widen,
+)
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
 from twofold.common.replay import run_program
@@ -146,7 +152,7 @@ class RmsNormQuantizeProgram(Program):
         if const_expr(self.granularity == "row"):
             # Rounding keeps the order of values, so this is the normalised row's amax.
             rounded = (largest * inverse_rms).to(DSL_TYPE[self.x_dtype])
-            scale = self._scale_for(rounded.to(Float32))
+            scale = scale_for(rounded.to(Float32), self.dtype)
             if thread == 0:
                 float_at(p.scale, tile.row * p.scale_strides[0])[0] = scale
         elif const_expr(self.granularity == "tensor"):
@@ -167,11 +173,12 @@ class RmsNormQuantizeProgram(Program):
             )
             if keep:
                 tile.store(total, self.x_dtype, p.total)
-        values, gains, squares = _widened(total), _widened(weight).load(), Float32(0)
-        for i in range(cute.size(values)):
+        values, gains, squares = widen(total), widen(weight), Float32(0)
+        for i in range(cute.size(total)):
             squares = cute.math.fma(values[i], values[i], squares)
-        values.store(values.load() * (gains + self.weight_offset if self.weight_offset else gains))
-        return values, squares
+        weighted = cute.make_rmem_tensor(total.shape, Float32)
+        weighted.store(values * (gains + self.weight_offset if self.weight_offset else gains))
+        return weighted, squares
 
     @cute.jit
     def _across_cta(
@@ -214,7 +221,10 @@ class RmsNormQuantizeProgram(Program):
             )
             if self.granularity == "1x128":
                 scale = self._block_scale(p, tile, pair, 2 * i)
-            target.store(divide(_widened(pair).load(), scale).to(data.element_type))
+            if self.granularity == "tensor":
+                target.store(divide_by_given(widen(pair), scale).to(data.element_type))
+            else:  # An exact division would make the kernel compute-bound, and only settle ties.
+                target.store((widen(pair) * (1 / scale)).to(data.element_type))
         tile.store(data, self.dtype, p.data)
 
     @cute.jit
@@ -222,34 +232,17 @@ class RmsNormQuantizeProgram(Program):
         self, p: NormParams, tile: RowTile, pair: cute.Tensor, vector: Constexpr[int]
     ) -> Float32:
         """The scale that neighbours share. The first saves it, if the row reaches their block."""
-        scale = self._scale_for(amax_across(amax(pair), self.lanes))
+        scale = scale_for(amax_across(amax(pair), self.lanes), self.dtype)
         column, (per_row, per_block) = tile.column + tile.offset(vector), p.scale_strides
+        place = tile.row * per_row + (column >> SCALE_BLOCK_SHIFT) * per_block
         if (column & (SCALE_BLOCK - 1) == 0) & (column < tile.width):
-            float_at(p.scale, tile.row * per_row + (column >> SCALE_BLOCK_SHIFT) * per_block)[0] = (
-                scale
-            )
+            float_at(p.scale, place)[0] = scale
         return scale
-
-    def _scale_for(self, largest: Float32) -> Float32:
-        return nan_max(largest / torch.finfo(self.dtype).max, TINY)
 
 
 def _warp_amax(value: Float32) -> Float32:
     """In one instruction. Magnitudes order as their bits do, with NaN last."""
     return cute.arch.warp_redux_sync(value.bitcast(Int32), "max").bitcast(Float32)
-
-
-def _widened(values: cute.Tensor) -> cute.Tensor:
-    """As fp32. For bf16 that is one shift or mask, where the compiler's cast takes two steps."""
-    wide = cute.make_rmem_tensor(values.shape, Float32)
-    if values.element_type is not cutlass.BFloat16:
-        wide.store(values.load().to(Float32))
-        return wide
-    words = cute.recast_tensor(values, Int32)
-    for i in range(cute.size(words)):
-        wide[2 * i] = (words[i] << 16).bitcast(Float32)
-        wide[2 * i + 1] = (words[i] & -(1 << 16)).bitcast(Float32)
-    return wide
 
 
 class NormTask(NamedTuple):

@@ -11,7 +11,9 @@ import torch
 
 import twofold
 from tests.support import CUDA, operands, randn
-from twofold.ops import MatmulOp
+from twofold.common.gemm import kernel
+from twofold.common.gemm.buckets import row_buckets
+from twofold.ops import MatmulOp, operator
 
 pytestmark = pytest.mark.bench
 ROWS, WIDTH = 8192, 256  # so narrow that the GPU keeps up
@@ -50,11 +52,14 @@ def calls():
 
 
 @torch.no_grad()
-def report(contenders, loaded=(1, 8, 16, 32, 64, 128, 256, 384, 512, 1024, 2048, 4096, 8192)):
-    unseen = [m for m in range(1, 1001) if m not in loaded]
+def report(contenders, known=(1, 16, 64, 256, 512, 1024, 4096)):
+    unseen = [m for m in range(1, 1001) if m not in known]
     scattered = random.Random(0).sample(range(1025, ROWS), 200)
     for name, (call, arguments) in contenders.items():
-        microseconds(call, [arguments(m) for m in loaded])
+        if not name.startswith("torch"):  # Loads the kernels, and forgets all else.
+            microseconds(call, [arguments(m) for m in row_buckets(ROWS)])
+            operator._replays.clear(), kernel._launchers.clear()
+        microseconds(call, [arguments(m) for m in known])
         repeated = statistics.median(microseconds(call, [arguments(64)] * 300) for _ in range(9))
         new = [microseconds(call, [arguments(m) for m in ms]) for ms in (unseen, scattered)]
         print(

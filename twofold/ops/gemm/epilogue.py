@@ -22,12 +22,11 @@ def name_of(activation: object) -> str | None:
         return activation
     if not isinstance(activation, EpilogueOp):
         raise TypeError(f"{_CHOICES}; got {activation!r}")
-    attributes = tuple(activation.__dict__.items())
     if not torch.compiler.is_compiling():
-        return _register(type(activation), attributes)
-    from twofold.ops.gemm.traced_names import call_now, constant
+        return _register(type(activation), tuple(sorted(vars(activation).items())))
+    from twofold.ops.gemm.traced_names import attributes_of, call_now
 
-    name: str = call_now(_register, type(activation), constant(attributes))
+    name: str = call_now(_register, type(activation), attributes_of(activation))
     return name
 
 

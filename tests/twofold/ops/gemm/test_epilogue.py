@@ -108,6 +108,28 @@ def test_an_op_that_has_changed_runs_its_new_code(fake_gpu, backend):
         assert fake_gpu.launched[-1].program.traits.variant.op.op.slope == op.slope
 
 
+class Shifted(EpilogueOp):
+    def __init__(self, by):
+        self.by = by
+
+    def __call__(self, acc):
+        return acc + self.by
+
+    reference = __call__
+
+
+def test_ops_may_be_made_inside_a_compiled_function(fake_gpu):
+    def call(x):
+        y = twofold.scaled_mm(*INPUTS, activation=Shifted(1.5))
+        z = twofold.scaled_mm(*INPUTS, activation=Shifted(2), residual=y)
+        return twofold.scaled_mm(*INPUTS, activation=Affine(3.0), activation_inputs=(x, z))
+
+    torch.compiler.reset()
+    torch.compile(call, fullgraph=True, backend="aot_eager")(torch.ones(32))
+    ran = [vars(launch.program.traits.variant.op.op) for launch in fake_gpu.launched]
+    assert ran == [{"by": 1.5}, {"by": 2}, {"slope": 3.0}]
+
+
 def assert_fused(result, inputs, function, bias=0, residual=0, sizes=None):
     exact = function(reference.exact_product(*inputs, sizes) + bias) + residual
     allowed = 4e-3 * exact.abs().max() + 0.51 * torch.finfo(result.dtype).eps * exact.abs()
