@@ -147,6 +147,7 @@ class _PlanTable:
         self._kernel, self._device = kernel, device
         self._variant, self._invariant, self._offsets = variant, invariant, offsets
         self._choices: Memo[tuple[int, ...], tuple[Any, Launcher]] = Memo(limit=2**14)
+        self._by_plan: Memo[tuple[Any, int], tuple[Any, Launcher]] = Memo()  # Buckets share plans.
 
     def choose(self, m: int, n: int, k: int, batches: int, groups: int) -> tuple[Any, Launcher]:
         key = row_bucket(m), n, k, batch_bucket(batches), groups
@@ -158,4 +159,6 @@ class _PlanTable:
             batch_invariant=self._invariant, groups=groups, offsets=self._offsets,
         )  # fmt: skip
         plan = self._kernel.plan(problem, card_of(self._device))
-        return plan, self._kernel.launcher(problem, plan, self._device)
+        return self._by_plan.get((plan, k)) or self._by_plan.keep(
+            (plan, k), (plan, self._kernel.launcher(problem, plan, self._device))
+        )

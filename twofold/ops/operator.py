@@ -35,7 +35,7 @@ _SYMBOLIC = ("Tensor", "float", "SymInt")  # A number of such a type may change 
 _replays: Memo[tuple[object, ...], tuple[Callable[..., Any], ...]] = Memo(limit=1024)
 _handles = itertools.count(1)
 _ops: WeakValueDictionary[int, Any] = WeakValueDictionary()
-untraced: Callable[[Any], Callable[..., Any]] = torch.compiler.disable
+_untraced: Callable[[Any], Callable[..., Any]] = torch.compiler.disable
 
 
 class TraceableOp(Op):
@@ -183,7 +183,7 @@ class Operator(Generic[Result]):
 
     def _add_to_graph(self, op: Any, args: tuple[Any, ...]) -> Any:
         if self._node is None:
-            return untraced(self._eager)(op, args)
+            return _untraced(self._eager)(op, args)
         tensors = self._tensors(args)
         checks.refuse_gradients(self.name, tensors)
         like = next(iter(tensors.values()))

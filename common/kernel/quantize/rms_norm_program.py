@@ -110,7 +110,7 @@ class RmsNormQuantizeProgram(Program):
     has_residual: Constexpr[bool]
     aligned: Constexpr[bool]
     weight_offset: Constexpr[float]
-    wide: Constexpr[bool]  # whether the CTA holds only the start of a row, and loops over the rest
+    wide: Constexpr[bool]  # whether a row is too long to hold, and is read twice, in pieces
 
     @property
     def lanes(self) -> int:
@@ -137,14 +137,16 @@ class RmsNormQuantizeProgram(Program):
         warp, lane = thread >> 5, thread & (WARP_SIZE - 1)
         column = warp * _WARP_COLUMNS + (lane + (lane & -lanes)) * VECTOR
         tile = RowTile(lanes, self.aligned, cute.arch.block_idx()[0], column, p.width)
-        end = p.width if const_expr(self.wide) else 0
         pdl_wait_and_launch()
 
-        weighted, squares = self._weighted(p, tile, keep=True)
-        largest = amax(weighted)
-        for start in cutlass.range(_MAX_HELD, end, _MAX_HELD, unroll=1):
-            further, more = self._weighted(p, tile.shifted(start), keep=True)
-            squares, largest = squares + more, nan_max(largest, amax(further))
+        if const_expr(self.wide):
+            squares, largest = Float32(0), Float32(0)
+            for start in cutlass.range(0, p.width, _MAX_HELD, unroll=1):
+                piece, more = self._weighted(p, tile.shifted(start), keep=True)
+                squares, largest = squares + more, nan_max(largest, amax(piece))
+        else:
+            weighted, squares = self._weighted(p, tile, keep=True)
+            largest = amax(weighted)
         squares, largest = self._across_cta(squares, largest, warp, lane)
         inverse_rms = cute.math.rsqrt(squares * inverse_width + p.eps)
 
@@ -158,10 +160,12 @@ class RmsNormQuantizeProgram(Program):
         elif const_expr(self.granularity == "tensor"):
             scale = float_at(p.scale, 0)[0]
 
-        self._finish(p, tile, weighted, inverse_rms, scale)
-        for start in cutlass.range(_MAX_HELD, end, _MAX_HELD, unroll=1):
-            again, _ = self._weighted(p, tile.shifted(start), keep=False)  # now from a cache
-            self._finish(p, tile.shifted(start), again, inverse_rms, scale)
+        if const_expr(self.wide):
+            for start in cutlass.range(0, p.width, _MAX_HELD, unroll=1):
+                again, _ = self._weighted(p, tile.shifted(start), keep=False)  # now from L2
+                self._finish(p, tile.shifted(start), again, inverse_rms, scale)
+        else:
+            self._finish(p, tile, weighted, inverse_rms, scale)
 
     def _weighted(self, p: NormParams, tile: RowTile, keep: bool) -> tuple[cute.Tensor, Float32]:
         """(x + residual) * weight in fp32, and the sum of squares. `keep` stores x + residual."""

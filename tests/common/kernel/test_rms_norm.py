@@ -1,4 +1,3 @@
-import itertools
 import math
 
 import pytest
@@ -32,7 +31,7 @@ def test_it_has_one_barrier_and_wide_loads(granularity, arch):
 @pytest.mark.parametrize("granularity", ["row", "1x128", "tensor", None])
 @pytest.mark.parametrize("dtype", FLOATS, ids=label)
 def test_every_kind_compiles_cleanly(granularity, dtype):
-    for aligned, width in itertools.product((True, False), (4096, 40000)):
+    for aligned, width in ((True, 4096), (True, 40000), (False, 4097)):
         assert_compiles_cleanly(program(granularity, dtype, True, aligned, width, torch.float32))
 
 

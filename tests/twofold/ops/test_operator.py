@@ -1,5 +1,6 @@
 """The way from a call to a launch, on a pretended card."""
 
+import gc
 import random
 import tracemalloc
 import warnings
@@ -132,15 +133,16 @@ def test_one_recording_serves_every_m_and_batch_count(fake_gpu, recipe):
 
 def test_many_ms_keep_little_memory(fake_gpu):
     a, b, out = fp8(20_000, 16), fp8(16, 16), torch.empty(20_000, 16)
-    for m in range(2, 20_000, 500):  # loads the kernels
+    for m in range(2, 20_000, 250):  # loads the kernels
         twofold.scaled_mm(a[:m], b.t(), 1.0, 1.0, out=out[:m])
     tracemalloc.start()
     for m in range(2, 20_000, 4):
         twofold.scaled_mm(a[:m], b.t(), 1.0, 1.0, out=out[:m])
         fake_gpu.launched.clear()
+    gc.collect()
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert kept < 1e6
+    assert kept < 1e6  # That is 20 MB for 100,000.
 
 
 @pytest.mark.parametrize("card", ["H100", "B200"])

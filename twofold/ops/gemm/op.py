@@ -14,7 +14,7 @@ from twofold.common.replay import defer
 from twofold.ops.base import KernelMap
 from twofold.ops.gemm import epilogue
 from twofold.ops.gemm.dense import Arguments, Call, k_major
-from twofold.ops.operator import Operator, TraceableOp, launch, untraced
+from twofold.ops.operator import Operator, TraceableOp, launch
 
 Scale = torch.Tensor | float
 Result = tuple[tuple[int, ...], torch.dtype]  # its shape and type
@@ -105,8 +105,7 @@ def register(
             args = Arguments(*values)._replace(out=out)
             shape, dtype = result_of(args)
             if out.shape != shape and not args.accumulate:  # As in torch, it is resized.
-                resize = untraced(resized) if torch.compiler.is_compiling() else resized
-                return resize(op, args._replace(out=None, out_dtype=dtype)[: len(values)], out)
+                return resized(op, args._replace(out=None, out_dtype=dtype)[: len(values)], out)
         into(op, *values, out)
         return out
 
