@@ -1,4 +1,4 @@
-"""Loads a model, converts it to FP8 and answers a prompt. Needs `twofold[transformers]`."""
+"""Loads a model, converts and fuses it, and answers a prompt. Needs `twofold[transformers]`."""
 
 import argparse
 from typing import Any
@@ -15,6 +15,7 @@ def generate(name: str, prompt: str, recipe: str, tokens: int) -> Any:
 
     converted, skipped = twofold.convert(model, recipe)
     print(f"Converted {len(converted)} layers, and skipped {skipped}.")
+    twofold.fuse(model)
 
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]

@@ -108,7 +108,9 @@ class Recording(torch.overrides.TorchFunctionMode):
             self._reads.append(f"[{', '.join(names)}] = {name}")
             for each, item in zip(names, x, strict=True):
                 self._reads.append(f"if type({each}) is not {source(type(item))}: return MISS")
-            return tuple(self._stand_in(*pair, True, 0) for pair in zip(names, x, strict=True))
+            return tuple(
+                self._stand_in(*pair, True, fixed_dims) for pair in zip(names, x, strict=True)
+            )
         if symbolic and isinstance(x, numbers.Real) and not isinstance(x, bool):
             kind: Any = int if isinstance(x, numbers.Integral) else float
             return self.guards.define(f"{kind.__name__}({name})", kind(x))

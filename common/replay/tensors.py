@@ -104,6 +104,9 @@ class View:
     def detach(self) -> Self:
         return self
 
+    def as_strided(self, size: Any, stride: Any) -> Any:
+        return self._with(list(zip(size, stride, strict=True)), whole=False)
+
     def permute(self, *order: Any) -> Any:
         return self._with([self._dims()[dim] for dim in _sizes(order)])
 

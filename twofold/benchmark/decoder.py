@@ -1,9 +1,10 @@
 """The set `layer`: a decoder layer under torch.compile, in bf16, on torch's FP8 and on ours.
 
-All contenders run the same module, and differ only in their linear layers.
+All contenders start from the same module, and convert it in their own way.
 """
 
 import copy
+import importlib.util
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,39 +45,54 @@ STEPS = {
 }
 
 
-class DecoderLayer(nn.Module):
-    """Llama's, with a cache that is just long enough, so that attention needs no mask."""
+_linear = partial(nn.Linear, bias=False)
+
+
+class Attention(nn.Module):
+    """Llama's, with a cache that is just long enough, so that it needs no mask."""
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        hidden, inner, kv_heads, self.head = sizes
-        linear = partial(nn.Linear, bias=False)
-        self.norm_1, self.norm_2 = nn.RMSNorm(hidden, 1e-5), nn.RMSNorm(hidden, 1e-5)
-        self.q, self.o = linear(hidden, hidden), linear(hidden, hidden)
-        self.k, self.v = linear(hidden, kv_heads * self.head), linear(hidden, kv_heads * self.head)
-        self.gate, self.up = linear(hidden, inner), linear(hidden, inner)
-        self.down = linear(inner, hidden)
+        hidden, _, kv_heads, self.head = sizes
+        self.q, self.o = _linear(hidden, hidden), _linear(hidden, hidden)
+        self.k, self.v = (_linear(hidden, kv_heads * self.head) for _ in range(2))
 
-    def forward(self, x: torch.Tensor, *context: torch.Tensor) -> Any:
-        h = self.norm_1(x)
-        x = x + self.o(self.attend(self.q(h), self.k(h), self.v(h), *context))
-        h = self.norm_2(x)
-        return x + self.down(functional.silu(self.gate(h)) * self.up(h))
+    def forward(self, x: torch.Tensor, context: tuple[torch.Tensor, ...]) -> Any:
+        cos, sin, positions, keys, values = context
+        projected = self.q(x), self.k(x), self.v(x)
+        q, k, v = (each.unflatten(-1, (-1, self.head)).transpose(1, 2) for each in projected)
 
-    def attend(self, *tensors: torch.Tensor) -> torch.Tensor:
-        *projected, cos, sin, positions, keys, values = tensors
-        q, k, v = (x.unflatten(-1, (-1, self.head)).transpose(1, 2) for x in projected)
-
-        def rotated(x: torch.Tensor) -> torch.Tensor:
-            low, high = x.chunk(2, -1)
-            return x * cos + torch.cat((-high, low), -1) * sin
+        def rotated(heads: torch.Tensor) -> torch.Tensor:
+            low, high = heads.chunk(2, -1)
+            return heads * cos + torch.cat((-high, low), -1) * sin
 
         keys.index_copy_(2, positions, rotated(k))
         values.index_copy_(2, positions, v)
         mixed = functional.scaled_dot_product_attention(
             rotated(q), keys, values, is_causal=len(positions) > 1, enable_gqa=True
         )
-        return mixed.transpose(1, 2).flatten(2)
+        return self.o(mixed.transpose(1, 2).flatten(2)), None
+
+
+class Mlp(nn.Module):
+    def __init__(self, hidden: int, inner: int) -> None:
+        super().__init__()
+        self.gate, self.up = _linear(hidden, inner), _linear(hidden, inner)
+        self.down = _linear(inner, hidden)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.down(functional.silu(self.gate(x)) * self.up(x))
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.norm_1, self.norm_2 = (nn.RMSNorm(sizes.hidden, 1e-5) for _ in range(2))
+        self.attention, self.mlp = Attention(sizes), Mlp(sizes.hidden, sizes.inner)
+
+    def forward(self, x: torch.Tensor, context: tuple[torch.Tensor, ...]) -> Any:
+        x = x + self.attention(self.norm_1(x), context)[0]
+        return x + self.mlp(self.norm_2(x))
 
 
 class TorchLinear(nn.Module):
@@ -102,9 +118,19 @@ class TorchLinear(nn.Module):
 
 
 def _on_torch(layer: nn.Module, fast: bool) -> None:
-    for name, child in layer.named_children():
+    for name, child in list(layer.named_modules()):
         if isinstance(child, nn.Linear):
-            setattr(layer, name, TorchLinear(child, fast))
+            layer.set_submodule(name, TorchLinear(child, fast))
+
+
+def _on_torchao(layer: nn.Module) -> None:
+    ao = importlib.import_module("torchao.quantization")
+    ao.quantize_(layer, ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()))
+
+
+def _fused(layer: nn.Module, recipe: str) -> None:
+    twofold.convert(layer, recipe)
+    twofold.fuse(layer)
 
 
 def contenders(recipes: Collection[str]) -> dict[str, Callable[[nn.Module], object]]:
@@ -113,7 +139,12 @@ def contenders(recipes: Collection[str]) -> dict[str, Callable[[nn.Module], obje
     if "row" in recipes:
         field["torch row"] = partial(_on_torch, fast=False)
         field["torch row fast"] = partial(_on_torch, fast=True)
-    return field | {f"twofold {name}": partial(twofold.convert, recipe=name) for name in recipes}
+        if importlib.util.find_spec("torchao"):
+            field["torchao row"] = _on_torchao
+    for name in recipes:
+        field[f"twofold {name}"] = partial(twofold.convert, recipe=name)
+        field[f"twofold {name} fused"] = partial(_fused, recipe=name)
+    return field
 
 
 @torch.no_grad()
@@ -121,12 +152,14 @@ def race(case: str, settings: layers.Settings) -> list[Row]:
     step, sizes, rng = STEPS[case], LLAMA_3_70B, generator()
     source, inputs = _random_layer(sizes, rng), _inputs(step, sizes, rng)
     expected = (source(*inputs) - inputs[0]).double()
-    torch.compiler.reset()  # Every contender compiles one function again, and Dynamo limits that.
+    torch.compiler.reset()
 
     def prepare(change: Callable[[nn.Module], object]) -> layers.Ready:
         change(layer := copy.deepcopy(source))
         call = partial(torch.compile(layer, fullgraph=True, dynamic=False), *inputs)
-        error = reference.relative_error(call() - inputs[0], expected)
+        # Every contender compiles one function again, and Dynamo limits that.
+        with torch._dynamo.config.patch(recompile_limit=64):
+            error = reference.relative_error(call() - inputs[0], expected)
         return layers.Ready([call], error, weight_bytes(layer))
 
     if step.tokens > 1:
@@ -143,7 +176,7 @@ def _random_layer(sizes: Sizes, rng: torch.Generator) -> nn.Module:
     return layer
 
 
-def _inputs(step: Step, sizes: Sizes, rng: torch.Generator) -> tuple[torch.Tensor, ...]:
+def _inputs(step: Step, sizes: Sizes, rng: torch.Generator) -> tuple[torch.Tensor, Any]:
     gaussian = partial(torch.randn, dtype=torch.bfloat16, device=rng.device, generator=rng)
     length = step.cached + step.tokens
     positions = torch.arange(step.cached, length, device=rng.device)
@@ -151,4 +184,4 @@ def _inputs(step: Step, sizes: Sizes, rng: torch.Generator) -> tuple[torch.Tenso
     angles = positions[:, None] * rates.repeat(2)
     cache = (gaussian(step.sequences, sizes.kv_heads, length, sizes.head) for _ in range(2))
     x = gaussian(step.sequences, step.tokens, sizes.hidden)
-    return x, angles.cos().bfloat16(), angles.sin().bfloat16(), positions, *cache
+    return x, (angles.cos().bfloat16(), angles.sin().bfloat16(), positions, *cache)

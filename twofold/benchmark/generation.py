@@ -73,6 +73,8 @@ def race(name: str, settings: Settings) -> list[Row]:
             rows += _rows(model, name, "bf16")
         twofold.convert(model, recipe)
         rows += _rows(model, name, f"twofold {recipe}")
+        twofold.fuse(model)
+        rows += _rows(model, name, f"twofold {recipe} fused")
         del model
         torch.cuda.empty_cache()
     return sorted(rows, key=lambda row: row["case"])

@@ -76,12 +76,17 @@ def compile_ahead(
         list[str] | None,
         typer.Option(help="E,H,I of SwiGLU experts, for twofold.moe. May be repeated."),
     ] = None,
+    fuse: Annotated[
+        bool, typer.Option("--fuse", help="With --model: also what it needs after twofold.fuse.")
+    ] = False,
 ) -> None:
     """Fill the cache with the kernels for a model or some weights, at every M. Needs no GPU."""
     with refusals():
         card = CARDS[choice("--gpu", gpu, CARDS)]
         if not (weight or model or experts):
             raise ValueError("give --model or --weight, or --experts")
+        if fuse and not model:
+            raise ValueError("--fuse needs --model")
         shapes = [sizes("--weight", text, "N,K or G,N,K") for text in weight or ()]
         known = recipes_for(card) if model is None else RECIPES
         recipes = [choice("--recipe", name, known) for name in recipe or known]
@@ -101,7 +106,7 @@ def compile_ahead(
             layer = sizes("--experts", text, "E,H,I"), given or torch.bfloat16, bias, static
             groups += [moe_programs(card, name, *layer, batch_invariant) for name in recipes]
         if model is not None:
-            groups.append(_for_model(model, card, recipes, given, static, batch_invariant))
+            groups.append(_for_model(model, card, recipes, given, static, batch_invariant, fuse))
         programs = list(dict.fromkeys(program for group in groups for program in group))
         if wanted := missing(programs, card.arch):
             cache.require_writable()
@@ -121,8 +126,9 @@ def _for_model(
     dtype: torch.dtype | None,
     static: bool,
     batch_invariant: bool,
+    fuse: bool,
 ) -> Iterator[Program]:
-    """The model is built on "meta". Of a float model, only the config is read."""
+    """Of a float model only the config is read. An FP8 checkpoint is loaded on the CPU."""
     try:
         require_transformers("--model")
     except ImportError as error:
@@ -131,9 +137,12 @@ def _for_model(
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     holders = config, config.get_text_config(decoder=True)
     if any(getattr(each, "quantization_config", None) for each in holders):
-        options: dict[str, Any] = {"device_map": "meta", "dtype": dtype or "auto"}
-        loaded = twofold.from_pretrained(source, batch_invariant=batch_invariant, **options)
-        yield from model_programs(loaded, card, float_dtype(loaded))
+        loaded = twofold.from_pretrained(
+            source, batch_invariant=batch_invariant, dtype=dtype or "auto"
+        )
+        if fuse:
+            twofold.fuse(loaded)
+        yield from model_programs(loaded.to("meta"), card, float_dtype(loaded))
         return
     dtype = dtype or config.dtype or torch.bfloat16
     named = (getattr(transformers, name, None) for name in config.architectures or ())
@@ -148,6 +157,11 @@ def _for_model(
         twofold.convert(twin, recipe, batch_invariant=batch_invariant and not static)
         for layer in (x for x in twin.modules() if isinstance(x, Layer)):
             if static:  # as calibration would leave it
-                layer.input_scale, layer.batch_invariant = torch.empty(()), batch_invariant
+                layer.input_scale, layer.batch_invariant = (
+                    layer.weight_scale.new_empty(()),
+                    batch_invariant,
+                )
             yield weight_quantizer(layer, dtype)
+        if fuse:
+            twofold.fuse(twin)
         yield from model_programs(twin, card, dtype)

@@ -61,7 +61,7 @@ class _Search:
         if not scope or key in self._seen:
             return
         self._seen.add(key)
-        if tree := _parsed(function):
+        if tree := syntax_of(function):
             self._visit(tree, scope, function)
         elif "weight" in (mentioned := function.__code__.co_names):
             # With no source, as at a prompt, any layer that the function names may be the one.
@@ -193,7 +193,8 @@ def _never(test: ast.AST, scope: Scope) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parsed(function: FunctionType) -> ast.AST | None:
+def syntax_of(function: FunctionType) -> ast.AST | None:
+    """The function's syntax tree, or None if its source cannot be found."""
     try:
         source = inspect.getsource(function)
         # dedent fails where a string's lines start left of the `def`, and a block does not.

@@ -125,7 +125,8 @@ class Operator(Generic[Result]):
 
     def _eager(self, op: Op | None, args: tuple[Any, ...], dispatched: bool = False) -> Any:
         # The dispatcher costs more host time than a small GEMM takes, so plain calls go round it.
-        sizes = () if self._keyed is None else getattr(args[self._keyed], "shape", ())
+        keyed = None if self._keyed is None else args[self._keyed]
+        sizes = getattr(keyed[0] if type(keyed) is list else keyed, "shape", ())
         if len(sizes) > 2:
             sizes = sizes[-2:]
         key = self, scope_of(op), sizes, dispatched, *map(type, args)

@@ -22,8 +22,10 @@ from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.driver import Gemm
 from twofold.hopper.kernel.grouped_gemm import heuristic as grouped_heuristic
 from twofold.nn.experts import Experts
+from twofold.nn.fusion.modules import NAME, NO_NORM, FusedAttention, FusedLayer, FusedMlp
 from twofold.nn.layer import Layer
 from twofold.ops import moe
+from twofold.ops.fused import gated_mlp, norm_linear
 from twofold.ops.gemm import grouped
 from twofold.ops.gemm.dense import Arguments, describe
 
@@ -149,3 +151,32 @@ def _(experts: Experts, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Progra
         ids = x.new_empty(1, 1, dtype=torch.int64)
         for kind in (dtype, torch.float32):  # Routers give their weights in either.
             yield from moe.programs(card, x, topk_ids=ids, topk_weights=ids.to(kind), **arguments)
+
+
+@module_programs.register
+def _(fused: FusedAttention, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Program]:
+    yield from norm_linear.programs(card, None, *fused.arguments(_input(fused, dtype), NO_NORM))
+
+
+@module_programs.register
+def _(fused: FusedMlp, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Program]:
+    if card.arch not in BLACKWELLS:
+        arguments = fused.arguments(_input(fused, dtype), None, NO_NORM, False)
+        yield from gated_mlp.programs(card, None, *arguments)
+
+
+@module_programs.register
+def _(fused: FusedLayer, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Program]:
+    norm, attention, _, mlp_norm, mlp, post_mlp = fused.children_of(fused.owner())
+    if fused.norms[0] and (part := attention._modules.get(NAME)):
+        arguments = part.arguments(_input(part, dtype), fused.norm(0, norm))
+        yield from norm_linear.programs(card, None, *arguments)
+    if fused.norms[1] and (part := mlp._modules.get(NAME)) and card.arch not in BLACKWELLS:
+        x = _input(part, dtype)
+        arguments = part.arguments(x, x, fused.norm(1, mlp_norm), post_mlp is None)
+        yield from gated_mlp.programs(card, None, *arguments)
+
+
+def _input(fused: FusedAttention | FusedMlp, dtype: torch.dtype) -> torch.Tensor:
+    layer = fused.joined[0]
+    return layer.weight.new_empty(2, layer.in_features, dtype=dtype)

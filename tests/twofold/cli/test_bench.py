@@ -189,7 +189,7 @@ def test_layers_and_models_race(tmp_path, monkeypatch):
     result = bench("layer", "model", "--recipe", "row", "--window-ms", 2, "--json", tmp_path / "x")
     assert result.exit_code == 0, result.output
     steps = report.load(tmp_path / "x")["steps"]
-    assert [(row["set"], row["status"]) for row in steps] == [("layer", "ok")] * 4 + [
-        ("model", "ok")
-    ] * 12
+    steps = [row for row in steps if row["name"] != "torchao row"]  # which may not be installed
+    expected = [("layer", "ok")] * 5 + [("model", "ok")] * 16
+    assert [(row["set"], row["status"]) for row in steps] == expected
     assert steps[3]["weight_bytes"] < 0.52 * steps[0]["weight_bytes"]

@@ -1,15 +1,24 @@
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
 import pytest
 import torch
 from typer.testing import CliRunner
 
+import twofold
 from tests.support import operands, python
+from tests.twofold.nn.emulation import emulated_kernels
+from tests.twofold.nn.models import small
 from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
 from twofold.cli import app
 from twofold.common.device import CARDS
 from twofold.common.kernel.quantize import Quantize, Task
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.ops.gemm.dense import Arguments, describe
-from twofold.precompile import programs_for
+from twofold.precompile import model_programs, programs_for
 
 SERVE = """
 import logging, torch, twofold
@@ -32,6 +41,7 @@ def compile_ahead(flags):
     ("flags", "words"),
     [
         ("--gpu A100 --weight 64,64", "--gpu must be one of H100"),
+        ("--gpu H100", "give --model or --weight"),
         ("--gpu H100 --weight 64", "--weight must be N,K"),
         ("--gpu H100 --weight 64,0", "--weight must be N,K"),
         ("--gpu H100 --weight 64,64 --recipe [bold]mx", "got '[bold]mx'"),
@@ -55,6 +65,48 @@ def test_fills_the_cache_once(empty_cache):
     assert 2 <= count <= 16
     assert f"{count} were compiled now" in first.stdout
     assert "0 were compiled now" in second.stdout
+    lines = [line for line in first.stderr.splitlines() if line.startswith("compiled for")]
+    assert len(lines) == count
+    assert max(map(len, lines)) < 80
+
+
+@pytest.mark.parametrize("saved_in_fp8", [False, True])
+def test_a_model_gets_what_it_will_warm_up(tmp_path, monkeypatch, saved_in_fp8):
+    model, asked = small("qwen3_moe", num_hidden_layers=1), set()
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path)
+    with emulated_kernels():
+        twofold.convert(model, "block")
+        twofold.fuse(model)
+    if saved_in_fp8:
+        model.save_pretrained(tmp_path)
+    monkeypatch.setattr("twofold.cli.compile.missing", lambda found, _: asked.update(found) or [])
+    result = compile_ahead(f"--gpu H100 --model {tmp_path} --recipe block --fuse")
+    assert result.exit_code == 0, result.output
+    needed = set(model_programs(model, CARDS["H100"], torch.bfloat16))
+    assert needed <= asked
+    assert {each.granularity for each in asked - needed} == (set() if saved_in_fp8 else {"128x128"})
+
+
+@pytest.mark.L0
+def test_no_worker_outlives_the_command(empty_cache):
+    def workers():
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                if os.fsencode(empty_cache) in path.read_bytes():
+                    yield path
+
+    command = python(
+        "-m", "twofold", "compile", "--gpu=H100", "--weight=64,64", "--jobs=1", wait=False
+    )
+    while len(list(workers())) < 3:  # the command, the process that forks, and one worker
+        assert command.poll() is None
+        time.sleep(0.1)
+    command.send_signal(signal.SIGTERM)
+    command.communicate(timeout=60)  # It returns once no process holds the command's stderr.
+    time.sleep(0.5)
+    assert not list(workers())
+    assert not list(empty_cache.glob("*.o"))
 
 
 def test_experts_get_the_grouped_kernels():

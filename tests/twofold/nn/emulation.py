@@ -22,6 +22,7 @@ from twofold.common.dtypes import E4M3, FLOATS, require_tensor
 from twofold.common.kernel.moe.arguments import MoeArguments
 from twofold.common.kernel.moe.testing import exact_moe
 from twofold.nn.calibration import input_scales
+from twofold.nn.gating import Gating
 
 
 def rounded(x, granularity, static=None):
@@ -90,6 +91,34 @@ def _moe(x, **arguments):
         return exact_moe(MoeArguments(x.detach(), **arguments), (E4M3, x.dtype)).to(x.dtype)
 
 
+def _joined(x, weights, scales, input_scale, biases, granularity):
+    """As a `Projection` of `twofold.ops.fused`, in fp32."""
+    parts = zip(weights, scales, biases or [None] * len(weights), strict=True)
+    return torch.cat(
+        [_layer(x.float(), w, s, input_scale, b, None, granularity, False) for w, s, b in parts], -1
+    )
+
+
+def _normalized(x, residual, weight, eps, offset):
+    total = x if residual is None else x + residual
+    if weight is None:
+        return x, total
+    unit = total.float() * torch.rsqrt(total.float().square().mean(-1, keepdim=True) + eps)
+    return unit * (weight.float() + offset), total
+
+
+def _norm_linear(_, x, *values):
+    return [_joined(_normalized(x, *values[:4])[0], *values[4:9]).to(x.dtype)]
+
+
+def _gated_mlp(_, x, *values):
+    normalized, total = _normalized(x, *values[:4])
+    activation, limit, alpha, up_offset, add, _ = values[14:]
+    gating = Gating(activation, "stacked", limit, alpha, up_offset)
+    y = _joined(gating(_joined(normalized, *values[4:9])), *values[9:14])
+    return [(y + total).to(x.dtype)] if add else [y.to(x.dtype), total]
+
+
 def _quantize(x, granularity):
     data, scale = quantised_by_definition(x, granularity)
     return data.contiguous(), scale.contiguous()
@@ -101,6 +130,8 @@ def emulated_kernels():
     with (
         patch("twofold.nn.layer.linear", _layer),
         patch("twofold.nn.experts.moe", _moe),
+        patch("twofold.nn.fusion.modules.norm_linear", _norm_linear),
+        patch("twofold.nn.fusion.modules.gated_mlp", _gated_mlp),
         patch("twofold.nn.weights.quantize", _quantize),
         patch("twofold.nn.weights._on_gpu", lambda weight: weight),
     ):

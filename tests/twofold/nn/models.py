@@ -24,6 +24,17 @@ _KINDS = {
     "falcon": {"head_dim": ..., "num_key_value_heads": ...},  # with a subclass of Linear
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 384},  # batched experts
     "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},  # whose router is gate.wg
+    "mistral": {},
+    "qwen3": {},  # with norms on q and k
+    "gemma": {},  # whose norms multiply by 1 + w
+    "gemma3_text": {},  # with norms after the attention and the MLP too
+    "phi3": {"pad_token_id": None},  # with q, k and v in one layer, and gate and up
+    "granite": {"residual_multiplier": 0.99},
+    "qwen2_moe": {
+        "num_experts": 4,
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 384,
+    },
     "mamba": {},  # which reads some of its weights
 }
 

@@ -1,4 +1,4 @@
-"""Converts every architecture of transformers that can be made tiny, and compares it with itself.
+"""Converts and fuses each architecture of transformers that can be made tiny, and checks it.
 
 The kernels are emulated, so this needs no GPU. Results go to a JSON file, and a rerun with the same
 file does only the architectures that it lacks, or those that are named:
@@ -27,7 +27,7 @@ from twofold.common.dtypes import FLOATS, FP8
 from twofold.nn.swapping import projections
 
 EXPERTS = 12  # No other size is 12, so a layer with 12 outputs is a router.
-MOST_PARAMETERS = 60_000_000
+MOST_PARAMETERS = 100_000_000
 _SIZES = {
     "hidden_size|d_model|n_embd|embed_dim|dim|hidden_dim|emb_dim|d_embed|embedding_size": 64,
     r".*intermediate_(size|dim).*|.*ffn_(hidden_size|dim)|d_ff|n_inner|dff|d_inner|mlp_dim": 96,
@@ -39,9 +39,11 @@ _SIZES = {
     "n_group|topk_group|first_k_dense_replace|num_dense_layers": 1,
     "mamba_n_heads|mamba_num_heads|n_mamba_heads": 8,
     "mamba_d_head|mamba_head_dim|mamba_d_state|state_size|chunk_size|mamba_chunk_size": 16,
-    "n_groups|mamba_n_groups": 1,
+    "n_groups|mamba_n_groups|n_shared_experts": 1,
+    "mamba_d_ssm": 128,
+    "prediction_length": 4,
 }
-_UNSET = ("head_dim", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
+_UNSET = "head_dim|prediction_length|.*expert.*|moe_.*size|n_group|topk_group"
 _DEPTHS = r"(num_|n_)?(hidden_|encoder_|decoder_)?layers?|depth"
 _HEADS = [  # The first that an architecture has is used.
     getattr(modeling_auto, name)
@@ -67,14 +69,24 @@ def _shrunk(config, narrow, depth):
         elif isinstance(value, list) and name == "depths":
             changes[name] = [1] * len(value)
         elif isinstance(value, list) and len(value) == fields.get("num_hidden_layers") > depth:
-            changes[name] = [*value[: depth - 1], value[-1]]
-        elif narrow and ((type(value) is int and value > 0) or (value is None and name in _UNSET)):
+            kinds = [
+                x for i, x in enumerate(value) if x not in value[:i]
+            ]  # one of each, if it fits
+            changes[name] = (kinds * depth)[:depth]
+        elif narrow and (
+            (type(value) is int and value > 0) or (value is None and re.fullmatch(_UNSET, name))
+        ):
             sizes = (size for names, size in _SIZES.items() if re.fullmatch(names, name))
             if size := next(sizes, None):
                 changes[name] = size
     if narrow and re.search("_(vl|omni|ocr)|glm4v|glm_image", config.model_type):
         if rope := fields.get("rope_parameters"):
-            changes["rope_parameters"] = rope | {"mrope_section": [2, 3, 3]}
+            whole = {"mrope_section": [3, 3, 2], "partial_rotary_factor": 1.0}
+            changes["rope_parameters"] = rope | whole
+    if "attn_layer_indices" in fields:
+        changes["attn_layer_indices"] = [depth - 1]
+    if "num_kv_shared_layers" in fields:
+        changes["num_kv_shared_layers"] = 0
     if "qk_rope_head_dim" in fields:
         changes.pop("head_dim", None)
     return changes
@@ -111,11 +123,16 @@ def _inputs(model):
         patches = {"pixel_values": torch.randn(2, 16, 3 * patch**2)}
         grid = {"spatial_shapes": torch.full((2, 2), 4), "pixel_attention_mask": ids > 0}
         yield {k: x for k, x in (text | patches | grid).items() if k in wanted}
+    if "grid_thw" in wanted and isinstance(patch, int):  # Qwen2-VL's, and its relatives'
+        patches = torch.randn(64, 3 * setting("temporal_patch_size", 1) * patch**2)
+        yield {next(iter(wanted)): patches, "grid_thw": torch.tensor([[1, 8, 8]])}
+    text["bbox"] = torch.zeros(2, 16, 4, dtype=torch.long)
     for name, shape in shapes:
         if name in wanted:
             yield {k: x for k, x in text.items() if k in wanted} | {name: torch.randn(shape)}
-    yield {k: x for k, x in text.items() if k in wanted}
-    yield {"input_ids": ids}
+    if "input_ids" in wanted:
+        yield {k: x for k, x in text.items() if k in wanted}
+        yield {"input_ids": ids, "use_cache": False}
 
 
 def _outputs(result):
@@ -160,14 +177,14 @@ def tiny(kind):
                     return model, inputs, outputs
             except Exception as caught:
                 error = caught
-        if narrow and isinstance(error, TypeError) and "required positional" in str(error):
+        if error is None or "required positional" in str(error):  # No size would help.
             break
-    raise LookupError(f"{type(error).__name__}: {error}")
+    raise LookupError(repr(error) if error else "its inputs are not known")
 
 
 def _cut_vocabulary(config):
     for name, value in list(vars(config).items()):
-        if name.startswith("vocab_size") and type(value) is int and value > 2000:
+        if name == "vocab_size" and (value is None or (type(value) is int and value > 2000)):
             setattr(config, name, 256)
         elif name in ("pad_token_id", "bos_token_id", "eos_token_id") and type(value) is int:
             setattr(config, name, value if value < 256 else 1)
@@ -196,13 +213,18 @@ def check(kind, recipe="row"):
             warnings.simplefilter("always")
             converted, skipped = twofold.convert(model, recipe)
             error = _error(_run(model, inputs), expected)
+            if fused := converted and twofold.fuse(model).fused:
+                error = max(error, _error(_run(model, inputs), expected))
         except Exception as error:
             return {"status": "crashes", "why": f"{type(error).__name__}: {error}"[:300]}
-    # How far rounding the weights alone moves this model, which for some random ones is far.
+    # How far plain rounding to FP8 moves this model, which for some random ones is far.
     layers = [twin.get_submodule(name) for name in converted]
     for each in (each for layer in layers for each in projections(layer)):
         each.weight.copy_(rounded(each.weight, "row"))
-    allowed = max(0.1, 3 * _error(_run(twin, inputs), expected))
+    for layer in layers:
+        if len(projections(layer)) == 1:
+            layer.register_forward_pre_hook(lambda _, args: rounded(args[0], "row").to(args[0]))
+    allowed = max(0.1, 2 * _error(_run(twin, inputs), expected))
     faults = [f"the error is {error:.3f}, against {allowed:.3f}"] * (not error <= allowed)
     for name, module in model.named_modules():
         if isinstance(module, transformers.PreTrainedModel):
@@ -215,6 +237,7 @@ def check(kind, recipe="row"):
         "status": "wrong" if faults else "ok",
         "why": "; ".join(faults)[:300],
         "error": round(error, 4),
+        "fused": sorted({type(model.get_submodule(name)).__name__ for name in fused}),
         "in_fp8": sum(x.numel() for x in model.parameters() if x.dtype in FP8),
         "warned": any("convert left" in str(each.message) for each in caught),
         "skipped": {re.sub(r"\d+\.", "*.", name): why for name, why in skipped.items()},

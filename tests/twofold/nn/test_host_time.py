@@ -29,6 +29,20 @@ def take_turns(what, calls, repeats, turns=31):
         print(f"\n[BENCH] host time of {what}, {name}: {statistics.median(found):.1f} us")
 
 
+def generators(**changes):
+    """Calls that each make 8 tokens, with `generate` and no graph."""
+    plain, ids = generation.random_model("Llama-3-8B", **changes), torch.arange(32, device=CUDA)
+    twofold.convert(ours := copy.deepcopy(plain))
+    twofold.fuse(fused := copy.deepcopy(ours))
+    options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+    models = {"bf16": plain, "twofold": ours, "twofold fused": fused}
+    return {name: partial(model.generate, ids[None], **options) for name, model in models.items()}
+
+
+def test_generate():
+    take_turns("8 tokens from Llama-3-8B", generators(), repeats=1, turns=7)
+
+
 def test_a_layer():
     plain, x = torch.nn.Linear(4096, 4096, False, CUDA, torch.bfloat16), randn(1, 1, 4096)
     ours = twofold.nn.Linear.from_float(plain)
@@ -46,6 +60,7 @@ def test_four_decoder_layers(name):
     plain = generation.random_model(name, num_hidden_layers=4)
     models = {"bf16": plain, "twofold": copy.deepcopy(plain)}
     twofold.convert(models["twofold"])
+    twofold.fuse(models.setdefault("twofold fused", copy.deepcopy(models["twofold"])))
     if hasattr(plain.config, "num_experts"):
         models["bf16 batched_mm"] = copy.deepcopy(plain)
         models["bf16 batched_mm"].set_experts_implementation("batched_mm")

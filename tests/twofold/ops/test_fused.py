@@ -17,7 +17,7 @@ def layers(recipe, static, device):
         weight = torch.empty(shape, dtype=E4M3, device=device)
         scale = torch.ones(scale_shape(recipe, shape), device=device)
         given = torch.ones((), device=device) if static else None
-        yield Projection(weight, scale, given, None, "tensor" if static else RECIPES[recipe][0])
+        yield Projection([weight], [scale], given, [], "tensor" if static else RECIPES[recipe][0])
 
 
 @pytest.mark.parametrize(
@@ -59,13 +59,15 @@ def test_they_give_the_bits_of_the_separate_ops(recipe):
     x, residual, weight = randn(2, 5, 256), randn(2, 5, 256, seed=1), randn(256)
     granularity, of_weight = RECIPES[recipe]
     up, down = (
-        Projection(*twofold.quantize(randn(*shape) / 16, of_weight), None, None, granularity)
+        Projection(
+            *([t] for t in twofold.quantize(randn(*shape) / 16, of_weight)), None, [], granularity
+        )
         for shape in ((768, 256), (256, 384))
     )
     a, scale, total = twofold.rms_norm_quantize(x, weight, granularity, eps=1e-6, residual=residual)
-    operands = a, up.weight.t(), scale, up.scale.t()
+    operands = a, up.weights[0].t(), scale, up.scales[0].t()
     inner, of_inner = twofold.gated_mm(*operands, out_granularity=granularity)
-    y = twofold.scaled_mm(inner, down.weight.t(), of_inner, down.scale.t(), residual=total)
+    y = twofold.scaled_mm(inner, down.weights[0].t(), of_inner, down.scales[0].t(), residual=total)
 
     norm = residual, weight, 1e-6, 0.0
     projected, kept = norm_linear(None, x, *norm, *up, False)

@@ -13,6 +13,8 @@ from twofold.common import program
 kind, recipe, static = sys.argv[1:]
 model = small(kind, "cuda", num_hidden_layers=1)
 twofold.convert(model, recipe, calibrate=[tokens("cuda")] if static else None)
+if kind == "qwen2":
+    twofold.fuse(model)
 assert twofold.warm_up(model, jobs=4) > 0
 assert twofold.warm_up(model) == 0
 program.build = None  # so that neither the compiler nor the cache can be reached
@@ -27,7 +29,11 @@ with torch.no_grad():
 @pytest.mark.L1
 @pytest.mark.parametrize(
     ("kind", "recipe", "static"),
-    [("qwen2", "row", ""), ("qwen3_moe", "block", ""), ("gpt_oss", "tensor", "static")],
+    [
+        ("qwen2", "row", ""),  # which is fused too
+        pytest.param("qwen3_moe", "block", "", marks=pytest.mark.wide),
+        pytest.param("gpt_oss", "tensor", "static", marks=pytest.mark.wide),
+    ],
 )
 def test_nothing_compiles_after_warm_up(empty_cache, tmp_path, kind, recipe, static):
     (script := tmp_path / "serve.py").write_text(f"import sys; sys.path.insert(0, '')\n{SERVE}")

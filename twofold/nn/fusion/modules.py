@@ -1,0 +1,297 @@
+"""The fused forward passes. Each is the last child of the module whose `forward` it takes over.
+
+They hold no tensors, and read the model's own on each call. Where a call would skip something, such
+as a hook, an adapter or a gradient, the module's own `forward` runs instead.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, Self
+
+import torch
+
+from twofold.common.dtypes import FLOATS
+from twofold.common.gemm.scales import RECIPES
+from twofold.nn.fusion.probes import AttentionForm, LayerForm, MlpForm, NormForm
+from twofold.nn.gating import is_plain
+from twofold.nn.linear import Linear
+from twofold.ops.base import is_replaced
+from twofold.ops.fused import end_to_end, gated_mlp, norm_linear
+from twofold.ops.quantize import QuantizeOp
+from twofold.ops.scaled_mm import ScaledMmOp
+
+Tensor = torch.Tensor
+Norm = tuple[Tensor | None, float, float]  # its weight, eps, and what is added to the weight
+
+NAME = "twofold_fused"  # of the child
+NO_NORM: Norm = None, 0.0, 0.0
+
+
+class Fused(torch.nn.Module):
+    """Watches the owner for changes, and keeps the weights that share a GEMM end to end.
+
+    Args:
+        skipped: The owner's children that the fused pass does not call.
+        modes: The values of `training` for which the probe held.
+        joined: The layers that run as one GEMM.
+    """
+
+    def __init__(
+        self,
+        owner: torch.nn.Module,
+        skipped: Collection[str],
+        modes: Collection[bool],
+        joined: Sequence[Linear] = (),
+    ) -> None:
+        super().__init__()
+        self.owner = weakref.ref(owner)  # A cycle would keep a deleted model on the GPU.
+        self.modes, self.joined, self.training = tuple(modes), tuple(joined), owner.training
+        self.width = joined[0].in_features if joined else None
+        self.skipped = tuple((name, owner.get_submodule(name)) for name in skipped)
+        self.settings = _settings(owner)
+        self.child_settings = tuple(
+            (child, _settings(child)) for _, child in self.skipped if not isinstance(child, Linear)
+        )
+        self._settle()
+
+    def applies(self, owner: Any, x: object) -> bool:
+        """Whether the fused pass computes what the owner's own forward would for this input."""
+        if not (isinstance(x, Tensor) and self.alike and owner.training in self.modes):
+            return False
+        for name, child in self.skipped:
+            if owner._modules.get(name) is not child or not is_plain(child):
+                return False
+        for module, settings in ((owner, self.settings), *self.child_settings):
+            for name, value in settings:
+                now = getattr(module, name, None)
+                if now is not value if callable(value) else now != value:
+                    return False
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *owner.parameters())):
+            return False
+        device = "cpu" if x.is_cpu else "cuda"
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype:
+            return False
+        if x.dtype not in FLOATS or not x.dim() or is_replaced(QuantizeOp, ScaledMmOp):
+            return False
+        return self.width is None or x.shape[-1] == self.width
+
+    @torch.no_grad()
+    def _settle(self) -> None:
+        """Runs whenever torch may have replaced the layers' tensors."""
+        self.alike = difference(self.joined) is None
+        for name in ("weight", "weight_scale", "bias") if self.alike else ():
+            parts = [x for layer in self.joined if (x := getattr(layer, name)) is not None]
+            if len(parts) > 1 and not parts[0].is_meta:
+                _place_end_to_end(parts)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._settle()
+        return self
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        self._settle()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"owner": self.owner()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, owner=weakref.ref(state["owner"]))
+        self._settle()
+
+    def extra_repr(self) -> str:
+        return ", ".join(name for name, _ in self.skipped)
+
+
+class FusedMlp(Fused):
+    """Two GEMMs. The first applies the gate, and quantises its result where the recipe allows."""
+
+    def __init__(self, owner: Any, form: MlpForm, modes: Collection[bool]) -> None:
+        super().__init__(
+            owner, list(owner._modules), modes, [owner._modules[x] for x in form.inputs]
+        )
+        self.down = (owner._modules[form.down],)  # A tuple, so that it is no child of ours too.
+        activation, _, *constants = form.gating
+        self.gate = activation, *constants
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        owner: Any = self.owner()
+        if len(args) == 1 and not kwargs and self.applies(owner, args[0]):
+            return gated_mlp(None, *self.arguments(args[0], None, NO_NORM, False))[0]
+        return type(owner).forward(owner, *args, **kwargs)
+
+    def arguments(self, x: Tensor, residual: Tensor | None, norm: Norm, add: bool) -> Any:
+        """Those of `gated_mlp`."""
+        invariant = self.joined[0].batch_invariant or self.down[0].batch_invariant
+        layers = *_projection(self.joined), *_projection(self.down)
+        return x, residual, *norm, *layers, *self.gate, add, invariant
+
+
+class FusedAttention(Fused):
+    """One GEMM for q, k and v. The attention's own code then runs, and is handed its slices."""
+
+    def __init__(self, owner: Any, form: AttentionForm) -> None:
+        super().__init__(
+            owner, form.inputs, (False, True), [owner._modules[x] for x in form.inputs]
+        )
+        self.settings = ()  # Its own code reads them.
+        self.argument, self.inputs, self.exclusive, self.takes_views = form
+        self.widths = [layer.out_features for layer in self.joined]
+
+    def forward(self, *args: Any, twofold_norm: Norm | None = None, **kwargs: Any) -> Any:
+        """A fused layer, which has checked `applies`, passes its norm and the norm's input."""
+        owner: Any = self.owner()
+        x = args[0] if args else kwargs.get(self.argument)
+        if twofold_norm is None and not self.applies(owner, x):
+            return type(owner).forward(owner, *args, **kwargs)
+        (joint,) = norm_linear(None, *self.arguments(x, twofold_norm or NO_NORM))
+        results = {}
+        for name, part in zip(self.inputs, joint.split_with_sizes(self.widths, -1), strict=True):
+            results[name] = _Result(part if self.takes_views else part.contiguous())
+        return type(owner).forward(_Overlay(owner, results), *args, **kwargs)
+
+    def arguments(self, x: Any, norm: Norm) -> Any:
+        """Those of `norm_linear`."""
+        return x, None, *norm, *_projection(self.joined), self.joined[0].batch_invariant
+
+
+class FusedLayer(Fused):
+    """A decoder layer whose norms and residuals run inside its attention's and MLP's kernels.
+
+    Args:
+        norms: The forms of the two norms, or None for a half that is to run unfused.
+    """
+
+    def __init__(
+        self, owner: Any, form: LayerForm, modes: Collection[bool], norms: Sequence[NormForm | None]
+    ) -> None:
+        called = {*form[:6], NAME} - {
+            name for name, norm in zip((form.norm, form.mlp_norm), norms, strict=True) if norm
+        }
+        super().__init__(owner, [name for name in owner._modules if name not in called], modes)
+        self.roles = tuple(form[:6])
+        self.norms: Any = tuple(norm and tuple(norm) for norm in norms)
+        self.names, self.unused, self.defaults = form[6:]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        owner: Any = self.owner()
+        given = {**self.defaults, **dict(zip(self.names, args, strict=False)), **kwargs}
+        x = given.pop(self.names[0], None)
+        if len(args) > len(self.names) or not self.applies(owner, x):
+            return type(owner).forward(owner, *args, **kwargs)
+        for name in self.unused:
+            given.pop(name, None)
+        norm, attention, post_attention, mlp_norm, mlp, post_mlp = self.children_of(owner)
+
+        if self.part(attention, 0, norm, x):
+            y = attention(x, twofold_norm=self.norm(0, norm), **given)[0]
+        else:
+            y = attention(norm(x), **given)[0]
+        y = y if post_attention is None else post_attention(y)
+
+        if y.dtype == x.dtype and y.shape == x.shape and (fused := self.part(mlp, 1, mlp_norm, y)):
+            found = gated_mlp(
+                None, *fused.arguments(y, x, self.norm(1, mlp_norm), post_mlp is None)
+            )
+            return found[0] if post_mlp is None else found[1] + post_mlp(found[0])
+        x = x + y
+        y = mlp(mlp_norm(x))
+        y = y[0] if isinstance(y, tuple) else y
+        return x + (y if post_mlp is None else post_mlp(y))
+
+    def children_of(self, owner: Any) -> list[Any]:
+        return [None if name is None else owner._modules[name] for name in self.roles]
+
+    def norm(self, half: int, module: Any) -> Norm:
+        eps_name, offset = self.norms[half]
+        return module._parameters["weight"], getattr(module, eps_name), offset
+
+    def part(self, module: Any, half: int, norm: Any, x: Tensor) -> Any:
+        """The fused pass of the attention or MLP, if it can take this half's norm in."""
+        fused = module._modules.get(NAME)
+        if fused is None or self.norms[half] is None or norm._parameters["weight"].dtype != x.dtype:
+            return None
+        ours = getattr(module.forward, "__self__", None) is fused
+        return (
+            fused
+            if ours and not has_hooks(module, half == 0) and fused.applies(module, x)
+            else None
+        )
+
+
+def has_hooks(module: torch.nn.Module, but_for_recorders: bool = False) -> bool:
+    """transformers' recorders of attention weights stay for ever, and read only the output."""
+    if module._forward_pre_hooks:
+        return True
+    for hook in module._forward_hooks.values():
+        if not (but_for_recorders and getattr(hook, "__name__", "") == "output_capturing_hook"):
+            return True
+    return False
+
+
+def difference(layers: Sequence[Linear]) -> str | None:
+    """What keeps these layers from sharing one quantised input and one GEMM."""
+    traits: dict[str, Callable[[Any], object]] = {
+        "device": lambda x: x.weight.device,
+        "input width": lambda x: x.in_features,
+        "FP8 type": lambda x: x.weight.dtype,
+        "recipe": lambda x: (x.recipe, x.weight_scale.shape[-1], x.batch_invariant),
+        "bias": lambda x: x.bias is not None and x.bias.dtype,
+        "static scale": lambda x: (s := x.input_scale) is not None and (s.is_meta or s.item()),
+    }
+    return next((name for name, of in traits.items() if len(set(map(of, layers))) > 1), None)
+
+
+class _Result:
+    """Stands for a layer that has run already."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+
+    def __call__(self, _: Tensor) -> Tensor:
+        return self.value
+
+
+class _Overlay:
+    """A module as its forward sees it, with some children replaced. The module is not touched."""
+
+    def __init__(self, module: torch.nn.Module, children: dict[str, _Result]) -> None:
+        self._module, self._children = module, children
+
+    def __getattr__(self, name: str) -> Any:
+        return self._children[name] if name in self._children else getattr(self._module, name)
+
+
+def _projection(layers: Sequence[Any]) -> tuple[Any, ...]:
+    """The fields of `ops.fused.Projection`. As attributes, they would cost more than the launch."""
+    static = layers[0]._buffers["input_scale"]
+    biases = [layer._parameters["bias"] for layer in layers]
+    return (
+        [layer._parameters["weight"] for layer in layers],
+        [layer._buffers["weight_scale"] for layer in layers],
+        static,
+        [] if biases[0] is None else biases,
+        RECIPES[layers[0].recipe][0] if static is None else "tensor",
+    )
+
+
+def _settings(module: torch.nn.Module) -> tuple[tuple[str, Any], ...]:
+    """The plain attributes that the module's forward may depend on."""
+    return tuple(
+        (name, x)
+        for name, x in vars(module).items()
+        if isinstance(x, int | float | str | FunctionType | BuiltinFunctionType)
+        and not name.startswith("_")
+        and name not in ("training", "forward", "gradient_checkpointing")
+    )
+
+
+def _place_end_to_end(parts: Sequence[Tensor]) -> None:
+    """Moves the tensors into one buffer. Each stays the same object, and none is held twice."""
+    if len({x.untyped_storage().data_ptr() for x in parts}) == 1 and end_to_end(parts):
+        return
+    with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
+        views = torch.cat(list(parts)).split([len(x) for x in parts])
+        for x, view in zip(parts, views, strict=True):
+            x.data = view
