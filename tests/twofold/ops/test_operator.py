@@ -79,6 +79,11 @@ def random_call(rng):
     return twofold.scaled_grouped_mm, (a, b, scale, new(2, 1, N), offs), options
 
 
+def fresh(self, op, args, dispatched=False):
+    """In place of `Operator._eager`: the op's function on the real tensors, with no recording."""
+    return self.run(op or (self.op_class and self.op_class()), *args)
+
+
 def outcome(gpu, function, args, options):
     def known(x):  # The address of a new tensor differs from call to call.
         if isinstance(x, tuple):
@@ -99,10 +104,6 @@ def outcome(gpu, function, args, options):
 
 @pytest.mark.filterwarnings("ignore:scale_")
 def test_remembered_and_fresh_calls_agree(fake_gpu, monkeypatch):
-    def fresh(self, op, args, dispatched=False):
-        """The op's function on the real tensors, with nothing recorded or remembered."""
-        return self.run(op or (self.op_class and self.op_class()), *args)
-
     rng, replayed, refused = random.Random(0), 0, 0
     for _ in range(1000):
         call, before = random_call(rng), fake_gpu.recordings
@@ -196,6 +197,51 @@ def test_a_layers_own_scales_have_one_reading_with_a_row_for_each_expert(fake_gp
         4,
         N,
     )
+
+
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype)
+
+
+E8M0, I32 = torch.float8_e8m0fnu, torch.int32
+CORNERS = [
+    (ops.ElementwiseOp("mul"), ones(2, 3, 8), ones(3, 1)),
+    (ops.ElementwiseOp("mul"), ones(), ones()),
+    (ops.ElementwiseOp("elu"), ones(8, 3).t(), 2),
+    (ops.ElementwiseOp("leaky_relu"), ones(0, 3)),
+    (ops.ReluFwdOp(6, torch.float32), ones(2, 3).t()),
+    (ops.SoftmaxOp(0), ones()),
+    (ops.SoftmaxOp(1, log=True), ones(2, 3, 4).mT),
+    (ops.MatvecOp(), ones(8, 4).t(), ones(8, 1)),
+    (ops.MatvecOp(), ones(4, 0), ones(0)),
+    (ops.LayerNormOp((3, 4)), ones(2, 3, 4), ones(4, 3).t(), ones(3, 4)),
+    (ops.GroupNormOp(2), ones(2, 4, 5), ones(4), None),
+    (ops.InstanceNormOp(), ones(2, 4, 5)),
+    (ops.BatchNormOp(), ones(2, 4, 300), ones(4), ones(4), *ones(4, 2).t().contiguous()),
+    (ops.NormalizeOp("l2"), ones(2, 4, 5)),
+    (ops.MatmulOp(), ones(2, 1, 3, 5), ones(4, 5, 7)),
+    (ops.MatmulOp(), ones(3, 0), ones(0, 7)),
+    (ops.MatmulOp(), ones(9001, 9).t(), ones(9001, 9)),
+    (ops.MatmulOp("upper"), ones(2, 40, 40), ones(40, 40)),
+    (twofold.quantize, ones(7), "1x128"),
+    (twofold.quantize, ones(3, 0), "row"),
+    (twofold.quantize, ones(2, 3, 1, 200), "mx"),
+    (twofold.quantize, ones(4, 3, 5, 8).transpose(0, 1), "128x128"),
+    (twofold.quantize, ones(3, 8), "row", E4M3, ones(3, 1, dtype=torch.bfloat16)),
+    (twofold.scaled_mm, fp8(3, 0), fp8(0, 5), ones(3, 1), 1, ones(1, 5)),
+    (twofold.scaled_mm, fp8(2, 3, 9), fp8(2, 9, 5), ones(3, 1).to(E8M0), ones(5), ones(10)[::2]),
+    (twofold.scaled_mm, fp8(0, 3, 16), fp8(0, 16, 8), 1.0, 1.0),
+    (twofold.scaled_mm, fp8(3, 16), fp8(16, 8), 1.0, 1.0, None, ones(1, dtype=torch.half), E4M3),
+    (twofold.scaled_grouped_mm, fp8(3, 16), fp8(0, 16, 8), 1.0, 1.0, ones(0, dtype=I32)),
+    (twofold.scaled_grouped_mm, fp8(2, 3, 9), fp8(2, 9, 5), ones(2, 3), ones(2, 5)),
+]
+
+
+def test_every_op_is_recorded_as_it_runs(fake_gpu, monkeypatch):
+    remembered = [outcome(fake_gpu, function, args, {}) for function, *args in CORNERS]
+    assert not [found for found in remembered if isinstance(found, str)]
+    monkeypatch.setattr(operator.Operator, "_eager", fresh)
+    assert remembered == [outcome(fake_gpu, function, args, {}) for function, *args in CORNERS]
 
 
 def test_each_replay_reads_the_stream_and_the_ops_attributes(fake_gpu):
