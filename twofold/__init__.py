@@ -12,6 +12,7 @@ from twofold.functional import (
     scaled_mm,
 )
 from twofold.nn.conversion import convert
+from twofold.nn.fusion import fuse
 from twofold.nn.pretrained import from_pretrained
 from twofold.ops.moe import moe
 from twofold.precompile import warm_up
@@ -22,6 +23,7 @@ __all__ = [
     "convert_for_training",
     "dequantize",
     "from_pretrained",
+    "fuse",
     "gated_mm",
     "moe",
     "nn",
