@@ -19,9 +19,12 @@ _set_up_planner = DefaultLoadPlanner.set_up_planner
 def _with_static_scales(
     planner: Any, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
 ) -> None:
-    if metadata is not None:
-        _add_scales(state_dict, "", metadata.state_dict_metadata)
+    # The first call gives tensors on "meta" a device, which the scales then share.
     _set_up_planner(planner, state_dict, metadata, is_coordinator)
+    stored = {} if metadata is None else metadata.state_dict_metadata
+    if any(key.endswith("input_scale") for key in stored):
+        _add_scales(state_dict, "", stored)
+        _set_up_planner(planner, state_dict, metadata, is_coordinator)
 
 
 def _add_scales(state: Any, path: str, stored: Container[str]) -> None:

@@ -22,7 +22,11 @@ _KINDS = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},  # transposed, with biases
     "gpt2": {},  # with Conv1D
     "falcon": {"head_dim": ..., "num_key_value_heads": ...},  # with a subclass of Linear
-    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 384},  # batched experts
+    "llama4_text": {
+        "attention_chunk_size": 64,
+        "num_local_experts": 4,
+        "intermediate_size_mlp": 384,
+    },  # batched experts
     "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},  # whose router is gate.wg
     "mistral": {},
     "qwen3": {},  # with norms on q and k

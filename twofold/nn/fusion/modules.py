@@ -198,6 +198,7 @@ class FusedLayer(Fused):
         x = x + y
         y = mlp(mlp_norm(x))
         y = y[0] if isinstance(y, tuple) else y
+        y = y.reshape(x.shape) if y.dim() == 2 else y  # Llama-4's experts give one row a token.
         return x + (y if post_mlp is None else post_mlp(y))
 
     def children_of(self, owner: Any) -> list[Any]:

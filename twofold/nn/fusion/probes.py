@@ -215,12 +215,13 @@ def _layer_form(layer: Any, training: bool, dtype: torch.dtype, mlp_gives_tuple:
     _, first, *others = inspect.signature(type(layer).forward).parameters.values()
     named = [each for each in others if each.kind is each.POSITIONAL_OR_KEYWORD]
     tokens = {each.name: _Token() for each in others}  # That for **kwargs is one more keyword.
-    order, received = _run_layer(layer, training, dtype, mlp_gives_tuple, tokens)
+    order, received = _run_layer(layer, training, (dtype, dtype), mlp_gives_tuple, tokens)
     unused = tuple(each.name for each in named if each.name not in received)
     if received != {name: token for name, token in tokens.items() if name not in unused}:
         raise Mismatch
     required = {each.name: tokens[each.name] for each in named if each.default is each.empty}
-    again, plain = _run_layer(layer, training, dtype, mlp_gives_tuple, required)
+    # This time the children's results are wider than the input, so that a cast shows.
+    again, plain = _run_layer(layer, training, (dtype, torch.float64), mlp_gives_tuple, required)
     defaults = {each.name: each.default for each in named if each.name not in (*required, *unused)}
     if again != order or plain != defaults | {k: x for k, x in required.items() if k not in unused}:
         raise Mismatch
@@ -230,14 +231,18 @@ def _layer_form(layer: Any, training: bool, dtype: torch.dtype, mlp_gives_tuple:
 
 
 def _run_layer(
-    layer: Any, training: bool, dtype: torch.dtype, mlp_gives_tuple: bool, given: dict[str, Any]
+    layer: Any,
+    training: bool,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    mlp_gives_tuple: bool,
+    given: dict[str, Any],
 ) -> tuple[Any, dict[str, Any]]:
-    """The children by role, and the other arguments that the attention got."""
+    """The children by role, and the attention's other arguments. `dtypes` are of x and stubs."""
     calls: list[tuple[str, Any, torch.Tensor]] = []
     received: dict[str, Any] = {}
 
     def stub(name: str, *args: Any, **kwargs: Any) -> Any:
-        y = _values(*x.shape, dtype=dtype, seed=len(calls) + 1)
+        y = _values(*x.shape, dtype=dtypes[1], seed=len(calls) + 1)
         if is_attention := len(calls) == 1:
             names = list(inspect.signature(type(layer._modules[name]).forward).parameters)[1:]
             received.update(zip(names, args, strict=False), **kwargs)
@@ -246,7 +251,7 @@ def _run_layer(
         is_mlp = bool(layer._modules[name]._modules)  # A norm has no children.
         return (y.clone(), None) if is_attention or (is_mlp and mlp_gives_tuple) else y.clone()
 
-    x = _values(3, 5, 64, dtype=dtype)
+    x = _values(3, 5, 64, dtype=dtypes[0])
     passive = torch.nn.Dropout | torch.nn.Identity | None
     active = (name for name, child in layer._modules.items() if not isinstance(child, passive))
     result = _forward_of(layer, training, {name: partial(stub, name) for name in active})(

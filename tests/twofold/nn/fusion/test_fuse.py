@@ -85,6 +85,7 @@ WHOLE = [("norm_linear", True), ("gated_mlp", True)]
         ("gemma3_text", WHOLE),
         ("qwen3_moe", WHOLE[:1]),
         ("gpt_oss", WHOLE[:1]),
+        ("llama4_text", [("norm_linear", True), ("gated_mlp", False)]),
         ("qwen2_moe", [("norm_linear", True), ("gated_mlp", False)]),
         ("granite", [("norm_linear", False), ("gated_mlp", False)]),
     ],
@@ -273,7 +274,7 @@ def test_all_its_kernels_are_known_ahead(fake_gpu, recipe):
     assert {launch.program for launch in fake_gpu.launched} <= ahead
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "gemma3_text"])
+@pytest.mark.parametrize("kind", ["qwen2", pytest.param("gemma3_text", marks=pytest.mark.wide)])
 def test_it_traces_as_one_graph_and_follows_a_new_child(fake_gpu, kind):
     with emulated_kernels():
         _, model = pair(kind)
