@@ -33,6 +33,7 @@ class Rates:
     scaling_per_group: float = 4.38  # of columns that share a block scale
     column_scale_load: float = 3.0  # for each that a warp loads, as the MMAs wait for it
     swap_loss: float = 0.01  # for the narrow rows that a swapped tile stores
+    narrow_trio_loss: float = 0.1  # for three consumers whose MMAs are under 128 wide
     exposed_share: float = 0.592
     load_per_row: float = 1.35  # of 128 bytes, into an SM
     load_latency: float = 1130
@@ -154,6 +155,7 @@ class CostModel:
             r.load_latency / (f.stages - 1),
             r.least_block + variant.block_scaled * r.scale_per_row * f.scaled_rows,
         )
+        block *= 1 + r.narrow_trio_loss * ((f.rows == 3 * WGMMA_M) & (f.columns < 128))
         tile_kib = np.minimum(f.rows, np.ceil(m / WARP_ROWS) * WARP_ROWS) * f.columns / 1024
         finish = r.tile_latency + r.store_per_kib * tile_kib * d_bytes
         finish += (
