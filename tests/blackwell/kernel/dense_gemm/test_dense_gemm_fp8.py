@@ -15,7 +15,9 @@ from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.blackwell.kernel.dense_gemm.first_use import sample_for
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
 from twofold.common.dtypes import E4M3, E5M2
-from twofold.common.gemm.problem import Variant
+from twofold.common.gemm.epilogue_ops import Activation, freeze
+from twofold.common.gemm.problem import TileInput, Variant
+from twofold.common.gemm.schedulers.dense import DenseTileScheduler
 from twofold.common.gemm.testing.case import OUTPUT_TYPES
 
 pytestmark = pytest.mark.needs_blackwell
@@ -52,6 +54,7 @@ VARIANTS = {
     "1x128": replace(WHOLE, a_blocks=True, b_blocks=True, b_columns=True),
     "1x128-on-b": replace(WHOLE, b_blocks=True, b_columns=True),
     "1x128-bf16": Variant(a_blocks=True, b_blocks=True, b_columns=True),
+    "gelu-residual": Variant(op=freeze(Activation("gelu")), residual=TileInput(torch.bfloat16)),
     "mx": replace(WHOLE, mx=True, b_dtype=E5M2, d_dtype=E4M3),
 }
 SCRIPT = "blackwell/kernel/dense_gemm/dense_gemm_fp8.py"
@@ -121,6 +124,17 @@ def test_compiles_cleanly(recipe, tile, cluster, dtype):
 @over("name", VARIANTS)
 def test_other_variants_compile_cleanly(name):
     assert_compiles(heuristic.menu(VARIANTS[name])[-1].config, VARIANTS[name])
+
+
+@pytest.mark.L0
+def test_a_scheduler_with_empty_tiles_selects_zeros():
+    class MayBeEmpty(DenseTileScheduler):
+        has_empty_tiles = True
+
+    plain = KernelTraits.fit(Config((128, 64)), Variant())
+    both = plain, replace(plain, scheduler=MayBeEmpty)
+    without, with_them = (clean_gemm_sass(Tcgen05Gemm(each), 100).count("SEL") for each in both)
+    assert with_them >= without + 32
 
 
 @pytest.mark.L0
