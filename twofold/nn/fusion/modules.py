@@ -6,7 +6,7 @@ as a hook, an adapter or a gradient, the module's own `forward` runs instead.
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, Self
 
 import torch
@@ -213,7 +213,8 @@ class FusedLayer(Fused):
         fused = module._modules.get(NAME)
         if fused is None or self.norms[half] is None or norm._parameters["weight"].dtype != x.dtype:
             return None
-        ours = getattr(module.forward, "__self__", None) is fused
+        # Not by getattr, in which torch 2.11's compiler takes the default.
+        ours = isinstance(module.forward, MethodType) and module.forward.__self__ is fused
         return (
             fused
             if ours and not has_hooks(module, half == 0) and fused.applies(module, x)

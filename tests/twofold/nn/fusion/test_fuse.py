@@ -287,6 +287,7 @@ def test_it_traces_as_one_graph_and_follows_a_new_child(fake_gpu, kind):
     assert all(
         graphs[0].count(f"twofold.{x}.") == 1 for x in ("norm_linear", "linear", "gated_mlp")
     )
+    assert graphs[0].count("rsqrt(") == {"qwen2": 1, "gemma3_text": 5}[kind]  # the unfused norms
     mlp = model.get_submodule(MLP)
     mlp.up_proj = nn.Sequential(mlp.up_proj)
     compiled(tokens("cpu"), use_cache=False)
