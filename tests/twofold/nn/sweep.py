@@ -44,6 +44,19 @@ _SIZES = {
     "prediction_length": 4,
 }
 _UNSET = "head_dim|prediction_length|.*expert.*|moe_.*size|n_group|topk_group"
+_EXTRAS = {  # what the patterns above miss
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 96},
+    },
+    "esm": {"pad_token_id": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "nemotron": {"num_key_value_heads": 4},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+}
 _DEPTHS = r"(num_|n_)?(hidden_|encoder_|decoder_)?layers?|depth"
 _HEADS = [  # The first that an architecture has is used.
     getattr(modeling_auto, name)
@@ -89,7 +102,7 @@ def _shrunk(config, narrow, depth):
         changes["num_kv_shared_layers"] = 0
     if "qk_rope_head_dim" in fields:
         changes.pop("head_dim", None)
-    return changes
+    return changes | _EXTRAS.get(config.model_type, {})
 
 
 def _inputs(model):
@@ -184,7 +197,9 @@ def tiny(kind):
 
 def _cut_vocabulary(config):
     for name, value in list(vars(config).items()):
-        if name == "vocab_size" and (value is None or (type(value) is int and value > 2000)):
+        if name in ("vocab_size", "vocab_size_per_layer_input", "entity_vocab_size") and (
+            value is None or (type(value) is int and value > 2000)
+        ):
             setattr(config, name, 256)
         elif name in ("pad_token_id", "bos_token_id", "eos_token_id") and type(value) is int:
             setattr(config, name, value if value < 256 else 1)
