@@ -25,6 +25,7 @@ from twofold.nn.checkpoints.matching import is_transposed, match
 from twofold.nn.checkpoints.schemes import scheme_of
 from twofold.nn.checkpoints.source import Source
 from twofold.nn.layer import Layer
+from twofold.nn.restoring import follow_states
 from twofold.nn.selection import select
 from twofold.nn.swapping import projections, swap
 from twofold.nn.weights import Weights, require_invariance
@@ -90,7 +91,7 @@ class Loader(HfQuantizer):
         # Told that a checkpoint is quantised, some releases ignore `dtype` for any renamed key.
         super().__init__(quantization_config, pre_quantized=False)
         self._stored: dict[str, Stored] = {}  # by parameter
-        self._widened: dict[str, Stored] = {}  # those of them that are bf16 on disk
+        self._widened: dict[str, Stored] = {}  # those of them that are float on disk
         self._float: dict[str, str] = {}  # modules that must be dequantised, and why
         self._before: dict[str, torch.Tensor] = {}  # the float model's parameters, on "meta"
 
@@ -173,6 +174,7 @@ class Loader(HfQuantizer):
         if limit := scheme_of(request.settings).amax_limit:
             for layer in (module for module in model.modules() if isinstance(module, Layer)):
                 layer.register_forward_pre_hook(AmaxLimit(limit))
+        follow_states(model, request.batch_invariant)
         self._stored, self._widened, self._before = {}, {}, {}
         model.is_quantized = False  # or transformers refuses `.half()`, which our layers can take
 

@@ -65,8 +65,8 @@ def save(plain: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> An
             raise ValueError(f"push_to_hub=True would omit {widened.FILE}: call model.push_to_hub")
         warnings.warn(
             f"transformers cannot read FP8 for {len(wide)} weights of this model, such as "
-            f"{next(iter(wide))}, so they are saved in bf16. twofold.from_pretrained gives them "
-            "their FP8 bits back.",
+            f"{next(iter(wide))}, so they are saved dequantised. twofold.from_pretrained gives "
+            "them their FP8 bits back.",
             stacklevel=3,
         )
         settings[widened.SETTING] = widened.VERSION
@@ -112,7 +112,8 @@ def _entries(model: Any, skeleton: Any) -> Iterator[Entry]:
             continue
         parent, _, leaf = name.rpartition(".")
         module = parent if isinstance(modules[parent], Experts) else name
-        if not (found := projections(original := originals.get(module))):
+        original: Any = originals.get(module)
+        if not (found := projections(original)):
             raise ValueError(
                 f"{name} is FP8, but the model that the config describes has no such layer. "
                 "Merge or unload any adapters first, or store the state_dict"
@@ -190,7 +191,7 @@ def _checkpoint(
     wide = {entry.key: entry.layer for entry in entries if entry.key not in held_keys}
     for entry in entries:
         if entry.key in wide:
-            weight = widened.widen(entry.layer)
+            weight = widened.widen(entry.layer, model.dtype)
             floats[entry.key] = weight.mT.contiguous() if entry.transposed else weight
     own_names = _matrix_modules(floats)
     state = revert_weight_conversion(skeleton, remove_tied_weights_from_state_dict(floats, model))

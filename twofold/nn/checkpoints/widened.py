@@ -1,7 +1,7 @@
 """Layers that are saved dequantised, because transformers would misread them in FP8.
 
-Their scales go in a file of their own, which other readers do not open. bf16 has four more bits
-than E4M3, so dividing by the scale and rounding gives back each FP8 value exactly.
+Their scales go in a file of their own, which other readers do not open. Even bf16 has four more
+bits than E4M3, so dividing by the scale and rounding gives back each FP8 value exactly.
 """
 
 import json
@@ -24,9 +24,9 @@ VERSION = 1
 FILE = "fp8_scales.twofold"
 
 
-def widen(layer: Layer) -> torch.Tensor:
-    """The weight in bf16 on the CPU. Experts go one at a time, to bound the fp32 temporaries."""
-    wide = torch.empty(layer.weight.shape, dtype=torch.bfloat16, device="cpu")
+def widen(layer: Layer, dtype: torch.dtype) -> torch.Tensor:
+    """The weight, on the CPU. Experts go one at a time, to bound the fp32 temporaries."""
+    wide = torch.empty(layer.weight.shape, dtype=dtype, device="cpu")
     for out, weight, scale in zip(
         *map(_matrices, (wide, layer.weight, layer.weight_scale)), strict=True
     ):

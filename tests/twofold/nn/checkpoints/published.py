@@ -48,6 +48,7 @@ def tiny(kind, **changes):
 
 _OTHERS = {
     "llama4_text": {"num_local_experts": 3, "intermediate_size": 384, "intermediate_size_mlp": 128},
+    "qwen3": {"intermediate_size": 384},
     "phi3": {"intermediate_size": 384},
     "granitemoe": {"num_local_experts": 3, "intermediate_size": 128},
     "deepseek_v4": {

@@ -13,13 +13,17 @@ from tests.twofold.nn import sweep
 from tests.twofold.nn.checkpoints.published import assert_same, settings_of
 from tests.twofold.nn.emulation import emulated_kernels
 
+
+def _converters(kind, end=""):
+    known = get_checkpoint_conversion_mapping(kind) or ()
+    return [
+        x for x in known if isinstance(x, WeightConverter) and x.source_patterns[0].endswith(end)
+    ]
+
+
 QUICK = ["bert", "deepseek_v3", "falcon", "t5"]
 PLAIN = ["bart", "gemma3", "gpt_oss", "llava", "mamba", "phi3", "qwen2_vl", "whisper", "zamba2"]
-CONVERTED = [
-    kind
-    for kind in sweep.architectures()
-    if any(isinstance(x, WeightConverter) for x in get_checkpoint_conversion_mapping(kind) or ())
-]
+CONVERTED = [kind for kind in sweep.architectures() if _converters(kind)]
 WIDE = [pytest.param(x, marks=pytest.mark.wide) for x in PLAIN + CONVERTED if x not in QUICK]
 
 
@@ -45,6 +49,8 @@ def test_it_comes_back(tmp_path, kind, recipe):
         if settings_of(tmp_path)["quant_method"] != "fp8":
             keywords = {}
             pytest.importorskip("compressed_tensors")
+        if any(len(x.target_patterns) > 1 for x in _converters(kind, ".weight")):
+            pytest.skip("transformers 5.27 loads no quantised checkpoint with fused weights")
         plain, report = type(model).from_pretrained(tmp_path, output_loading_info=True, **keywords)
         assert not report["missing_keys"]
         assert sweep._error(sweep._run(plain, inputs), expected) < allowed

@@ -102,11 +102,27 @@ def test_other_names_and_sizes(convert, tmp_path, kind, recipe, changes):
 )
 def test_what_transformers_would_misread_is_widened(convert, tmp_path, kind, recipe):
     model = convert(source := tiny(kind), recipe, static=recipe == "tensor")
-    with pytest.warns(UserWarning, match="saved in bf16"):
+    with pytest.warns(UserWarning, match="saved dequantised"):
         assert_comes_back(model, source, tmp_path)
     (tmp_path / "fp8_scales.twofold").unlink()
     with pytest.raises(FileNotFoundError, match=r"fp8_scales\.twofold is missing"):
         twofold.from_pretrained(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:transformers cannot read")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_widened_weights_keep_their_bits_in_any_dtype(convert, tmp_path, dtype):
+    source = tiny("gpt2").to(dtype)
+    least = 0 if dtype == torch.float16 else -8  # fp16's subnormals are coarser than FP8.
+    source.transformer.h[0].mlp.c_fc.weight.data *= torch.logspace(least, 3, 1024, dtype=dtype)
+    (model := convert(source, "row")).save_pretrained(tmp_path)
+    assert_same(twofold.from_pretrained(tmp_path), model)
+
+
+def test_a_fused_model_comes_back(convert, tmp_path):
+    model = convert(source := tiny("qwen2"), "row")
+    assert twofold.fuse(model).fused
+    assert_comes_back(model, source, tmp_path)
 
 
 def test_a_mixture_of_recipes(convert, tmp_path):

@@ -119,5 +119,7 @@ def test_a_vision_language_models_own_code(tmp_path, monkeypatch):
 def test_a_layout_runs(tmp_path, kind, layout):
     publish(source := tiny(kind), tmp_path, layout)
     model, ids = twofold.from_pretrained(tmp_path, device_map=CUDA), tokens(CUDA)
+    if kind == "deepseek_v4":  # transformers 5.17 cannot run it with the fp32 norms that it loads.
+        model, source = model.bfloat16(), source.bfloat16()
     with torch.no_grad():  # Only the activations' rounding is left.
         assert typical_error(model(ids).logits, source.to(CUDA)(ids).logits) < 0.08
