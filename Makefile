@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test test-versions lint
+.PHONY: run test test-versions test-vllm lint
 
 run: $(READY)
 	$(BIN)/python examples/first_run.py
@@ -14,11 +14,14 @@ test: $(READY)
 test-versions:
 	PYTHON=$(PYTHON) .ci/versions $(ARGS)
 
+test-vllm:
+	PYTHON=$(PYTHON) .ci/vllm $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p twofold
-	$(BIN)/mypy examples
+	$(BIN)/mypy examples twofold_vllm.py
 	$(BIN)/lint-imports
 
 $(READY): requirements.txt pyproject.toml

@@ -6,6 +6,7 @@ import typer
 
 import twofold
 from twofold.cli.bench import bench
+from twofold.cli.check_vllm import check_vllm
 from twofold.cli.compile import compile_ahead
 from twofold.cli.doctor import doctor
 from twofold.cli.kernelbench import kernelbench
@@ -40,6 +41,9 @@ def _options(
 
 
 app.command("bench")(bench)
+app.command(
+    "check-vllm", context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)(check_vllm)
 app.command("compile")(compile_ahead)
 app.command("doctor")(doctor)
 app.command("kernelbench")(kernelbench)

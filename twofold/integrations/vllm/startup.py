@@ -1,0 +1,64 @@
+"""Start-up: one log entry for a model's layers, and compiling all that they can need."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from vllm.distributed import get_tensor_model_parallel_rank
+
+from twofold import precompile
+from twofold.common.device import DeviceInfo, card_of
+from twofold.integrations.vllm import TAKEN, log
+from twofold.integrations.vllm.calls import Scaling
+
+Programs = Callable[[DeviceInfo], Iterable[Any]]
+
+# Of the layers that were created since a model was last finished.
+_names: dict[str, list[str]] = defaultdict(list)  # by what became of them
+_programs: list[Programs] = []
+
+
+def take(name: str, scaling: Scaling, programs: Programs) -> None:
+    kind = "static" if scaling.static else "dynamic"
+    _names[f"{TAKEN}, with {scaling.weights} scales and {kind} activations"].append(name)
+    _programs.append(programs)
+
+
+def leave(name: str, reason: str) -> None:
+    _names[f"Left to vLLM, as {reason}"].append(name)
+
+
+def finishing(method: Any) -> Any:
+    """vLLM has no hook for a loaded model, but creates every layer before it processes one."""
+    if method is not None:
+        process = method.process_weights_after_loading
+
+        def process_weights_after_loading(layer: Any) -> None:
+            _finish()
+            process(layer)
+
+        method.process_weights_after_loading = process_weights_after_loading
+    return method
+
+
+def _finish() -> None:
+    is_first = get_tensor_model_parallel_rank() == 0
+    if _names and is_first:
+        lines = (f"  {fate}: {_summary(names)}" for fate, names in sorted(_names.items())[::-1])
+        log.info("twofold's layers:\n%s", "\n".join(lines))
+    _names.clear()
+    if _programs:
+        device = torch.cuda.current_device()
+        wanted = [program for programs in _programs for program in programs(card_of(device))]
+        _programs.clear()
+        # Ranks that share a cache wait for each other's kernels, and so compile each only once.
+        compiled = precompile.load_all(wanted, device, progress=is_first)
+        if is_first:
+            log.info("twofold's %d kernels are ready; %d were new.", len(set(wanted)), compiled)
+
+
+def _summary(names: list[str]) -> str:
+    counts = Counter(re.sub(r"\.\d+(?=\.)", ".*", name) for name in names)
+    return ", ".join(f"{pattern} ({count})" for pattern, count in counts.items())
