@@ -3,8 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+import tvm_ffi
 
 from twofold.common import timing, tuning
 from twofold.common.device import DeviceInfo, card_of, current_stream
@@ -15,7 +17,7 @@ from twofold.common.gemm.testing.inputs import extras_of, generator, stand_in
 from twofold.common.kernel_base import Kernel
 from twofold.common.memo import Memo
 from twofold.common.program import Program, build
-from twofold.common.replay import derive, is_recording, run_program
+from twofold.common.replay import derive, is_recording, plain_tuples, run_program
 
 # A loaded kernel with its plan's constants. It takes pointers, a shape, extra tensors and a stream.
 Launcher = Callable[[Any, Any, Any, int], None]
@@ -35,6 +37,8 @@ APlan = TypeVar("APlan", bound=Plan)
 
 _MOST_ROWS = 2**17  # More rows bring no new config.
 _ANY = Strides(0, 0)  # A recordable kernel's plans do not depend on strides.
+# tvm-ffi takes a microsecond to convert a shape, and each layer of a model repeats the last one's.
+_converted = lru_cache(maxsize=256)(tvm_ffi.convert)
 _launchers: Memo[tuple[object, ...], Any] = Memo()
 
 
@@ -46,8 +50,9 @@ def run(
     extras: Extras | None = None,
 ) -> None:
     """Launches on the current stream of `device`, which must be the current device."""
-    arguments = GemmPointers.of(operands), GemmShape.of(problem), ExtraTensor.all_of(extras)
-    run_program(launcher, *arguments, current_stream(device))
+    shape = derive(_converted, plain_tuples(GemmShape.of(problem)))
+    tensors = ExtraTensor.all_of(extras)
+    run_program(launcher, GemmPointers.of(operands), shape, tensors, current_stream(device))
 
 
 class GemmKernel(Generic[APlan], Kernel):

@@ -15,6 +15,7 @@ from twofold.common.replay.tensors import Shape, Storage, SymbolicTensor, View
 MISS: Any = object()  # what a replay returns, before it has done anything, if a guard fails
 
 _active: ContextVar["Recording | None"] = ContextVar("twofold_recording", default=None)
+_LARGEST_OFFSET = 1 << 40  # in a storage; most addresses are higher, so need no closer look
 _FAR = 1 << 56  # between the stand-ins for new tensors' addresses; no real address is as high
 
 
@@ -40,7 +41,7 @@ def derive(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     token = _active.set(None)
     try:
-        value = function(*map(value_of, args))
+        value = function(*map(concrete, args))
     finally:
         _active.reset(token)
     return recording.guards.define(recording.source_of_call(function, args), value, kind=Symbol)
@@ -49,13 +50,14 @@ def derive(function: Callable[..., Any], *args: Any) -> Any:
 def run_program(program: Callable[..., None], *args: Any) -> None:
     """Launches what `load` returned. `args` are numbers, and tuples of them."""
     if recording := active():
-        recording.add(program, *map(_plain_tuples, args))
+        recording.add(program, *map(plain_tuples, args))
     else:
         program(*args)
 
 
-def _plain_tuples(x: Any) -> Any:
-    return tuple(map(_plain_tuples, x)) if isinstance(x, tuple) else x
+def plain_tuples(x: Any) -> Any:
+    """Without their names, which a replay would take time to build."""
+    return tuple(map(plain_tuples, x)) if isinstance(x, tuple) else x
 
 
 class Recording(torch.overrides.TorchFunctionMode):
@@ -68,6 +70,7 @@ class Recording(torch.overrides.TorchFunctionMode):
         self.guards = Guards()
         self.steps: list[tuple[Any, tuple[Any, ...]]] = []
         self._parameters: list[str] = []
+        self._types: list[str] = []  # guards on the arguments' types, which come first
         self._reads: list[str] = []  # of the arguments; a ValueError among them is a miss
         self._tensors: list[str] = []
         self._buffers: list[Storage] = []
@@ -91,13 +94,19 @@ class Recording(torch.overrides.TorchFunctionMode):
         return result
 
     def parameter(self, x: Any, symbolic: bool = True, fixed_dims: int = 0) -> Any:
-        """The stand-in for the next argument. Callers must tell apart those of different types.
+        """The stand-in for the next argument.
 
         A number becomes a symbol if `symbolic`. A tensor's sizes and strides do, but for those of
         its last `fixed_dims` dimensions.
         """
         self._parameters.append(name := f"x{len(self._parameters)}")
+        self._types.append(self._type_guard(name, x))
         return self._stand_in(name, x, symbolic, fixed_dims)
+
+    def _type_guard(self, name: str, x: Any) -> str:
+        if x is None or isinstance(x, bool):
+            return f"if {name} is not {x}: return MISS"
+        return f"if type({name}) is not {self.guards.source_of(type(x))}: return MISS"
 
     def _stand_in(self, name: str, x: Any, symbolic: bool, fixed_dims: int) -> Any:
         source = self.guards.source_of
@@ -106,22 +115,21 @@ class Recording(torch.overrides.TorchFunctionMode):
         if symbolic and type(x) in (tuple, list):
             names = [f"{name}_{i}" for i in range(len(x))]
             self._reads.append(f"[{', '.join(names)}] = {name}")
-            for each, item in zip(names, x, strict=True):
-                self._reads.append(f"if type({each}) is not {source(type(item))}: return MISS")
+            self._reads += map(self._type_guard, names, x)
             return tuple(
                 self._stand_in(*pair, True, fixed_dims) for pair in zip(names, x, strict=True)
             )
         if symbolic and isinstance(x, numbers.Real) and not isinstance(x, bool):
             kind: Any = int if isinstance(x, numbers.Integral) else float
             return self.guards.define(f"{kind.__name__}({name})", kind(x))
-        if x is not None:
+        if x is not None and not isinstance(x, bool):
             self._reads.insert(0, f"if {name} != {source(x)}: return MISS")
         return x
 
     def _tensor(self, name: str, x: torch.Tensor, fixed_dims: int) -> Any:
         define, source = self.guards.define, self.guards.source_of
         self._reads.append(
-            f"if {name}.dtype is not {source(x.dtype)} or {name}.device != {source(x.device)}: "
+            f"if {name}.dtype is not {source(x.dtype)} or {name}.get_device() != {x.get_device()}: "
             "return MISS"
         )
         layout = []
@@ -134,7 +142,8 @@ class Recording(torch.overrides.TorchFunctionMode):
         address, self._device = define(f"{name}.data_ptr()", x.data_ptr()), x.device
         self._tensors.append(name)
         start = f"{name}.storage_offset() * {x.element_size()}"  # its address, once it is freed
-        self.guards.require(f"{address.name} != {start} or not {name}.numel()")
+        has_memory = f"{address.name} > {_LARGEST_OFFSET} or {address.name} != {start}"
+        self.guards.require(f"{has_memory} or not {name}.numel()")
         storage = Storage(self, name, Shape(layout[0]), (*layout[1],), x.dtype, x.device, address)
         return SymbolicTensor.of(storage, storage.shape, storage.strides, 0, True)
 
@@ -193,6 +202,7 @@ class Recording(torch.overrides.TorchFunctionMode):
         guards, addresses = self.guards.source(allocations + steps)
         gradients = " or ".join(f"{name}.requires_grad" for name in self._tensors)
         lines = [
+            *self._types,
             "try:",
             *(f"    {line}" for line in self._reads),
             "except ValueError: return MISS",

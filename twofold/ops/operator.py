@@ -28,7 +28,7 @@ from twofold.ops.base import KernelMap, Op, scope_of, shared_op
 
 Result = TypeVar("Result")
 
-_MOST_REPLAYS = 32  # under one key; the oldest is then dropped
+_MOST_REPLAYS = 64  # under one key; the oldest is then dropped
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SYMBOLIC = ("Tensor", "float", "SymInt")  # A number of such a type may change between replays.
 
@@ -129,7 +129,7 @@ class Operator(Generic[Result]):
         sizes = getattr(keyed[0] if type(keyed) is list else keyed, "shape", ())
         if len(sizes) > 2:
             sizes = sizes[-2:]
-        key = self, scope_of(op), sizes, dispatched, *map(type, args)
+        key = self, scope_of(op), sizes, dispatched
         replays = _replays.get(key, ())
         for replay in replays:
             if (result := replay(*args)) is not MISS:

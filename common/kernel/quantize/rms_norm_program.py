@@ -14,16 +14,11 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from twofold.common.arith import ceil_div
 from twofold.common.device import ARCHS, card_of, current_stream
 from twofold.common.dsl.amax import amax, amax_across, nan_max
+from twofold.common.dsl.math import reciprocal
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE, E4M3
 from twofold.common.gemm.problem import SCALE_BLOCK, SCALE_BLOCK_SHIFT
-from twofold.common.kernel.quantize.arithmetic import (
-    VECTOR,
-    divide_by_given,
-    float_at,
-    scale_for,
-    widen,
-)
+from twofold.common.kernel.quantize.arithmetic import TINY, VECTOR, divide_by_given, float_at, widen
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
 from twofold.common.replay import run_program
@@ -154,7 +149,7 @@ class RmsNormQuantizeProgram(Program):
         if const_expr(self.granularity == "row"):
             # Rounding keeps the order of values, so this is the normalised row's amax.
             rounded = (largest * inverse_rms).to(DSL_TYPE[self.x_dtype])
-            scale = scale_for(rounded.to(Float32), self.dtype)
+            scale = _scale_for(rounded.to(Float32), self.dtype)
             if thread == 0:
                 float_at(p.scale, tile.row * p.scale_strides[0])[0] = scale
         elif const_expr(self.granularity == "tensor"):
@@ -228,7 +223,7 @@ class RmsNormQuantizeProgram(Program):
             if self.granularity == "tensor":
                 target.store(divide_by_given(widen(pair), scale).to(data.element_type))
             else:  # An exact division would make the kernel compute-bound, and only settle ties.
-                target.store((widen(pair) * (1 / scale)).to(data.element_type))
+                target.store((widen(pair) * reciprocal(scale)).to(data.element_type))
         tile.store(data, self.dtype, p.data)
 
     @cute.jit
@@ -236,12 +231,20 @@ class RmsNormQuantizeProgram(Program):
         self, p: NormParams, tile: RowTile, pair: cute.Tensor, vector: Constexpr[int]
     ) -> Float32:
         """The scale that neighbours share. The first saves it, if the row reaches their block."""
-        scale = scale_for(amax_across(amax(pair), self.lanes), self.dtype)
+        scale = _scale_for(amax_across(amax(pair), self.lanes), self.dtype)
         column, (per_row, per_block) = tile.column + tile.offset(vector), p.scale_strides
         place = tile.row * per_row + (column >> SCALE_BLOCK_SHIFT) * per_block
         if (column & (SCALE_BLOCK - 1) == 0) & (column < tile.width):
             float_at(p.scale, place)[0] = scale
         return scale
+
+
+def _scale_for(largest: Float32, dtype: torch.dtype) -> Float32:
+    """As `arithmetic.scale_for`, but a correction step stands in for the division's branch."""
+    top = torch.finfo(dtype).max
+    guess = largest * (1 / top)
+    excess = cute.math.fma(guess, Float32(top), -largest)
+    return nan_max(cute.math.fma(-excess, Float32(1 / top), guess), TINY)
 
 
 def _warp_amax(value: Float32) -> Float32:

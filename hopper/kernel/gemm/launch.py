@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import tvm_ffi
 
 from twofold.common.device import HOPPER, card_of, resident_clusters
 from twofold.common.gemm import mx
@@ -59,7 +60,7 @@ def launcher(
     if (found := _loaded.get(key)) is None:
         program = replace(plan.program(problem), stamped=stamps is not None)
         found = _loaded.keep(key, (load(program, HOPPER, salt), _resident(program, device)))
-    kernel, params = found[0], tuple(plan.params(found[1]))
+    kernel, params = found[0], tvm_ffi.convert(plan.params(found[1]))
     table = None if stamps is None else (stamps.data_ptr(), len(stamps))
 
     def launch(pointers: Any, shape: Any, extras: Any, stream: int) -> None:

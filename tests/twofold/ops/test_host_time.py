@@ -55,17 +55,20 @@ def calls():
 def report(contenders, known=(1, 16, 64, 256, 512, 1024, 4096)):
     unseen = [m for m in range(1, 1001) if m not in known]
     scattered = random.Random(0).sample(range(1025, ROWS), 200)
+    times = {name: ([], [], []) for name in contenders}
     for name, (call, arguments) in contenders.items():
-        if not name.startswith("torch"):  # Loads the kernels, and forgets all else.
+        if not name.startswith("torch"):  # Loads the kernels.
             microseconds(call, [arguments(m) for m in row_buckets(ROWS)])
-            operator._replays.clear(), kernel._launchers.clear()
-        microseconds(call, [arguments(m) for m in known])
-        repeated = statistics.median(microseconds(call, [arguments(64)] * 300) for _ in range(9))
-        new = [microseconds(call, [arguments(m) for m in ms]) for ms in (unseen, scattered)]
-        print(
-            f"\n[BENCH] {name}: {repeated:.1f} us repeated, {new[0]:.1f} for each M up to 1000,",
-            f"{new[1]:.1f} for scattered new Ms",
-        )
+    for _ in range(9):  # The host's speed wanders, so the contenders take turns.
+        operator._replays.clear(), kernel._launchers.clear()
+        for name, (call, arguments) in contenders.items():
+            microseconds(call, [arguments(m) for m in known])
+            for found, ms in zip(times[name], ([64] * 500, unseen, scattered), strict=True):
+                if not (found and name.startswith("torch") and ms[0] != ms[1]):  # It cannot forget.
+                    found.append(microseconds(call, [arguments(m) for m in ms]))
+    print("\n[BENCH] microseconds a call: M repeated, each M up to 1000, scattered new Ms")
+    for name, columns in times.items():
+        print(f"[BENCH] {name:<20}", *(f"{statistics.median(found):7.1f}" for found in columns))
 
 
 def test_a_call():
