@@ -161,7 +161,7 @@ _quantize_both: Operator[tuple[Tensor, ...]] = Operator(
 
 def is_transposed_view(x: Tensor) -> bool:
     """Whether x's columns, and not its rows, are contiguous."""
-    return x.dim() > 1 and min(x.shape[-2:]) > 1 and x.stride(-2) == 1 and x.stride(-1) != 1
+    return x.dim() > 1 and x.stride(-1) != 1 and x.stride(-2) == 1 and 1 not in x.shape[-2:]
 
 
 def quantize_view(x: Tensor, granularity: str, data: Tensor, scale: Tensor, given: bool) -> None:
