@@ -318,3 +318,16 @@ def test_a_fused_mlp_is_three_launches():
     _, model = pair(device=CUDA, recipe="block")
     x = torch.ones(2, 3, 256, dtype=torch.bfloat16, device=CUDA)
     assert len(launches(lambda: model.get_submodule(MLP)(x))) == 3
+
+
+@L1
+def test_generate_with_a_static_cache():
+    """transformers then compiles the model, and replays CUDA graphs of it."""
+    (plain, model), ids = pair(device=CUDA), tokens(CUDA)
+    torch.compiler.reset()
+    made = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=5, cache_implementation="static",
+        output_logits=True, return_dict_in_generate=True,
+    )  # fmt: skip
+    expected = plain(made.sequences[:, :-1]).logits[:, -5:]
+    assert typical_error(torch.stack(made.logits, 1), expected) < 0.07
