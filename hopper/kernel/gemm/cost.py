@@ -125,7 +125,7 @@ class CostModel:
         table = np.array([_Facts.of(traits, card) for traits in all_traits], dtype=float)
         self._facts = _Facts._make(table.T)
 
-    def estimate_us(self, m: Array, n: int, k: Array, batches: Array, r: Rates = RATES) -> Array:
+    def estimate_us(self, m: Array, n: Array, k: Array, batches: Array, r: Rates = RATES) -> Array:
         """For each config. With a column of Ms, a row of estimates for each."""
         f, variant, blocks = self._facts, self.variant, np.ceil(k / STAGE_K_BYTES)
         m, n = np.where(f.swap_ab, n, m), np.where(f.swap_ab, m, n)  # as the MMAs see them
