@@ -21,8 +21,20 @@ def _converters(kind, end=""):
     ]
 
 
-QUICK = ["bert", "deepseek_v3", "falcon", "t5"]
-PLAIN = ["bart", "gemma3", "gpt_oss", "llava", "mamba", "phi3", "qwen2_vl", "whisper", "zamba2"]
+QUICK = ["deepseek_v3", "falcon"]
+PLAIN = [
+    "bart",
+    "bert",
+    "t5",
+    "gemma3",
+    "gpt_oss",
+    "llava",
+    "mamba",
+    "phi3",
+    "qwen2_vl",
+    "whisper",
+    "zamba2",
+]
 CONVERTED = [kind for kind in sweep.architectures() if _converters(kind)]
 WIDE = [pytest.param(x, marks=pytest.mark.wide) for x in PLAIN + CONVERTED if x not in QUICK]
 

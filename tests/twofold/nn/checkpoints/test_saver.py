@@ -65,7 +65,7 @@ def assert_comes_back(model, source, folder, **options):
 @pytest.mark.filterwarnings("error:transformers cannot read")
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("kind", [pytest.param("qwen2", marks=pytest.mark.wide), "qwen3_moe"])
 def test_every_recipe_comes_back(convert, tmp_path, kind, recipe, static):
     model = convert(source := tiny(kind), recipe, static)
     assert_comes_back(model, source, tmp_path)
