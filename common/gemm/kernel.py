@@ -3,21 +3,19 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
-
-import tvm_ffi
 
 from twofold.common import timing, tuning
 from twofold.common.device import DeviceInfo, card_of, current_stream
-from twofold.common.gemm.buckets import batch_bucket, row_bucket, row_buckets
+from twofold.common.gemm.buckets import batch_bucket, row_bucket, row_buckets, table_limit
 from twofold.common.gemm.params import ExtraTensor, GemmPointers, GemmShape
 from twofold.common.gemm.problem import Extras, Operands, Problem, Strides, Variant
 from twofold.common.gemm.testing.inputs import extras_of, generator, stand_in
 from twofold.common.kernel_base import Kernel
 from twofold.common.memo import Memo
 from twofold.common.program import Program, build
-from twofold.common.replay import derive, is_recording, plain_tuples, run_program
+from twofold.common.replay import derive, is_recording, run_program
 
 # A loaded kernel with its plan's constants. It takes pointers, a shape, extra tensors and a stream.
 Launcher = Callable[[Any, Any, Any, int], None]
@@ -37,8 +35,6 @@ APlan = TypeVar("APlan", bound=Plan)
 
 _MOST_ROWS = 2**17  # More rows bring no new config.
 _ANY = Strides(0, 0)  # A recordable kernel's plans do not depend on strides.
-# tvm-ffi takes a microsecond to convert a shape, and each layer of a model repeats the last one's.
-_converted = lru_cache(maxsize=256)(tvm_ffi.convert)
 _launchers: Memo[tuple[object, ...], Any] = Memo()
 
 
@@ -50,9 +46,8 @@ def run(
     extras: Extras | None = None,
 ) -> None:
     """Launches on the current stream of `device`, which must be the current device."""
-    shape = derive(_converted, plain_tuples(GemmShape.of(problem)))
-    tensors = ExtraTensor.all_of(extras)
-    run_program(launcher, GemmPointers.of(operands), shape, tensors, current_stream(device))
+    arguments = GemmPointers.of(operands), GemmShape.of(problem), ExtraTensor.all_of(extras)
+    run_program(launcher, *arguments, current_stream(device))
 
 
 class GemmKernel(Generic[APlan], Kernel):
@@ -151,19 +146,34 @@ class _PlanTable:
         kernel.require_arch(card_of(device).arch)
         self._kernel, self._device = kernel, device
         self._variant, self._invariant, self._offsets = variant, invariant, offsets
-        self._choices: Memo[tuple[int, ...], tuple[Any, Launcher]] = Memo(limit=2**14)
-        self._by_plan: Memo[tuple[Any, int], tuple[Any, Launcher]] = Memo()  # Buckets share plans.
+        self._choices: Memo[tuple[int, ...], tuple[Any, Launcher]] = Memo(limit=2**15)
+        self._plans: Memo[tuple[int, ...], dict[int, Any]] = Memo(limit=256)
 
     def choose(self, m: int, n: int, k: int, batches: int, groups: int) -> tuple[Any, Launcher]:
         key = row_bucket(m), n, k, batch_bucket(batches), groups
-        return self._choices.get(key) or self._choices.keep(key, self._load(*key))
+        return self._choices.get(key) or self._load(key[0], key[1:])
 
-    def _load(self, m: int, n: int, k: int, batches: int, groups: int) -> tuple[Any, Launcher]:
-        problem = Problem(
+    def _load(self, m: int, sizes: tuple[int, ...]) -> tuple[Any, Launcher]:
+        """Loads the kernel for M. Other buckets that use it are filled at the same time."""
+        card, kernel = card_of(self._device), self._kernel
+        if (plans := self._plans.get(sizes)) is None:
+            # With groups, K may be the count of tokens, and then no sizes come twice.
+            usual = [] if self._variant.grouped else row_buckets(table_limit(1))
+            plans = {each: kernel.plan(self._problem(each, *sizes), card) for each in usual}
+            self._plans.keep(sizes, plans)
+        problem = self._problem(m, *sizes)
+        plan = plans.get(m) or kernel.plan(problem, card)
+        choices = {plan: (plan, kernel.launcher(problem, plan, self._device))}
+        for each, other in plans.items():
+            same_config = m in plans and other.config == plan.config
+            if same_config and vars(other) | {"order": plan.order} == vars(plan):
+                if other not in choices:
+                    choices[other] = other, kernel.launcher(problem, other, self._device)
+                self._choices.keep((each, *sizes), choices[other])
+        return self._choices.keep((m, *sizes), choices[plan])
+
+    def _problem(self, m: int, n: int, k: int, batches: int, groups: int) -> Problem:
+        return Problem(
             m, n, k, batches, _ANY, _ANY, _ANY, self._variant,
             batch_invariant=self._invariant, groups=groups, offsets=self._offsets,
         )  # fmt: skip
-        plan = self._kernel.plan(problem, card_of(self._device))
-        return self._by_plan.get((plan, k)) or self._by_plan.keep(
-            (plan, k), (plan, self._kernel.launcher(problem, plan, self._device))
-        )

@@ -9,7 +9,7 @@ one straight-line function. A later call that passes the guards would have taken
 function that is made of them. With real arguments, the helpers below just make their call.
 """
 
-from twofold.common.replay.recording import defer, derive, is_recording, plain_tuples, run_program
+from twofold.common.replay.recording import defer, derive, is_recording, run_program
 from twofold.common.replay.symbols import apply
 
-__all__ = ["apply", "defer", "derive", "is_recording", "plain_tuples", "run_program"]
+__all__ = ["apply", "defer", "derive", "is_recording", "run_program"]

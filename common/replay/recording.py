@@ -50,14 +50,14 @@ def derive(function: Callable[..., Any], *args: Any) -> Any:
 def run_program(program: Callable[..., None], *args: Any) -> None:
     """Launches what `load` returned. `args` are numbers, and tuples of them."""
     if recording := active():
-        recording.add(program, *map(plain_tuples, args))
+        recording.add(program, *map(_plain_tuples, args))
     else:
         program(*args)
 
 
-def plain_tuples(x: Any) -> Any:
+def _plain_tuples(x: Any) -> Any:
     """Without their names, which a replay would take time to build."""
-    return tuple(map(plain_tuples, x)) if isinstance(x, tuple) else x
+    return tuple(map(_plain_tuples, x)) if isinstance(x, tuple) else x
 
 
 class Recording(torch.overrides.TorchFunctionMode):

@@ -40,9 +40,14 @@ def calls():
     def scaled(m):
         return a[:m], b, scale_a[:m], scale_b, None, None, torch.bfloat16
 
+    def into(function, out):
+        return lambda *args: function(*args[:-1], out=args[-1]), lambda m: (*scaled(m), out[:m])
+
     return {
         "scaled_mm": (twofold.scaled_mm, scaled),
         "torch._scaled_mm": (torch._scaled_mm, scaled),
+        "with out=": into(twofold.scaled_mm, x.clone()),
+        "torch with out=": into(torch._scaled_mm, x.clone()),
         "quantize": (twofold.quantize, lambda m: (x[:m], "row")),
         "twofold.nn.Linear": (twofold.nn.Linear.from_float(plain), lambda m: (x[:m],)),
         "torch.nn.Linear": (plain, lambda m: (x[:m],)),
