@@ -9,8 +9,8 @@ from twofold.nn.experts import Experts, activate
 from twofold.nn.swapping import Projection
 from twofold.nn.weights import quantized
 from twofold.training.grouped_linear import grouped_linear
-from twofold.training.operands import Options, quantize_weight
-from twofold.training.routing import Routing, route, sort_shares, sum_slots
+from twofold.training.operands import Options, weight_for_y
+from twofold.training.routing import Routing, SumSlots, route, sort_shares
 
 Tensor = torch.Tensor
 
@@ -37,7 +37,8 @@ def experts(module: Any, x: Tensor, ids: Tensor, shares: Tensor, options: Option
     if has_norm:
         row_experts = torch.searchsorted(routing.offs, every, right=True).clamp(max=groups - 1)
         rows = module._apply_post_expert_norm(rows, row_experts)
-    return sum_slots(rows * row_shares, routing.places).to(x.dtype)
+    y: Tensor = SumSlots.apply(rows * row_shares, *routing[1:])  # type: ignore[no-untyped-call]
+    return y.to(x.dtype)
 
 
 def batched_experts(module: Any, x: Tensor, options: Options) -> Tensor:
@@ -74,7 +75,7 @@ def served_experts(module: Any, x: Tensor, ids: Tensor, shares: Tensor, options:
     with torch.no_grad():
         state = {f"rest.{name}": getattr(module, name) for name in twin.rest._parameters}
         for name, layer in zip(("up", "down"), layers, strict=True):
-            data, scale = quantize_weight(layer.parameter, options, for_dx=False)
+            (data, scale), _ = weight_for_y(layer.parameter, options)
             state |= {f"{name}.weight": data.mT, f"{name}.weight_scale": scale.mT}
             state |= {} if layer.bias is None else {f"{name}.bias": layer.bias}
         inputs = x.to(options.dtype), ids, shares

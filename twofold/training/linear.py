@@ -11,7 +11,8 @@ from twofold.training.operands import (
     Options,
     quantize_gradient,
     quantize_input,
-    quantize_weight,
+    weight_for_dx,
+    weight_for_y,
     weight_gradient,
 )
 
@@ -38,8 +39,8 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options, for_dw: bool
     ) -> Tensor:
         x8 = quantize_input(x, options.recipe, for_dw)
-        w8, w_scale = quantize_weight(weight, options, for_dx=False)
-        ctx.save_for_backward(x8.data_t, x8.scale_t, weight)
+        (w8, w_scale), kept = weight_for_y(weight, options)
+        ctx.save_for_backward(x8.data_t, x8.scale_t, weight, *kept)
         ctx.options, ctx.x_dtype = options, x.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
         return scaled_mm(
@@ -50,13 +51,13 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         refuse_double_backward()
-        x8_t, x_scale_t, weight = ctx.saved_tensors
+        x8_t, x_scale_t, weight, *kept = ctx.saved_tensors
         options, (for_dx, for_dw, for_bias) = ctx.options, ctx.needs_input_grad[:3]
         dx = dw = None
         if for_dx or for_dw:
             dy8 = quantize_gradient(dy, options.recipe, for_dx, for_dw)
         if for_dx:
-            w8, w_scale = quantize_weight(weight, options, for_dx=True)
+            w8, w_scale = weight_for_dx(weight, options, *kept)
             dx = scaled_mm(dy8.data, w8, dy8.scale, w_scale, out_dtype=ctx.x_dtype)
             del w8
         if for_dw:

@@ -17,6 +17,8 @@ from twofold.ops.quantize import cast
 from twofold.ops.quantize_both import MATRIX, Orientations, cast_both
 
 Tensor = torch.Tensor
+Operand = tuple[Tensor, Tensor]  # FP8 data and its scale
+Kept = tuple[Any, Any]  # the same, or only the scale, or neither
 
 
 class Options(NamedTuple):
@@ -52,17 +54,35 @@ def quantize_gradient(
     return _cast(dy, RECIPES[recipe][0], dtype, for_dx, for_dw, offs, index)
 
 
-def quantize_weight(weight: Tensor, options: Options, for_dx: bool) -> tuple[Tensor, Tensor]:
-    """The GEMM's b and its scale: (..., K, N) for y, and (..., N, K) for dx.
+def weight_for_y(weight: Tensor, options: Options, keep: bool = False) -> tuple[Operand, Kept]:
+    """The forward GEMM's b (..., K, N) with its scale, and what to save for `weight_for_dx`.
 
-    The backward pass quantises the weight again. A saved copy would cost a byte a parameter, and
-    under FSDP would keep the whole of every layer on every rank.
+    Unless `keep`, the backward pass quantises the weight again: a copy costs a byte a parameter.
     """
-    transposed = for_dx != options.transposed
-    granularity = MATRIX if options.recipe == "tensor" else RECIPES[options.recipe][1]
-    found = _cast(weight, granularity, E4M3, not transposed, transposed)
-    data, scale = (found.data_t, found.scale_t) if transposed else (found.data, found.scale)
+    flipped = options.transposed
+    found = _cast_weight(weight, options, keep or not flipped, keep or flipped)
+    ours, other = (found[2:4], found[:2]) if flipped else (found[:2], found[2:4])
+    if options.recipe == "tensor" and weight.dim() == 2:
+        other = other[0], ours[1]  # One scale serves both orientations.
+    return (ours[0].mT, ours[1].mT), other
+
+
+def weight_for_dx(
+    weight: Tensor, options: Options, data: Tensor | None, scale: Tensor | None
+) -> Operand:
+    """The backward GEMM's b (..., N, K) with its scale, from what the forward pass saved."""
+    flipped = not options.transposed
+    if scale is None:
+        found = _cast_weight(weight, options, not flipped, flipped)
+        data, scale = found[2:4] if flipped else found[:2]
+    elif data is None:
+        data, _ = cast(weight.mT if flipped else weight, "tensor", E4M3, scale)
     return data.mT, scale.mT
+
+
+def _cast_weight(weight: Tensor, options: Options, plain: bool, transposed: bool) -> Orientations:
+    granularity = MATRIX if options.recipe == "tensor" else RECIPES[options.recipe][1]
+    return _cast(weight, granularity, E4M3, plain, transposed)
 
 
 def weight_gradient(

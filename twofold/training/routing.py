@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from twofold.ops.routing import sort_slots, sum_slots
+
 Tensor = torch.Tensor
 
 
@@ -12,17 +14,11 @@ class Routing(NamedTuple):
 
     offs: Tensor  # int32 (G,): where each expert's rows end
     tokens: Any = None  # int32 (rows,): each row's token
-    places: Any = None  # (T, top k): each slot's row, or -1
+    places: Any = None  # int32 (T, top k): each slot's row, or -1
 
 
 def route(ids: Tensor, groups: int) -> Routing:
-    known = (ids >= 0) & (ids < groups)
-    experts, slots = ids.where(known, groups).flatten().sort(stable=True)
-    every = torch.arange(groups, dtype=ids.dtype, device=ids.device)
-    offs = torch.searchsorted(experts, every, right=True, out_int32=True)
-    rows = torch.arange(slots.shape[0], device=ids.device)
-    places = torch.empty_like(slots).scatter_(0, slots, rows).view(ids.shape)
-    return Routing(offs, (slots // ids.shape[1]).int(), places.where(known, -1))
+    return Routing(*sort_slots(None, ids, groups))
 
 
 def sort_shares(shares: Tensor, places: Tensor) -> Tensor:
@@ -32,6 +28,14 @@ def sort_shares(shares: Tensor, places: Tensor) -> Tensor:
     return shares.new_zeros(count + 1).scatter(0, targets, shares.flatten())[:count, None]
 
 
-def sum_slots(rows: Tensor, places: Tensor) -> Tensor:
-    """Each token's sum of its rows, in fp32 and in a fixed order."""
-    return rows[places].where(places[..., None] >= 0, 0).sum(1, dtype=rows.dtype)
+class SumSlots(torch.autograd.Function):
+    """Each token's sum of its rows. A row of no expert gets some other row's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens)
+        return sum_slots(None, rows, places)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        return dy.index_select(0, *ctx.saved_tensors), None, None

@@ -174,9 +174,11 @@ class TransposingProgram(Program):
         _, rows, width = x.shape
         # Unsigned division takes half the instructions.
         index, across, bands = map(cutlass.Uint32, (index, ceil_div(width, SCALE_BLOCK), x.bands))
-        batch = Int32(index // across // bands)
-        start = Int32(index // across % bands) * SCALE_BLOCK
-        columns = Int32(index % across) * SCALE_BLOCK, width
+        batch, down, right = index // across // bands, index // across % bands, index % across
+        if self.gathered:  # Rows are picked several times, and a strip of columns stays in L2.
+            batch, down, right = 0, index % bands, index // bands
+        batch, start = Int32(batch), Int32(down) * SCALE_BLOCK
+        columns = Int32(right) * SCALE_BLOCK, width
         group, band, padded_band = batch, (start, rows), (start, rows)
         if self.grouped:
             group, band, padded_band = find_band(groups, start)

@@ -1,16 +1,20 @@
-"""The K-grouped GEMM's kernel and plan: D[g] = A[:, group g] B[:, group g]^T."""
+"""The GEMMs of weight gradients, dense and K-grouped. Their K is a count of tokens."""
 
 from dataclasses import replace
 
 from twofold.common.device import DeviceInfo
-from twofold.common.gemm.problem import SCALE_BLOCK, Problem, Variant
+from twofold.common.gemm.problem import Problem, Variant
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.hopper.kernel.gemm.launch import Plan
 
 
 class HopperKGroupedGemm(HopperGemm):
-    """Its problem has a batch for each group. `Operands.rows` holds their ends along K."""
+    """The problem has a batch for each group, and `Operands.rows` holds their ends along K.
 
+    Without the variant's `k_grouped`, it is a dense GEMM: one group.
+    """
+
+    recordable = True
     typical = Problem.packed(4096, 4096, 8192, 8, Variant(k_grouped=True))
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
@@ -21,6 +25,5 @@ class HopperKGroupedGemm(HopperGemm):
 
 
 def _as_batches(p: Problem) -> Problem:
-    """With the groups' average K. As a power of two, so that few token counts change the plan."""
-    average = max(p.k // p.batches, SCALE_BLOCK)
-    return replace(p, k=1 << (average.bit_length() - 1))
+    """With the groups' average K as a power of two, since a plan for a new K takes milliseconds."""
+    return replace(p, k=1 << max(p.k // p.batches, 1).bit_length() - 1)

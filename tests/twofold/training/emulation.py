@@ -1,6 +1,7 @@
 """The kernels that training launches, in plain PyTorch. The host code above them is real."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.transposing import QuantizeTransposing
 from twofold.common.kernel_base import Kernel
 from twofold.hopper.kernel.moe.kernel import HopperMoe
+from twofold.common.replay import defer
 
 NAN_BYTE = 0xFF  # in every float type
 
@@ -43,6 +45,8 @@ def emulate_kernels(monkeypatch, fake_gpu):
 
     monkeypatch.setattr("twofold.common.torch_internals.empty_strided_cuda", poisoned)
     monkeypatch.setattr("twofold.nn.weights._on_gpu", lambda weight: weight)
+    monkeypatch.setattr("twofold.ops.routing.sort_by_expert", _deferred_sort)
+    monkeypatch.setattr("twofold.ops.routing.combine", partial(defer, _combine))
     for kind in (Kernel, GemmKernel):
         monkeypatch.setattr(kind, "is_recordable", lambda _: False)
     for kind, call in {
@@ -69,7 +73,7 @@ def _cast(x, granularity, data, scale, given=False):
         data.copy_(x)
     elif given:
         data.copy_(reference.saturate(x.float() / reference.spread(scale, x.shape), data.dtype))
-    elif granularity == "tensor" and len(scale) > 1:
+    elif granularity == "tensor" and scale.numel() > 1:
         for each in zip(x, data, scale[:, None], strict=True):
             _cast(each[0], granularity, *each[1:])
     else:
@@ -156,3 +160,21 @@ def _fill(_, d, offs, k):
     for group, (start, stop) in enumerate(spans(offs)):
         if start == stop or start % 128 or (stop % 128 and stop < k):
             d[group] = 0 if start == stop else torch.nan
+
+
+def _deferred_sort(ids, experts, _):
+    found = [ids.new_empty(x, dtype=torch.int32) for x in (experts, ids.numel(), ids.shape)]
+    defer(_sort, ids, *found)
+    return found
+
+
+def _sort(ids, ends, tokens, rows):
+    known = (ids >= 0) & (ids < len(ends))
+    slots = ids.where(known, len(ends)).flatten().argsort(stable=True)
+    ends.copy_(ids[known].bincount(minlength=len(ends)).cumsum(0))
+    tokens.copy_(slots // ids.shape[1])
+    rows.copy_(slots.argsort().view(ids.shape).where(known, -1))
+
+
+def _combine(y, rows, weights, out):
+    out.copy_((y[rows] * weights[..., None]).where(rows[..., None] >= 0, 0).sum(1))

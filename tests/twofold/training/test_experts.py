@@ -118,6 +118,18 @@ def test_llama_4s_experts(device):
     assert_close(gradients(module, x, dy), expected, "block")
 
 
+def test_widths_need_not_be_multiples_of_anything(device):
+    sizes = {"hidden_size": 250, "moe_intermediate_size": 131, "num_hidden_layers": 1}
+    module = small("qwen3_moe", **sizes).model.layers[0].mlp.experts.to(device)
+    module.config._experts_implementation = "eager"
+    exact = copy.deepcopy(module).double()
+    convert_for_training(module)
+    x, ids, shares, dy = batch(module, 129, device)
+    x, dy = x[:, :250], dy[:, :250]
+    expected = step(exact, x.double(), ids, shares.double(), dy.double())
+    assert_close(step(module, x, ids, shares, dy), expected, "block")
+
+
 def test_wrong_shapes_are_refused():
     module, _ = experts_of("qwen3_moe", "cpu")
     x, ids, shares, _ = batch(module, 5, "cpu")

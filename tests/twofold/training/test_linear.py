@@ -111,7 +111,7 @@ def test_only_fp8_is_saved_and_nothing_for_a_frozen_weight(recipe, device):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             layer(x).backward(dy)
-        return sum(t.nbytes for t in saved if t is not layer.weight)
+        return sum(t.nbytes for t in saved if t.numel() > 1 and t is not layer.weight)
 
     layer = layer_of(384, 256, recipe, device)
     x, dy = data_for(layer, 129)

@@ -11,6 +11,7 @@ from twofold.common.gemm.scales import ScaleForm, scale_form
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.common.kernel.k_groups import FillKGroups, PadKGroups
 from twofold.common.kernel.quantize.groups import padded_rows
+from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.hopper.kernel.grouped_gemm.k_grouped import HopperKGroupedGemm
 from twofold.ops.base import KernelMap, shared_op
 from twofold.ops.gemm.dense import Arguments, Call, assemble, output_type
@@ -100,9 +101,18 @@ def _by_group(scale: Any, shape: tuple[int, int, int]) -> Any:
     return scale.view(shape) if is_torchs else scale
 
 
+class WeightGradientOp(ScaledMmOp):
+    """The dense GEMM, with plans that change little from one K to the next."""
+
+    @property
+    def default_kernel_map(self) -> KernelMap:
+        dense = super().default_kernel_map
+        return {"gemm": HopperKGroupedGemm} if dense["gemm"] is HopperGemm else dense
+
+
 def _run_weight_gradient(_: None, *values: Any) -> Tensor:
     args = _arguments(*values)
-    return shared_op(ScaledMmOp if args.offs is None else KGroupedMmOp, args.a).multiply(args)
+    return shared_op(WeightGradientOp if args.offs is None else KGroupedMmOp, args.a).multiply(args)
 
 
 def _fake_weight_gradient(*values: Any) -> Tensor:
