@@ -32,8 +32,9 @@ def load(name: str, recipe: str, lora_rank: int) -> Any:
     else:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
         twofold.convert(model, recipe)
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
     return get_peft_model(
-        model, LoraConfig(task_type="CAUSAL_LM", r=lora_rank, target_modules="all-linear")
+        model, LoraConfig(task_type="CAUSAL_LM", r=lora_rank, target_modules=attention)
     )
 
 
