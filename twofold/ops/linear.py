@@ -98,19 +98,20 @@ _linear = Operator(
 
 
 class _Frozen(torch.autograd.Function):
-    """Gives the input and the bias their gradients. It saves only the layer's own tensors."""
+    """Gives the input and the bias their gradients. It holds only the layer's own tensors."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *others: Any) -> Any:
         weight, scale, input_scale, bias, offs = others[:5]
-        ctx.save_for_backward(weight, scale, input_scale, offs)
+        # Not saved for backward: hooks would copy them, and inference tensors would be refused.
+        ctx.weight, ctx.scale, ctx.input_scale, ctx.offs = weight, scale, input_scale, offs
         ctx.bias_dtype = None if bias is None else bias.dtype
         return _linear(None, x, *others)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         refuse_double_backward()
-        weight, scale, input_scale, offs = ctx.saved_tensors
+        weight, scale, input_scale, offs = ctx.weight, ctx.scale, ctx.input_scale, ctx.offs
         frozen = {"weight": weight, "weight_scale": scale, "input_scale": input_scale}
         refusals = [
             no_gradient(None, dy, x, name) if wanted else None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.common.arith import ceil_div
-from twofold.common.dtypes import FLOATS, FP8, require_dtype, require_tensor
+from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype, require_tensor
 from twofold.common.gemm.problem import MAX_SIZE, SCALE_BLOCK
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.common.kernel.quantize import GRANULARITIES, empty_scale
@@ -156,6 +156,28 @@ _quantize_both: Operator[tuple[Tensor, ...]] = Operator(
     TransposingOp,
     _run,
     lambda *args: list(_allocate(*args)),
+)
+
+
+def _run_again(op: TransposingOp, x: Tensor, scale: Tensor, transposed: bool) -> Tensor:
+    data = _empty_again(x, scale, transposed)
+    if x.numel():
+        output = Output(_as_batches(data), _as_batches(scale))
+        sides = (None, output) if transposed else (output, None)
+        launch(op.kernel, Task("tensor", _as_batches(x), *sides, given_scale=True, own_scale=True))
+    return data
+
+
+def _empty_again(x: Tensor, scale: Tensor, transposed: bool) -> Tensor:
+    return empty_data(x, tuple((x.mT if transposed else x).shape), E4M3)
+
+
+# The E4M3 data of a matrix, or of its transpose, by the "tensor" scale that it was given before.
+quantize_again = Operator(
+    "quantize_again(Tensor x, Tensor scale, bool transposed) -> Tensor",
+    TransposingOp,
+    _run_again,
+    _empty_again,
 )
 
 

@@ -14,7 +14,7 @@ from twofold.common.dtypes import E4M3, E5M2
 from twofold.common.gemm.scales import RECIPES
 from twofold.ops.gemm import k_grouped
 from twofold.ops.quantize import cast
-from twofold.ops.quantize_both import MATRIX, Orientations, cast_both
+from twofold.ops.quantize_both import MATRIX, Orientations, cast_both, quantize_again
 
 Tensor = torch.Tensor
 Operand = tuple[Tensor, Tensor]  # FP8 data and its scale
@@ -76,7 +76,7 @@ def weight_for_dx(
         found = _cast_weight(weight, options, not flipped, flipped)
         data, scale = found[2:4] if flipped else found[:2]
     elif data is None:
-        data, _ = cast(weight.mT if flipped else weight, "tensor", E4M3, scale)
+        data = quantize_again(None, weight, scale, flipped)
     return data.mT, scale.mT
 
 

@@ -10,6 +10,7 @@ from twofold.common.dtypes import E4M3
 from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.arithmetic import VECTOR
+from twofold.common.kernel.quantize.column_program import ColumnProgram
 from twofold.common.kernel.quantize.groups import Groups, padded_rows
 from twofold.common.kernel.quantize.transposing_program import PLAIN, TRANSPOSED, TransposingProgram
 from twofold.common.kernel_base import Kernel
@@ -38,6 +39,7 @@ class Task(NamedTuple):
     row_index: torch.Tensor | None = None  # int32: the rows of x to take in place of all of them
     offs: torch.Tensor | None = None  # int32 (G,): groups of rows, to pad in the transposed output
     ends: torch.Tensor | None = None  # with `offs`, as for `Groups.of`
+    own_scale: bool = False  # as in the program
 
 
 def empty_data(x: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -58,8 +60,10 @@ class QuantizeTransposing(Kernel):
             for data in datas.values()
         )
         dtype = next(iter(datas.values())).dtype
-        flags = task.given_scale, task.offs is not None, task.row_index is not None
-        return TransposingProgram(task.granularity, x.dtype, dtype, tuple(datas), aligned, *flags)
+        flags = task.given_scale, task.offs is not None, task.row_index is not None, task.own_scale
+        by_columns = task.granularity == "row" and task.plain is None and not any(flags)
+        kind = ColumnProgram if by_columns else TransposingProgram
+        return kind(task.granularity, x.dtype, dtype, tuple(datas), aligned, *flags)
 
     def compile(self, arch: int, task: Task | None = None) -> None:
         self.require_arch(arch)
@@ -76,8 +80,12 @@ class QuantizeTransposing(Kernel):
         picks = 0 if index is None else index.data_ptr()
         source = x.data_ptr(), (batches, rows, width), x.stride()[:2], picks, bands
         outputs = _describe(task.plain), _describe(task.transposed)
-        program = load(self.program(task), card_of(device).arch, self.fingerprint)
-        run_program(program, source, outputs, groups, current_stream(device))
+        program, arguments = self.program(task), [source, outputs, groups]
+        if isinstance(program, ColumnProgram):
+            counts = x.new_empty(batches * ceil_div(width, SCALE_BLOCK), dtype=torch.int32)
+            arguments.append(counts.data_ptr())
+        kernel = load(program, card_of(device).arch, self.fingerprint)
+        run_program(kernel, *arguments, current_stream(device))
 
 
 def _in_vectors(t: torch.Tensor, length: int) -> bool:

@@ -34,10 +34,10 @@ from twofold.common.kernel.quantize.arithmetic import (
     widen,
 )
 from twofold.common.kernel.quantize.groups import Groups, find_band, pad_groups
+from twofold.common.kernel.quantize.tile import SIDE, shared_tensor, thread_place, transpose_tile
 from twofold.common.program import Program
 
 PLAIN, TRANSPOSED = 0, 1
-_SIDE = SCALE_BLOCK // VECTOR  # threads along each side of a tile
 _SMEM_PERCENT = 17  # of an SM's shared memory, for one CTA
 
 
@@ -68,6 +68,10 @@ class Window(NamedTuple):
     along: tuple[Int32, Int32]
 
 
+Outputs = tuple[Output, Output]  # plain and transposed
+Windows = tuple[Window, Window]
+
+
 @dataclass(frozen=True)
 class TransposingProgram(Program):
     granularity: Constexpr[str]
@@ -78,11 +82,12 @@ class TransposingProgram(Program):
     given_scale: Constexpr[bool] = False
     grouped: Constexpr[bool] = False
     gathered: Constexpr[bool] = False
+    own_scale: Constexpr[bool] = False  # whether a given scale is x's own, and so cannot overflow
 
     @property
     def ctas_per_sm(self) -> int:
         """As many as leave a thread the registers for its block, and for its addresses."""
-        if self.x_dtype == torch.float32 or not self.aligned or self.given_scale:
+        if self.x_dtype == torch.float32 or not self.aligned:
             return 2
         return 4 if len(self.orientations) == 2 and not self.two_passes else 3
 
@@ -92,23 +97,23 @@ class TransposingProgram(Program):
         return finds_scales and self.granularity in ("tensor", "row")
 
     @property
+    def goes_down_strips(self) -> bool:
+        """The order of tiles. Rows may be gathered several times, and a strip stays in L2."""
+        return self.gathered
+
+    @property
     def scale_per_line(self) -> bool:
         return self.granularity in ("row", "1x128")
 
     def arguments(self) -> tuple[Any, ...]:
-        records = Source, tuple[Output, Output], Groups
+        records = Source, Outputs, Groups
         return *map(symbolic, records), cute.runtime.make_fake_stream()
 
     @cute.jit
-    def __call__(
-        self, x: Source, outputs: tuple[Output, Output], groups: Groups, stream: CUstream
-    ) -> None:
+    def __call__(self, x: Source, outputs: Outputs, groups: Groups, stream: CUstream) -> None:
         tiles = x.shape[0] * x.bands * ceil_div(x.shape[2], SCALE_BLOCK)
         options = {"use_pdl": True, "stream": stream}
-        tiled = {"grid": (tiles, 1, 1), "block": (THREADS, 1, 1), **options}
-        # Without a carveout the DSL asks the driver for one, and compiling needs a GPU.
-        carveout = _SMEM_PERCENT * self.ctas_per_sm
-        tiled |= {"min_blocks_per_mp": self.ctas_per_sm, "preferred_smem_carveout": carveout}
+        tiled = self._launch_options(tiles) | options
         if const_expr(self.grouped):
             self.pad(groups, x.shape[1]).launch(grid=(1, 1, 1), block=(WARP_SIZE, 1, 1), **options)
         if const_expr(self.two_passes):
@@ -117,13 +122,22 @@ class TransposingProgram(Program):
             self.raise_scales(x, outputs, groups).launch(**tiled)
         self.cast(x, outputs, groups).launch(**tiled)
 
+    def _launch_options(self, ctas: Int32) -> dict[str, Any]:
+        return {
+            "grid": (ctas, 1, 1),
+            "block": (THREADS, 1, 1),
+            "min_blocks_per_mp": self.ctas_per_sm,
+            # Without it the DSL asks the driver, and compiling needs a GPU.
+            "preferred_smem_carveout": _SMEM_PERCENT * self.ctas_per_sm,
+        }
+
     @cute.kernel
     def pad(self, groups: Groups, rows: Int32) -> None:
         pdl_wait_and_launch()
         pad_groups(groups, rows)
 
     @cute.kernel
-    def reset_scales(self, outputs: tuple[Output, Output]) -> None:
+    def reset_scales(self, outputs: Outputs) -> None:
         index = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
         pdl_wait_and_launch()
         for side in cutlass.range_constexpr(2):
@@ -131,11 +145,24 @@ class TransposingProgram(Program):
                 float_at(outputs[side].scale, index)[0] = TINY
 
     @cute.kernel
-    def raise_scales(self, x: Source, outputs: tuple[Output, Output], groups: Groups) -> None:
-        """The first of two passes. An atomic max gives the same bits in any order."""
+    def raise_scales(self, x: Source, outputs: Outputs, groups: Groups) -> None:
         pdl_wait_and_launch()
         windows = self._windows(x, groups, cute.arch.block_idx()[0])
-        largest = self._line_amax(self._load(x, windows[PLAIN]))
+        self._raise_scales(self._load(x, windows[PLAIN]), outputs, windows)
+
+    @cute.kernel
+    def cast(self, x: Source, outputs: Outputs, groups: Groups) -> None:
+        index = cute.arch.block_idx()[0]
+        if const_expr(self.two_passes):  # Backwards, as what was read last is still in L2.
+            index = cute.arch.grid_dim()[0] - 1 - index
+        pdl_wait_and_launch()
+        windows = self._windows(x, groups, index)
+        self._cast(self._load(x, windows[PLAIN]), outputs, windows)
+
+    @cute.jit
+    def _raise_scales(self, values: cute.Tensor, outputs: Outputs, windows: Windows) -> None:
+        """A tile's part in the first of two passes. An atomic max is the same in any order."""
+        largest = self._line_amax(values)
         for side in cutlass.range_constexpr(2):
             if const_expr(side in self.orientations):
                 saved = self._scale_at(outputs[side], windows[side])
@@ -144,14 +171,8 @@ class TransposingProgram(Program):
                     bits = scale_for(largest, self.dtype).bitcast(Int32)
                     cute.arch.atomic_max(cute.recast_ptr(saved.iterator, dtype=Int32), bits)
 
-    @cute.kernel
-    def cast(self, x: Source, outputs: tuple[Output, Output], groups: Groups) -> None:
-        index = cute.arch.block_idx()[0]
-        if const_expr(self.two_passes):  # Backwards, as what was read last is still in L2.
-            index = cute.arch.grid_dim()[0] - 1 - index
-        pdl_wait_and_launch()
-        windows = self._windows(x, groups, index)
-        values = self._load(x, windows[PLAIN])
+    @cute.jit
+    def _cast(self, values: cute.Tensor, outputs: Outputs, windows: Windows) -> None:
         sScale = None
         if const_expr(self.x_dtype not in FP8):
             sScale = self._share_scales(values, outputs, windows)
@@ -166,17 +187,17 @@ class TransposingProgram(Program):
             if const_expr(TRANSPOSED in self.orientations):
                 block[None, i].store(self._quantise(row, scales[TRANSPOSED], None))
         if const_expr(TRANSPOSED in self.orientations):
-            _transpose_tile(block)
+            transpose_tile(block)
             for i in cutlass.range_constexpr(VECTOR):
                 self._store(block, i, outputs[TRANSPOSED], windows[TRANSPOSED])
 
-    def _windows(self, x: Source, groups: Groups, index: Int32) -> tuple[Window, Window]:
+    def _windows(self, x: Source, groups: Groups, index: Int32) -> Windows:
         _, rows, width = x.shape
         # Unsigned division takes half the instructions.
         index, across, bands = map(cutlass.Uint32, (index, ceil_div(width, SCALE_BLOCK), x.bands))
         batch, down, right = index // across // bands, index // across % bands, index % across
-        if self.gathered:  # Rows are picked several times, and a strip of columns stays in L2.
-            batch, down, right = 0, index % bands, index // bands
+        if self.goes_down_strips:
+            batch, down, right = index // bands // across, index % bands, index // bands % across
         batch, start = Int32(batch), Int32(down) * SCALE_BLOCK
         columns = Int32(right) * SCALE_BLOCK, width
         group, band, padded_band = batch, (start, rows), (start, rows)
@@ -187,7 +208,7 @@ class TransposingProgram(Program):
     def _load(self, x: Source, window: Window) -> cute.Tensor:
         """This thread's (column, row), with zeros past the edges."""
         (first, rows), (left, width) = window.lines, window.along
-        down, across = _thread_place()
+        down, across = thread_place()
         values = cute.make_rmem_tensor((VECTOR, VECTOR), DSL_TYPE[self.x_dtype])
         cute.recast_tensor(values, Int32).fill(0)
         row, column, size = first + down * VECTOR, left + across * VECTOR, self.x_dtype.itemsize
@@ -206,7 +227,7 @@ class TransposingProgram(Program):
     def _store(self, block: cute.Tensor, i: int, output: Output, window: Window) -> None:
         """Line `i` of this thread's (element, line)."""
         (first, count), (left, length) = window.lines, window.along
-        down, across = _thread_place()
+        down, across = thread_place()
         line, column = first + down * VECTOR, left + across * VECTOR
         start = output.data + window.batch * output.strides[0] + line * output.strides[1] + column
         address = start + i * output.strides[1]
@@ -218,8 +239,8 @@ class TransposingProgram(Program):
             return amax_across(amax(values), THREADS)
         pitch = SCALE_BLOCK + 4  # padded against bank conflicts
         # (line, thread along it, orientation)
-        sPartial = _shared(Float32, (SCALE_BLOCK, _SIDE, 2), (1, pitch, _SIDE * pitch))
-        place = _thread_place()
+        sPartial = shared_tensor(Float32, (SCALE_BLOCK, SIDE, 2), (1, pitch, SIDE * pitch))
+        place = thread_place()
         for side in self.orientations:
             rPartial = cute.make_rmem_tensor(VECTOR, Float32)
             found = amax_down(values) if side == TRANSPOSED else None
@@ -232,11 +253,9 @@ class TransposingProgram(Program):
         return amax(sPartial[thread % SCALE_BLOCK, None, thread // SCALE_BLOCK])
 
     @cute.jit
-    def _share_scales(
-        self, values: cute.Tensor, outputs: tuple[Output, Output], windows: tuple[Window, Window]
-    ) -> cute.Tensor:
+    def _share_scales(self, values: cute.Tensor, outputs: Outputs, windows: Windows) -> cute.Tensor:
         """(line, orientation, scale or its reciprocal) in shared memory. A thread makes one."""
-        sScale = _shared(Float32, (SCALE_BLOCK, 2, 2), (1, SCALE_BLOCK, THREADS))
+        sScale = shared_tensor(Float32, (SCALE_BLOCK, 2, 2), (1, SCALE_BLOCK, THREADS))
         thread, scale = cute.arch.thread_idx()[0], Float32(1)
         known = self.given_scale or self.two_passes
         if const_expr(not known):
@@ -275,7 +294,8 @@ class TransposingProgram(Program):
         scale, inverse = (scales[line, i] for i in range(2))
         if line is None:
             scale, inverse = scale.load(), inverse.load()
-        x = divide_by_given(x, scale) if self.given_scale else divide(x, scale, inverse)
+        any_scale = self.given_scale and not self.own_scale
+        x = divide_by_given(x, scale) if any_scale else divide(x, scale, inverse)
         return x.to(DSL_TYPE[self.dtype])
 
 
@@ -283,13 +303,7 @@ def _my_scales(sScale: cute.Tensor | None, side: int) -> cute.Tensor | None:
     """(line, scale or its reciprocal) for the 8 lines of this thread."""
     if sScale is None:
         return None
-    return cute.local_tile(sScale[None, side, None], (VECTOR, 2), (_thread_place()[side], 0))
-
-
-def _thread_place() -> tuple[Int32, Int32]:
-    """Down and across the tile, in blocks of 8x8."""
-    thread = cute.arch.thread_idx()[0]
-    return thread // _SIDE, thread % _SIDE
+    return cute.local_tile(sScale[None, side, None], (VECTOR, 2), (thread_place()[side], 0))
 
 
 def _has_line(side: int, window: Window) -> cutlass.Boolean:
@@ -297,35 +311,3 @@ def _has_line(side: int, window: Window) -> cutlass.Boolean:
     thread = cute.arch.thread_idx()[0]
     inside = window.lines[0] + thread % SCALE_BLOCK < window.lines[1]
     return (thread // SCALE_BLOCK == side) & inside & (window.along[0] < window.along[1])
-
-
-def _transpose_tile(block: cute.Tensor) -> None:
-    """Each thread transposes its 8x8 bytes, and swaps them with the thread across the diagonal."""
-    words = cute.recast_tensor(block, Int32)  # (half of a row, row)
-    squares = {
-        (half, top): _transpose_4x4([words[half, top + i] for i in range(4)])
-        for half in range(2)
-        for top in (0, 4)
-    }
-    for (half, top), square in squares.items():
-        for i, word in enumerate(square):
-            words[top // 4, half * 4 + i] = word
-    pitch = _SIDE + 1  # padded against bank conflicts
-    sBlocks = _shared(Int64, (VECTOR, _SIDE, _SIDE), (_SIDE * pitch, pitch, 1))
-    lines, (down, across) = cute.recast_tensor(block, Int64), _thread_place()
-    for i in range(VECTOR):
-        sBlocks[i, across, down] = lines[i]
-    cute.arch.sync_threads()
-    for i in range(VECTOR):
-        lines[i] = sBlocks[i, down, across]
-
-
-def _transpose_4x4(rows: list[Int32]) -> list[Int32]:
-    """Four words of four bytes: interleaves the bytes of two rows, then the pairs of all four."""
-    halves = [[cute.arch.prmt(*rows[i : i + 2], pick) for i in (0, 2)] for pick in (0x5140, 0x7362)]
-    return [Int32(cute.arch.prmt(*half, pick)) for half in halves for pick in (0x5410, 0x7632)]
-
-
-def _shared(dtype: Any, shape: tuple[int, ...], stride: tuple[int, ...]) -> cute.Tensor:
-    layout = cute.make_layout(shape, stride=stride)
-    return cutlass.memory.SmemAllocator().allocate_tensor(dtype, layout, 16)

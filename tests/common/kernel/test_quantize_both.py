@@ -10,6 +10,7 @@ from twofold.common.dtypes import E4M3, E5M2
 from twofold.common.harness import Trial
 from twofold.common.kernel.k_groups import FillProgram, PadProgram
 from twofold.common.kernel.quantize import GRANULARITIES
+from twofold.common.kernel.quantize.column_program import ColumnProgram
 from twofold.common.kernel.quantize.groups import padded_rows
 from twofold.common.kernel.quantize.quantize_both import run
 from twofold.common.kernel.quantize.transposing_program import TransposingProgram
@@ -34,7 +35,7 @@ def test_padded_rows_is_the_most_that_padding_can_come_to():
     "program",
     [
         TransposingProgram("1x128", BF16, E4M3, BOTH, grouped=True, gathered=True),
-        TransposingProgram("row", BF16, E4M3, BOTH),
+        ColumnProgram("row", BF16, E4M3, (1,)),
         TransposingProgram("tensor", E4M3, E4M3, (1,)),
     ],
     ids=lambda program: program.granularity,

@@ -77,6 +77,14 @@ def test_a_frozen_tensor_that_needs_a_gradient_is_an_error(name, device):  # noq
         y.sum().backward()
 
 
+def test_a_layer_that_was_made_in_inference_mode(device):  # noqa: F811
+    with torch.inference_mode():
+        layer, weight = frozen(384, 256, "row", device)
+    x = torch.randn(129, 384, device=device).bfloat16().requires_grad_()
+    layer(x).sum().backward()
+    assert relative_error(x.grad, weight.clone().sum(0).expand_as(x)) < 0.04
+
+
 def test_a_double_backward_is_refused(device):  # noqa: F811
     layer, _ = frozen(384, 256, "128x128", device)
     x = torch.randn(129, 384, device=device).bfloat16().requires_grad_()

@@ -87,7 +87,7 @@ def _quantize(_, task, x, data, scale):
 
 
 def _transposing(_, task):
-    granularity, x, plain, transposed, given, index, offs, ends = task
+    granularity, x, plain, transposed, given, index, offs, ends, _ = task
     x = x if index is None else x[:, index]
     if offs is None:
         for output, source in ((plain, x), (transposed, x.mT)):
