@@ -20,7 +20,7 @@ def test_trainer_lowers_the_loss(lora_rank, tmp_path, device):  # noqa: F811
         twofold.convert(model, "block")
     model.save_pretrained(source)
     text = " ".join(f"w{i % 24}" for i in range(192))
-    losses = finetune(str(source), text, str(output), "block", lora_rank, steps=6, length=24)
+    losses = finetune(str(source), text, str(output), "block", lora_rank, steps=10, length=24)
     assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] - 0.1
     if lora_rank:
         assert (output / "adapter_model.safetensors").exists()

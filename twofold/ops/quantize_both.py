@@ -163,8 +163,9 @@ def _run_again(op: TransposingOp, x: Tensor, scale: Tensor, transposed: bool) ->
     data = _empty_again(x, scale, transposed)
     if x.numel():
         output = Output(_as_batches(data), _as_batches(scale))
-        sides = (None, output) if transposed else (output, None)
-        launch(op.kernel, Task("tensor", _as_batches(x), *sides, given_scale=True, own_scale=True))
+        plain, other = (None, output) if transposed else (output, None)
+        task = Task("tensor", _as_batches(x), plain, other, given_scale=True, own_scale=True)
+        launch(op.kernel, task)
     return data
 
 

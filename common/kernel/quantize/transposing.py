@@ -80,7 +80,8 @@ class QuantizeTransposing(Kernel):
         picks = 0 if index is None else index.data_ptr()
         source = x.data_ptr(), (batches, rows, width), x.stride()[:2], picks, bands
         outputs = _describe(task.plain), _describe(task.transposed)
-        program, arguments = self.program(task), [source, outputs, groups]
+        program = self.program(task)
+        arguments: list[object] = [source, outputs, groups]
         if isinstance(program, ColumnProgram):
             counts = x.new_empty(batches * ceil_div(width, SCALE_BLOCK), dtype=torch.int32)
             arguments.append(counts.data_ptr())

@@ -15,8 +15,8 @@ from twofold.common.kernel.moe.testing import exact_moe
 from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.transposing import QuantizeTransposing
 from twofold.common.kernel_base import Kernel
-from twofold.hopper.kernel.moe.kernel import HopperMoe
 from twofold.common.replay import defer
+from twofold.hopper.kernel.moe.kernel import HopperMoe
 
 NAN_BYTE = 0xFF  # in every float type
 
