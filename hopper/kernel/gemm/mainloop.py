@@ -150,10 +150,11 @@ def _copy(source: cute.Tensor, target: cute.Tensor) -> None:
 
 
 def _promote(total: cute.Tensor, acc_partial: cute.Tensor, scales: list[cute.TensorSSA]) -> None:
-    """total += acc_partial * the product of `scales`"""
+    """total += acc_partial * each of `scales` in turn"""
     if scales:
-        scale = functools.reduce(operator.mul, scales).reshape(total.shape)
-        total.store(cute.math.fma(acc_partial.load(), scale, total.load()))
+        *others, last = (scale.reshape(total.shape) for scale in scales)
+        scaled = functools.reduce(operator.mul, others, acc_partial.load())
+        total.store(cute.math.fma(scaled, last, total.load()))
     else:
         total.store(total.load() + acc_partial.load())
 
@@ -179,7 +180,8 @@ class _BlockScales:
         traits = self.stages.traits
         buffers = enumerate((self.stages.sScaleA, self.stages.sScaleB))
         factors = [self._side(side, each, mma_tile) for side, each in buffers if each is not None]
-        if len(factors) < 2 or traits.multiplies_scales_late:
+        # With a scale for each row and each column, their products would fill the registers.
+        if len(factors) < 2 or traits.variant.b_columns:
             return factors
         return [factors[0] * factors[1]]
 

@@ -165,14 +165,12 @@ class KernelTraits:
         return math.gcd(self.output_n, block)
 
     @property
-    def multiplies_scales_late(self) -> bool:
-        """Whether the product of two 1x128 scales waits for the promotion that needs it.
-
-        That lengthens the pause between MMAs, but frees the registers for two MMA tiles, which
-        then share their columns' scales.
-        """
+    def holds_column_scales(self) -> bool:
+        """Whether two MMA tiles of a plain 1x128 by 1x128 product share their columns' scales."""
         v = self.variant
-        return v.a_blocks and v.b_blocks and v.b_columns and self.consumer_rows > WGMMA_M
+        extras = v.fused or v.bias_dtype or v.k_grouped or self.config.swap_ab
+        plain = v.d_dtype.itemsize == 2 and not extras
+        return plain and v.a_blocks and v.b_blocks and v.b_columns and self.consumer_rows > WGMMA_M
 
     @property
     def column_scales(self) -> int:
@@ -186,8 +184,7 @@ class KernelTraits:
         """The block scales that a thread holds while an MMA runs, beyond one for each row."""
         v = self.variant
         if self.column_scales:
-            by_rows_too = v.b_columns and not self.multiplies_scales_late
-            return self.column_scales * (1 + by_rows_too)
+            return self.column_scales
         if not v.b_blocks or self.config.swap_ab or self.scale_b_columns == SCALE_BLOCK:
             return 0
         return 2 * (self.mma_n // self.scale_b_columns)
@@ -196,6 +193,8 @@ class KernelTraits:
     def register_need(self) -> int:
         """Of a consumer thread, in the mainloop or in the epilogue."""
         mainloop = self.promotes * self.mma_tile_registers + self.scale_registers
+        if self.holds_column_scales:  # That loop keeps little else in registers.
+            mainloop -= _WORKING_REGISTERS - 8
         if not self.promotes:  # ptxas needs room to place several accumulators in flight.
             mainloop += 8 * (len(self.mma_tiles) - 1)
         epilogue = 0
