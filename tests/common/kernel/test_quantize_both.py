@@ -45,6 +45,7 @@ def test_compiles_cleanly(program):
 
 
 @pytest.mark.L0
+@pytest.mark.wide
 @pytest.mark.parametrize("program", [PadProgram(), FillProgram(BF16)], ids=["pad", "fill"])
 def test_the_kernels_around_k_groups_compile_cleanly(program):
     clean_sass(program, 90)

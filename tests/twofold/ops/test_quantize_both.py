@@ -101,6 +101,13 @@ def test_quantize_reads_a_transposed_view_in_place(granularity, fake_gpu):
     assert (program.orientations, program.aligned, source[0]) == ((TRANSPOSED,), True, x.data_ptr())
 
 
+@pytest.mark.L1
+@pytest.mark.parametrize("shape", [(20000, 264), (136, 30000)], ids=label)
+def test_row_scales_of_a_transposed_view_with_long_or_many_strips(shape):
+    x = torch.randn(shape, device="cuda").bfloat16().t()
+    assert_quantised(quantize(x, "row"), x, "row")
+
+
 @every_granularity
 def test_quantize_of_a_transposed_view(granularity, device):  # noqa: F811
     x = torch.randn(2, 304, 1000, device=device).bfloat16().mT

@@ -12,6 +12,8 @@ from twofold.training import convert_for_training
 
 BF16 = torch.bfloat16
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
+OTHERS = [pytest.param(name, marks=pytest.mark.wide) for name in ("tensor", "row")]
+block_first = pytest.mark.parametrize("recipe", ["block", *OTHERS])
 
 
 def layer_of(k, n, recipe, device, dtype=BF16, bias=True, **options):
@@ -50,9 +52,17 @@ def by_definition(recipe, x, weight, dy):
     )
 
 
-@every_recipe
+SHAPES = [(129, 256, 384), (5743, 256, 384), (1, 256, 384), (77, 131, 250)]
+
+
 @pytest.mark.parametrize(
-    "mnk", [(5743, 256, 384), (1, 256, 384), (129, 256, 384), (77, 131, 250)], ids=label
+    ("mnk", "recipe"),
+    [
+        pytest.param(mnk, recipe, marks=[pytest.mark.wide] * (recipe != "block" and i > 1))
+        for i, mnk in enumerate(SHAPES)
+        for recipe in RECIPES
+    ],
+    ids=label,
 )
 @torch.no_grad()
 def test_all_three_products_follow_the_recipe(mnk, recipe, device):
@@ -65,7 +75,7 @@ def test_all_three_products_follow_the_recipe(mnk, recipe, device):
         assert relative_error(ours, exact) < 2.5e-3  # Rounding to bf16 costs 1.7e-3.
 
 
-@every_recipe
+@block_first
 def test_fp32_weights_under_autocast(recipe, device):
     layer = layer_of(384, 256, recipe, device, torch.float32)
     x, dy = data_for(layer, 3, 700)
@@ -154,7 +164,7 @@ def test_a_wrong_input_is_refused():
         layer([1.0])
 
 
-@every_recipe
+@block_first
 def test_one_compiled_graph_serves_any_token_count(recipe, device):
     layer = layer_of(384, 256, recipe, device, bias=False)
     torch.compiler.reset()

@@ -41,7 +41,7 @@ CASES = {
     "swapped-block": (Config((112, 256), (2, 1), swap_ab=True), BLOCK),
     "swapped-split": (Config((80, 128), split_k=2, swap_ab=True), BLOCK | {"d_dtype": E4M3}),
     "swapped-fp32": (Config((96, 192), swap_ab=True), {"d_dtype": FP32, "accumulate": True}),
-    "wgrad": (Config((256, 112), (1, 2)), BLOCK | ROW),
+    "wgrad": (Config((256, 128), (1, 2)), BLOCK | ROW),
     "swiglu": (PAIRED, ROW | SWIGLU | {"bias_dtype": BF16}),
     "swiglu-narrow": (Config((16, 96), ctas_per_sm=2), BLOCK | SWIGLU),
     "swiglu-quantised": (PAIRED, BLOCK | SWIGLU | QUANTISED),

@@ -28,7 +28,7 @@ def test_bad_arguments(arguments, words):
 
 
 @pytest.mark.L0
-@pytest.mark.parametrize("blocks", [False, True])
+@pytest.mark.parametrize("blocks", [True, pytest.param(False, marks=pytest.mark.wide)])
 def test_compiles_cleanly(blocks):
     variant = Variant(a_blocks=blocks, b_blocks=blocks, b_columns=True, k_grouped=True)
     problem = Problem.packed(4096, 7168, 32768, 32, variant)
