@@ -10,11 +10,11 @@ from twofold.ops.linear_backward import bias_gradient, refuse_double_backward
 from twofold.training.operands import (
     Options,
     quantize_gradient,
-    quantize_input,
     weight_for_dx,
     weight_for_y,
     weight_gradient,
 )
+from twofold.training.shared_input import quantize_shared
 
 Tensor = torch.Tensor
 
@@ -28,23 +28,32 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> 
             f"the input's last dimension must be in_features={k}; got shape {tuple(x.shape)}"
         )
     rows = x.reshape(x.shape[:-1].numel(), k)
-    for_dw = weight.requires_grad and torch.is_grad_enabled()
-    y: Tensor = _Linear.apply(rows, weight, bias, options, for_dw)  # type: ignore[no-untyped-call]
+    x8 = quantize_shared(x, rows, options.recipe, weight.requires_grad and torch.is_grad_enabled())
+    y: Tensor = _Linear.apply(rows, weight, bias, options, *x8[:4])  # type: ignore[no-untyped-call]
     return y.view(*x.shape[:-1], n)
 
 
 class _Linear(torch.autograd.Function):
+    """It reads x only as FP8: `x8` for y and, if the weight needs a gradient, `x8_t` for dw."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options, for_dw: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        options: Options,
+        x8: Tensor,
+        x_scale: Tensor,
+        x8_t: Tensor | None,
+        x_scale_t: Tensor | None,
     ) -> Tensor:
-        x8 = quantize_input(x, options.recipe, for_dw)
         (w8, w_scale), kept = weight_for_y(weight, options)
-        ctx.save_for_backward(x8.data_t, x8.scale_t, weight, *kept)
+        ctx.save_for_backward(x8_t, x_scale_t, weight, *kept)
         ctx.options, ctx.x_dtype = options, x.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
         return scaled_mm(
-            x8.data, w8, x8.scale, w_scale, bias,
+            x8, w8, x_scale, w_scale, bias,
             out_dtype=options.dtype, batch_invariant=options.batch_invariant,
         )  # fmt: skip
 
@@ -63,4 +72,4 @@ class _Linear(torch.autograd.Function):
         if for_dw:
             dw = weight_gradient(dy8, x8_t, x_scale_t, weight, options)
         dbias = bias_gradient(dy, None).to(ctx.bias_dtype) if for_bias else None
-        return dx, dw, dbias, None, None
+        return dx, dw, dbias, *[None] * 5

@@ -8,7 +8,7 @@ import twofold
 from tests.support import RECIPES, label, quantised_by_definition
 from twofold.common.dtypes import E4M3, E5M2
 from twofold.common.reference import relative_error
-from twofold.training import convert_for_training
+from twofold.training import convert_for_training, shared_input
 
 BF16 = torch.bfloat16
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
@@ -128,6 +128,19 @@ def test_only_fp8_is_saved_and_nothing_for_a_frozen_weight(recipe, device):
     assert x.numel() <= saved_bytes() < 1.1 * x.numel()
     layer.requires_grad_(False)
     assert saved_bytes() == 0
+
+
+def test_layers_with_one_input_save_it_once_until_it_changes(device):
+    first, second = (layer_of(384, 256, "block", device) for _ in range(2))
+    x, saved = data_for(first, 129)[0] * 1, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        first(x), second(x)
+        changed = second(x.mul_(3))
+    fp8 = [t.data_ptr() for t in saved if t.dtype == E4M3]
+    assert fp8[0] == fp8[1] != fp8[2]
+    assert torch.equal(changed, second(x.detach()))
+    del x, changed
+    assert not shared_input._last
 
 
 def test_checkpointing_and_accumulation(device):
