@@ -99,7 +99,7 @@ class TransposingProgram(Program):
     @property
     def goes_down_strips(self) -> bool:
         """The order of tiles. Rows may be gathered several times, and a strip stays in L2."""
-        return self.gathered
+        return bool(self.gathered)
 
     @property
     def scale_per_line(self) -> bool:
