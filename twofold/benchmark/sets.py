@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from twofold.benchmark import decoder, generation, moe, train
+from twofold.benchmark import attention, decoder, generation, moe, train
 from twofold.benchmark.contenders import contenders, grouped_contenders
 from twofold.benchmark.layers import Settings
 from twofold.benchmark.race import race
@@ -23,6 +23,7 @@ LAYER_SETS = {
     "layer": LayerSet(decoder.STEPS, decoder.race),
     "experts": LayerSet(moe.CASES, moe.race),
     "model": LayerSet(generation.MODELS, generation.race, needs_transformers=True),
+    "attention": LayerSet(attention.CASES, attention.race),
     "train": LayerSet(train.CASES, train.race),
 }
 GEMM_SETS = (*SETS, "drawn")

@@ -1,0 +1,79 @@
+"""The second accumulator: the fp32 sum of every tile's P·V, and its way to the output."""
+
+from dataclasses import dataclass
+
+from cutlass import Constexpr, Float32, Int64, cute
+
+from twofold.common.kernel.stream.vectors import Vector
+from twofold.hopper.kernel.attention.config import AttentionConfig
+from twofold.hopper.kernel.attention.softmax import ROWS, Pair, exp2
+
+# How far, in powers of two, a tile's offset may pass the reference before the sums are rescaled.
+# fp32 has the range to spare, so most rows never are.
+_HEADROOM = 16.0
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """A thread's share of two rows. The sums are in units of 2^reference."""
+
+    config: Constexpr[AttentionConfig]
+    acc: cute.Tensor  # (2, row, D / 8): the sum of P·V
+    row_sum: cute.Tensor  # (row): the sum of P, as rounded
+    reference: cute.Tensor  # (row)
+
+    @staticmethod
+    def create(config: AttentionConfig, offsets: Pair) -> "Accumulator":
+        acc = cute.make_rmem_tensor((2, 2, config.head_dim // 8), Float32)
+        row_sum, reference = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
+        acc.fill(0.0)
+        row_sum.fill(0.0)
+        reference[0], reference[1] = offsets
+        return Accumulator(config, acc, row_sum, reference)
+
+    @cute.jit
+    def weights_for(self, offsets: Pair) -> Pair:
+        """The weights of a tile that has these offsets. Moves the reference if they need it."""
+        excess = cute.arch.fmax(offsets[0] - self.reference[0], offsets[1] - self.reference[1])
+        if cute.arch.vote_any_sync(excess > _HEADROOM):
+            self._rescale(offsets)
+        return [exp2(offsets[row] - self.reference[row]) for row in ROWS]
+
+    def _rescale(self, offsets: Pair) -> None:
+        for row in ROWS:
+            reference = cute.arch.fmax(offsets[row], self.reference[row])
+            factor, sums = exp2(self.reference[row] - reference), self.acc[None, row, None]
+            sums.store(sums.load() * factor)
+            self.row_sum[row] *= factor
+            self.reference[row] = reference
+
+    def promote(self, acc_partial: cute.Tensor, weights: Pair, v_scale: Float32) -> None:
+        """Adds one tile's product. Its last 8 columns came from the ones, and are P's row sums."""
+        eights = self.acc.shape[2]
+        for row in ROWS:
+            self.row_sum[row] += acc_partial[0, row, eights] * weights[row]
+            weight = weights[row] * v_scale
+            for eight in range(eights):
+                for i in range(2):
+                    at = i, row, eight
+                    self.acc[at] = cute.math.fma(acc_partial[at], weight, self.acc[at])
+
+    def demote(self, acc_partial: cute.Tensor, weights: Pair, v_scale: Float32) -> None:
+        """With promotion off: moves the sums into `acc_partial`, for the tensor cores to add to."""
+        eights = self.acc.shape[2]
+        for row in ROWS:
+            inverse = 1 / (weights[row] * v_scale)
+            for i in range(2):
+                acc_partial[i, row, eights] = self.row_sum[row] / weights[row]
+                for eight in range(eights):
+                    acc_partial[i, row, eight] = self.acc[i, row, eight] * inverse
+        self.acc.fill(0.0)
+        self.row_sum.fill(0.0)
+
+    def store(self, row: int, address: Int64) -> None:
+        """Normalises a row, and writes this thread's 8 of every 32 channels: see `v_row_of`."""
+        vector, inverse = Vector(self.config.dtype, 8), cute.arch.rcp_approx(self.row_sum[row])
+        address += cute.arch.thread_idx()[0] % 4 * vector.size
+        for run in range(self.config.head_dim // 32):
+            values = [self.acc[i % 2, row, 4 * run + i // 2] * inverse for i in range(8)]
+            vector.store(address + run * 4 * vector.size, values)

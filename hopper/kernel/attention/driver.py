@@ -1,0 +1,101 @@
+"""O = softmax(scale Q K^T) V on Hopper, with Q·K in INT8 and P·V in FP8, promoted into fp32.
+
+A call is three kernels: smoothing.py, quantize.py, and the persistent one here. Its CTA is
+
+    load warp --Q tiles, KV tiles--> pipelines --> 2 consumer warpgroups of 64 queries each:
+                                                   Q·K, softmax, P·V, promote; then store
+
+This file launches them and gives each warp its role: see loader.py and mainloop.py.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, cute
+
+from twofold.common.dsl.smem import total_bytes
+from twofold.common.dsl.utils import pdl_wait_and_launch, symbolic
+from twofold.common.program import Program
+from twofold.hopper.kernel.attention import smoothing
+from twofold.hopper.kernel.attention.config import (
+    CLUSTER_CTAS,
+    CONSUMER_REGISTERS,
+    CONSUMER_WARPS,
+    PRODUCER_REGISTERS,
+    THREADS,
+    AttentionConfig,
+)
+from twofold.hopper.kernel.attention.loader import load_tiles
+from twofold.hopper.kernel.attention.mainloop import Consumer
+from twofold.hopper.kernel.attention.params import AttentionShape, Heads, Workspace
+from twofold.hopper.kernel.attention.quantize import Quantizer
+from twofold.hopper.kernel.attention.scheduler import SchedulerParams, TileScheduler
+from twofold.hopper.kernel.attention.storage import SharedStorage
+from twofold.hopper.kernel.attention.wgmma import Wgmma
+
+
+@dataclass(frozen=True)
+class Attention(Program):
+    config: AttentionConfig
+
+    def arguments(self) -> tuple[Any, ...]:
+        records = Heads, Heads, Heads, Heads, Workspace, AttentionShape, SchedulerParams, Float32
+        return *map(symbolic, records), cute.runtime.make_fake_stream()
+
+    @cute.jit
+    def __call__(
+        self,
+        query: Heads,
+        key: Heads,
+        value: Heads,
+        output: Heads,
+        workspace: Workspace,
+        shape: AttentionShape,
+        params: SchedulerParams,
+        scale: Float32,
+        stream: CUstream,
+    ) -> None:
+        config, quantizer = self.config, Quantizer(self.config)
+        options = {"use_pdl": True, "stream": stream}
+        smoothing.Smoothing(config).kernel(query, key, workspace.smoothing, shape, scale).launch(
+            grid=(shape.all_kv_heads, 1, 1), block=(smoothing.THREADS, 1, 1), **options
+        )
+        quantizer.kernel(query, key, value, workspace, shape).launch(
+            grid=(shape.all_kv_heads * quantizer.ctas_per_head(shape), 1, 1),
+            block=(quantizer.threads, 1, 1),
+            **options,
+        )
+        self.kernel(output, workspace, shape, params).launch(
+            grid=(params.clusters * CLUSTER_CTAS, 1, 1),
+            block=(THREADS, 1, 1),
+            cluster=(CLUSTER_CTAS, 1, 1),
+            smem=total_bytes(config.buffers),
+            min_blocks_per_mp=1,
+            preferred_smem_carveout=100,  # or the DSL asks the driver, and compiling needs a GPU
+            **options,
+        )
+
+    @cute.kernel
+    def kernel(
+        self, output: Heads, workspace: Workspace, shape: AttentionShape, params: SchedulerParams
+    ) -> None:
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        scheduler = TileScheduler(shape, params, cute.arch.block_idx()[0] // CLUSTER_CTAS)
+        storage = SharedStorage.allocate(self.config)
+        if warp == 0:
+            with cute.arch.elect_one():
+                storage.q.initialize()
+                storage.kv.initialize()
+        cute.arch.mbarrier_init_fence()
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+        pdl_wait_and_launch()
+
+        if warp >= CONSUMER_WARPS:
+            cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+            if warp == CONSUMER_WARPS:
+                load_tiles(storage, scheduler, workspace)
+        else:
+            cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+            Consumer(storage, scheduler, Wgmma(storage, warp // 4), output).run()

@@ -1,0 +1,74 @@
+"""The Hopper attention kernels as the op sees them: their workspace, and their launch."""
+
+from typing import NamedTuple
+
+import torch
+
+from twofold.common.device import HOPPER, card_of, current_stream
+from twofold.common.kernel_base import Kernel
+from twofold.common.program import build, load
+from twofold.common.replay import apply, run_program
+from twofold.hopper.kernel.attention.config import CLUSTER_CTAS, AttentionConfig
+from twofold.hopper.kernel.attention.driver import Attention
+from twofold.hopper.kernel.attention.params import AttentionShape
+from twofold.hopper.kernel.attention.scheduler import steps_per_head
+from twofold.hopper.kernel.attention.smoothing import FIELDS
+
+# K and V that the CTAs work on at one time. Each half of L2 keeps its own copy of what it reads.
+_SECTION_BYTES = 20 << 20
+
+
+class Task(NamedTuple):
+    config: AttentionConfig
+    is_causal: bool = False
+    scale: float = 1.0
+
+
+_TYPICAL = Task(AttentionConfig(torch.bfloat16, 128))
+
+
+class HopperAttention(Kernel):
+    """One binary for each dtype and head size serves all lengths, head counts and masks."""
+
+    supported_archs = [HOPPER]
+    recordable = True
+
+    def program(self, task: Task) -> Attention:
+        return Attention(task.config)
+
+    def compile(self, arch: int, task: Task = _TYPICAL) -> None:
+        self.require_arch(arch)
+        build(self.program(task), arch, self.fingerprint)
+
+    def __call__(self, task: Task, *tensors: torch.Tensor) -> None:
+        """Takes the query, key, value and output: not empty, with rows that start on 16 bytes."""
+        config, (query, key, _, _) = task.config, tensors
+        (batches, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
+        if task.is_causal:  # Keys that no query sees may hold anything, as in a static cache.
+            keys = apply(min, keys, queries)
+        shape = AttentionShape(batches, kv_heads, heads // kv_heads, queries, keys)
+        device = query.get_device()
+
+        kv_head_bytes = shape.kv_tiles * config.kv_tile_bytes
+        q_start = shape.all_kv_heads * len(FIELDS) * config.head_dim * 4
+        kv_start = q_start + batches * heads * shape.q_tiles * config.q_tile_bytes
+        size = kv_start + shape.all_kv_heads * kv_head_bytes
+        workspace = query.new_empty((size,), dtype=torch.uint8)
+
+        fitting = apply(max, _SECTION_BYTES // kv_head_bytes, 1)
+        work = shape.all_kv_heads * steps_per_head(shape)
+        clusters = apply(min, work, card_of(device).sms // CLUSTER_CTAS)
+        run_program(
+            load(self.program(task), HOPPER, self.fingerprint),
+            *map(_heads, tensors),
+            tuple(workspace.data_ptr() + offset for offset in (0, q_start, kv_start)),
+            shape,
+            (int(task.is_causal), apply(min, fitting, shape.all_kv_heads), clusters),
+            task.scale,
+            current_stream(device),
+        )
+
+
+def _heads(x: torch.Tensor) -> tuple[int, ...]:
+    """As the fields of `Heads`."""
+    return x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:3])

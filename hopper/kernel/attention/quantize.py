@@ -1,0 +1,213 @@
+"""The quantising kernel: tiles of Q and K to INT8, and of V to transposed FP8.
+
+Each CTA holds one tile in registers, and writes it in the swizzled layout that wgmma reads.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import cutlass
+import torch
+from cutlass import Constexpr, Float32, Int32, Int64, cute
+
+from twofold.common.dsl.amax import amax_across, nan_max
+from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch
+from twofold.common.kernel.stream.vectors import Values, Vector, Words
+from twofold.hopper.kernel.attention.config import (
+    KEY_GROUPS,
+    ONES_ROWS,
+    Q_TILE,
+    TILE,
+    AttentionConfig,
+)
+from twofold.hopper.kernel.attention.params import AttentionShape, Heads, Workspace
+from twofold.hopper.kernel.attention.smoothing import K_FACTOR, K_MEAN, Q_FACTOR, smoothing_of
+from twofold.hopper.kernel.attention.wgmma import KEY_ORDER, pack_fp8, v_row_of
+
+CHUNK = 16  # bytes in one store, and the unit of the swizzle
+INT8_MAX, FP8_MAX = 127.0, 448.0
+_FOUR_ONES = 0x38383838  # in E4M3
+TINY = torch.finfo(torch.float32).tiny  # the least scale, so that zeros quantise to zeros
+
+
+@dataclass(frozen=True)
+class SourceTile:
+    """Rows of one head. Rows past the end repeat the last, and so leave the amax as it is."""
+
+    x: Heads
+    batch: Int32
+    head: Int32
+    first_row: Int32
+    length: Int32
+
+    def row(self, row: Int32) -> Int64:
+        row = cutlass.min(self.first_row + row, self.length - 1)
+        return self.x.row(self.batch, self.head, row)
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """For each KV head there is a CTA for every tile of V, of K, and of its group's Q."""
+
+    config: Constexpr[AttentionConfig]
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.config.head_dim  # Each holds 64 elements.
+
+    @property
+    def row_lanes(self) -> int:
+        """Threads that share a row of Q or K."""
+        return self.config.head_dim // CHUNK
+
+    @staticmethod
+    def ctas_per_head(shape: AttentionShape) -> Int32:
+        return 2 * shape.kv_tiles + shape.group * shape.q_tiles
+
+    @cute.kernel
+    def kernel(
+        self, query: Heads, key: Heads, value: Heads, workspace: Workspace, shape: AttentionShape
+    ) -> None:
+        config, cta = self.config, cute.arch.block_idx()[0]
+        sAmax = cutlass.memory.SmemAllocator().allocate_tensor(Float32, self.threads // WARP_SIZE)
+        kv_head, index = cta // self.ctas_per_head(shape), cta % self.ctas_per_head(shape)
+        batch, head = kv_head // shape.kv_heads, kv_head % shape.kv_heads
+        gSmoothing = smoothing_of(workspace.smoothing, kv_head, config.head_dim)
+        pdl_wait_and_launch()
+        if index < 2 * shape.kv_tiles:
+            number = kv_head * shape.kv_tiles + index // 2
+            target = workspace.kv_tiles + Int64(number) * config.kv_tile_bytes
+            if index % 2 == 0:
+                source = SourceTile(key, batch, head, index // 2 * TILE, shape.keys)
+                self.quantize_k(source, gSmoothing, target, sAmax)
+            else:
+                source = SourceTile(value, batch, head, index // 2 * TILE, shape.keys)
+                self.quantize_v(source, target, sAmax)
+        else:
+            index -= 2 * shape.kv_tiles
+            number = kv_head * shape.group * shape.q_tiles + index
+            target = workspace.q_tiles + Int64(number) * config.q_tile_bytes
+            head = head * shape.group + index // shape.q_tiles
+            source = SourceTile(query, batch, head, index % shape.q_tiles * Q_TILE, shape.queries)
+            self.quantize_q(source, gSmoothing, target)
+
+    def quantize_q(self, source: SourceTile, gSmoothing: cute.Tensor, target: Int64) -> None:
+        """One scale for each query."""
+        thread = cute.arch.thread_idx()[0]
+        rows = [first + thread // self.row_lanes for first in range(0, Q_TILE, 32)]
+        loaded = [self.load_row(source, row) for row in rows]
+        factors = self.load_channels(gSmoothing[None, Q_FACTOR])
+        for row, values in zip(rows, loaded, strict=True):
+            values = _hadamard([x * factor for x, factor in zip(values, factors, strict=True)])
+            scale = _scale_for(amax_across(_amax(values), self.row_lanes), INT8_MAX)
+            self.store_row(target, row, values, scale)
+            # The two Hadamard transforms multiply Q·K by their size.
+            gScales = _floats(target + self.config.q_scales_offset, Q_TILE)
+            _store_if(thread % self.row_lanes == 0, gScales, row, scale / CHUNK)
+
+    def quantize_k(
+        self, source: SourceTile, gSmoothing: cute.Tensor, target: Int64, sAmax: cute.Tensor
+    ) -> None:
+        """One scale for each group of keys. Of every 8 keys, group g has keys 2g and 2g + 1."""
+        thread, group_threads = cute.arch.thread_idx()[0], self.threads // KEY_GROUPS
+        group, member = thread // group_threads, thread // self.row_lanes % 8
+        rows = [first + member // 2 * 8 + 2 * group + member % 2 for first in range(0, TILE, 32)]
+        loaded = [self.load_row(source, row) for row in rows]
+        means, factors = (self.load_channels(gSmoothing[None, i]) for i in (K_MEAN, K_FACTOR))
+        smoothed = [
+            _hadamard([(x - mean) * f for x, mean, f in zip(values, means, factors, strict=True)])
+            for values in loaded
+        ]
+        scale = _scale_for(_amax_of_warps(smoothed, group_threads, sAmax), INT8_MAX)
+        for row, values in zip(rows, smoothed, strict=True):
+            self.store_row(target, row, values, scale)
+        gScales = _floats(target + self.config.kv_scales_offset, KEY_GROUPS)
+        _store_if(thread % group_threads == 0, gScales, group, scale)
+
+    def quantize_v(self, source: SourceTile, target: Int64, sAmax: cute.Tensor) -> None:
+        """One scale for the tile: FP8's exponent covers the differences within it.
+
+        A thread reads 4 channels of 16 keys, and writes them as a chunk in each of 4 rows of V^T.
+        """
+        config, thread = self.config, cute.arch.thread_idx()[0]
+        vector = Vector(config.dtype, 4)
+        chunk, first_channel = thread // 8 % 8, (thread // 64 * 8 + thread % 8) * 4
+        keys = [vector.load(source.row(chunk * CHUNK + i) + 2 * first_channel) for i in KEY_ORDER]
+        scale = _scale_for(_amax_of_warps(keys, self.threads, sAmax), FP8_MAX)
+        inverse, v = 1 / scale, target + config.operand_bytes
+        for i in range(4):
+            words = pack_fp8([values[i] * inverse for values in keys])
+            _store_chunk(v, TILE, v_row_of(first_channel + i), chunk, words)
+        ones = ONES_ROWS * TILE // 4
+        gOnes = cute.make_tensor(global_pointer(torch.int32, v + config.operand_bytes), ones)
+        for first in range(0, ones, self.threads):
+            gOnes[first + thread] = _FOUR_ONES
+        gScales = _floats(target + config.kv_scales_offset, KEY_GROUPS + 1)
+        _store_if(thread == 0, gScales, KEY_GROUPS, scale)
+
+    def first_channels(self) -> list[Int32]:
+        """This thread's channels of Q and K are the 8 from each of these. Their order is free."""
+        lane = cute.arch.thread_idx()[0] % self.row_lanes
+        return [8 * lane, 8 * lane + self.config.head_dim // 2]
+
+    def load_row(self, source: SourceTile, row: Int32) -> Values:
+        vector, address = Vector(self.config.dtype, 8), source.row(row)
+        return [x for first in self.first_channels() for x in vector.load(address + 2 * first)]
+
+    def load_channels(self, gChannels: cute.Tensor) -> Values:
+        vector, address = Vector(torch.float32, 8), gChannels.iterator.toint()
+        return [x for first in self.first_channels() for x in vector.load(address + 4 * first)]
+
+    def store_row(self, target: Int64, row: Int32, values: Values, scale: Float32) -> None:
+        chunk = cute.arch.thread_idx()[0] % self.row_lanes
+        _store_chunk(target, self.config.head_dim, row, chunk, _pack_int8(values, 1 / scale))
+
+
+def _hadamard(values: Values) -> Values:
+    """The unnormalised Walsh-Hadamard transform. It spreads an outlier over all of `values`."""
+    if len(values) == 1:
+        return values
+    pairs = list(zip(values[::2], values[1::2], strict=True))
+    return _hadamard([a + b for a, b in pairs]) + _hadamard([a - b for a, b in pairs])
+
+
+def _amax(values: Values) -> Float32:
+    return functools.reduce(nan_max, map(cute.math.absf, values))
+
+
+def _amax_of_warps(rows: list[Values], threads: int, sAmax: cute.Tensor) -> Float32:
+    """The amax over each run of `threads` threads, which are whole warps."""
+    warp, warps = cute.arch.warp_idx(), threads // WARP_SIZE
+    sAmax[warp] = amax_across(_amax([_amax(values) for values in rows]), WARP_SIZE)
+    cute.arch.sync_threads()
+    return _amax([sAmax[warp // warps * warps + i] for i in range(warps)])
+
+
+def _scale_for(amax: Float32, largest: float) -> Float32:
+    return nan_max(amax * (1 / largest), TINY)
+
+
+def _pack_int8(values: Values, inverse: Float32) -> Words:
+    """Adding 1.5 x 2^23 rounds to an integer in the low byte, at 8 times the rate of a cvt."""
+    bits = [cute.math.fma(x, inverse, Float32(1.5 * 2**23)).bitcast(Int32) for x in values]
+    for selector in (0x0040, 0x5410):  # the low bytes of two words, then the low halves
+        pairs = zip(bits[::2], bits[1::2], strict=True)
+        bits = [Int32(cute.arch.prmt(low, high, selector)) for low, high in pairs]
+    return bits
+
+
+def _store_chunk(tile: Int64, row_bytes: int, row: Int32, chunk: Int32, words: Words) -> None:
+    """Into a tile with wgmma's 64- or 128-byte swizzle, whichever is as wide as a row."""
+    offset = row * row_bytes + chunk * CHUNK
+    offset ^= (offset >> 7 & row_bytes // CHUNK - 1) * CHUNK
+    Vector(torch.uint8, CHUNK).store_bits(tile + offset, words)
+
+
+def _floats(address: Int64, count: int) -> cute.Tensor:
+    return cute.make_tensor(global_pointer(torch.float32, address), count)
+
+
+@cute.jit
+def _store_if(condition: cutlass.Boolean, gX: cute.Tensor, index: Int32, value: Float32) -> None:
+    if condition:
+        gX[index] = value

@@ -1,0 +1,101 @@
+"""The smoothing kernel: per-channel statistics that prepare Q and K for INT8.
+
+Two changes leave softmax(Q K^T) as it is, whatever values they use:
+
+- Subtracting one vector from every key shifts each row of logits by a constant. With the keys'
+  mean, INT8 spends its range on what tells keys apart.
+- Dividing a channel of K by a factor, and multiplying Q's by it, shares an outlier between them.
+
+As any values are correct, they are estimated from a fixed sample of rows.
+"""
+
+import math
+from dataclasses import dataclass
+
+import cutlass
+import torch
+from cutlass import Constexpr, Float32, Int32, Int64, cute
+
+from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch
+from twofold.common.kernel.stream.vectors import Vector
+from twofold.hopper.kernel.attention.config import AttentionConfig
+from twofold.hopper.kernel.attention.params import AttentionShape, Heads
+
+THREADS = 512
+SAMPLES = 256
+# Added to each channel's power, as a share of the average, so that a channel which happens to be
+# quiet in the sample is not blown up.
+POWER_FLOOR = 1 / 16
+FIELDS = K_MEAN, K_FACTOR, Q_FACTOR = range(3)
+
+
+def smoothing_of(address: Int64, kv_head: Int32, head_dim: int) -> cute.Tensor:
+    """(channel, field) of a KV head, counted through all batches."""
+    start = address + Int64(kv_head) * (len(FIELDS) * head_dim * 4)
+    return cute.make_tensor(global_pointer(torch.float32, start, 16), (head_dim, len(FIELDS)))
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """One CTA for each KV head."""
+
+    config: Constexpr[AttentionConfig]
+
+    @cute.kernel
+    def kernel(
+        self, query: Heads, key: Heads, smoothing: Int64, shape: AttentionShape, scale: Float32
+    ) -> None:
+        head_dim = self.config.head_dim
+        thread, kv_head = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
+        smem = cutlass.memory.SmemAllocator()
+        rows = THREADS * 8 // head_dim
+        sSums = smem.allocate_tensor(Float32, cute.make_layout((head_dim, rows, 3)), 16)
+        sPower = smem.allocate_tensor(Float32, cute.make_layout((head_dim, 2)), 16)
+        pdl_wait_and_launch()
+        self.sum_samples(query, key, shape, kv_head, sSums)
+        cute.arch.sync_threads()
+
+        channel = thread % head_dim
+        k_mean, k_square, q_power = [_sum(sSums[channel, None, i]) / SAMPLES for i in (0, 1, 2)]
+        k_power = cute.arch.fmax(k_square - k_mean * k_mean, 0.0)
+        if thread < head_dim:
+            sPower[channel, 0], sPower[channel, 1] = k_power, q_power
+        cute.arch.sync_threads()
+        if thread < head_dim:
+            k_power += _sum(sPower[None, 0]) * (POWER_FLOOR / head_dim)
+            q_power += _sum(sPower[None, 1]) * (POWER_FLOOR / head_dim)
+            factor = cute.math.sqrt(cute.math.sqrt(k_power / q_power))
+            # Constant keys, or a NaN in the sample, must not spoil the other rows.
+            factor = factor if (factor > 0.0) & (factor < math.inf) else Float32(1)
+            gSmoothing = smoothing_of(smoothing, kv_head, head_dim)
+            gSmoothing[channel, K_MEAN] = k_mean if abs(k_mean) < math.inf else Float32(0)
+            gSmoothing[channel, K_FACTOR] = 1 / factor
+            # Q also carries the softmax scale, in base 2 for the exponential.
+            gSmoothing[channel, Q_FACTOR] = factor * scale * math.log2(math.e)
+
+    def sum_samples(
+        self, query: Heads, key: Heads, shape: AttentionShape, kv_head: Int32, sSums: cute.Tensor
+    ) -> None:
+        """Fills `sSums` (channel, row of threads, 3) with partial sums of k, k² and q²."""
+        vector, thread = Vector(self.config.dtype, 8), cute.arch.thread_idx()[0]
+        lanes, rows = self.config.head_dim // 8, sSums.shape[1]
+        batch, head = kv_head // shape.kv_heads, kv_head % shape.kv_heads
+
+        def sample(x: Heads, head: Int32, length: Int32, index: Int32) -> list[Float32]:
+            row = Int32(Int64(2 * index + 1) * length // (2 * SAMPLES))  # evenly spaced
+            return vector.load(x.row(batch, head, row) + thread % lanes * vector.size)
+
+        indices = [first + thread // lanes for first in range(0, SAMPLES, rows)]
+        keys = [sample(key, head, shape.keys, i) for i in indices]
+        queries = [
+            sample(query, head * shape.group + i % shape.group, shape.queries, i) for i in indices
+        ]
+        for i in range(8):
+            sums = sSums[thread % lanes * 8 + i, thread // lanes, None]
+            sums[0] = sum(k[i] for k in keys)
+            sums[1] = sum(k[i] * k[i] for k in keys)
+            sums[2] = sum(q[i] * q[i] for q in queries)
+
+
+def _sum(values: cute.Tensor) -> Float32:
+    return values.load().reduce(cute.ReductionOp.ADD, 0.0, 0)

@@ -1,0 +1,84 @@
+"""From a tile's integer scores to its probabilities in FP8. Logits are in base 2.
+
+Each tile is scaled to its own row maxima, not to running ones. P then uses FP8's whole range even
+in the long tail after a peak, and promotion applies the difference in fp32.
+"""
+
+import functools
+import math
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from twofold.hopper.kernel.attention.wgmma import pack_fp8
+
+ROWS = range(2)  # that a thread holds
+Pair = list[Float32]  # a value for each of those rows
+
+P_EXPONENT = 8.0  # A tile's largest P is 2^8, the largest power of two in E4M3.
+
+
+def exp2(x: Float32) -> Float32:
+    return cute.math.exp2(x, fastmath=True)
+
+
+def to_logits(scores: cute.Tensor, scales: Pair, logits: cute.Tensor) -> Pair:
+    """Fills `logits`, less each row's offset, and returns the offsets.
+
+    The maxima are taken of the integers, which have a three-input max.
+    """
+    maxima = [functools.reduce(cutlass.max, _row(scores, row)) for row in ROWS]
+    offsets = [_offset(Float32(maxima[row]), scales[row]) for row in ROWS]
+    for i, row, eight in _places(scores):
+        logit = cute.math.fma(Float32(scores[i, row, eight]), scales[row], -offsets[row])
+        logits[i, row, eight] = _pinned(logit)
+    return offsets
+
+
+def to_masked_logits(
+    scores: cute.Tensor, scales: Pair, visible: list[Int32], logits: cute.Tensor
+) -> Pair:
+    """`to_logits` for a tile in which each row sees only its first `visible` keys, one or more."""
+    lane_column = 2 * (cute.arch.thread_idx()[0] % 4)
+    for i, row, eight in _places(scores):
+        seen = 8 * eight + i < visible[row] - lane_column
+        logit = Float32(scores[i, row, eight]) * scales[row]
+        logits[i, row, eight] = cutlass.select_(seen, logit, Float32(-math.inf))
+    maxima = [functools.reduce(cute.arch.fmax, _row(logits, row)) for row in ROWS]
+    offsets = [_offset(maximum, Float32(1)) for maximum in maxima]
+    for i, row, eight in _places(scores):
+        logits[i, row, eight] -= offsets[row]
+    return offsets
+
+
+def exponentiate(logits: cute.Tensor, p: cute.Tensor) -> None:
+    """Fills `p` in the order of wgmma's A operand: a word for each row, 16 keys at a time."""
+    for sixteen in range(logits.shape[2] // 2):
+        for row in ROWS:
+            four = [logits[i % 2, row, 2 * sixteen + i // 2] for i in range(4)]
+            (p[2 * sixteen + row],) = pack_fp8([exp2(logit) for logit in four])
+
+
+def _offset(maximum: Float32, scale: Float32) -> Float32:
+    """What to subtract from a row's logits, if this thread's largest is `maximum` x `scale`.
+
+    It is rounded down, so that even with huge logits the row's largest P cannot underflow.
+    """
+    ptx = "fma.rm.f32 {$w0}, {$r0}, {$r1}, {$r2};"
+    arguments = [maximum, scale, Float32(-P_EXPONENT)]
+    offset = cute.arch.inline_ptx(ptx, write_only_types=[Float32], read_only_args=arguments)
+    return cute.arch.warp_reduction(offset, cute.arch.fmax, threads_in_group=4)
+
+
+def _pinned(x: Float32) -> Float32:
+    """x, computed by this point. The compiler would sink it to its use, past the wait for P·V."""
+    ptx = "mov.f32 {$w0}, {$r0};"
+    return cute.arch.inline_ptx(ptx, write_only_types=[Float32], read_only_args=[x])
+
+
+def _places(fragment: cute.Tensor) -> list[tuple[int, int, int]]:
+    return [(i, row, eight) for eight in range(fragment.shape[2]) for row in ROWS for i in (0, 1)]
+
+
+def _row(fragment: cute.Tensor, row: int) -> list[Float32]:
+    return [fragment[i, row, eight] for eight in range(fragment.shape[2]) for i in range(2)]

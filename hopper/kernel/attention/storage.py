@@ -1,0 +1,89 @@
+"""Shared memory: a pipeline of Q tiles and one of KV tiles, and views of what a stage holds."""
+
+from dataclasses import dataclass
+
+from cutlass import Constexpr, Float8E4M3FN, Float32, Int8, Int32, cute
+
+from twofold.common.dsl import smem
+from twofold.common.dsl.pipeline import Pipeline, PipelineState
+from twofold.hopper.kernel.attention.config import (
+    CLUSTER_CTAS,
+    CONSUMER_WARPS,
+    KEY_GROUPS,
+    ONES_ROWS,
+    Q_TILE,
+    TILE,
+    AttentionConfig,
+)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A pipeline whose stages hold quantised tiles as they are: one of KV, or each consumer's Q."""
+
+    pipeline: Pipeline
+    sBytes: cute.Tensor  # (byte, tile, stage)
+    tile_bytes: Constexpr[int]
+    sharers: Constexpr[int]  # CTAs that fill each stage together
+
+    def initialize(self) -> None:
+        self.pipeline.initialize(1, CONSUMER_WARPS * self.sharers)
+
+    def operand(self, tile: Int32, offset: int, dtype: type, rows: int, width: int) -> cute.Tensor:
+        """(rows, width, stage) of 8-bit elements, in the swizzle that is as wide as a row."""
+        swizzle, sTile = (
+            cute.make_swizzle({64: 2, 128: 3}[width], 4, 3),
+            self.sBytes[None, tile, None],
+        )
+        layout = cute.make_layout((rows, width, sTile.shape[1]), stride=(width, 1, sTile.stride[1]))
+        return cute.make_tensor(cute.recast_ptr(sTile.iterator + offset, swizzle, dtype), layout)
+
+    def scale(self, tile: Int32, offset: int, index: Int32, state: PipelineState) -> Float32:
+        return cute.recast_tensor(self.sBytes, Float32)[offset // 4 + index, tile, state.index]
+
+    def consumer_release(self, state: PipelineState) -> None:
+        """From every consumer warp, to each CTA that fills the stage."""
+        with cute.arch.elect_one():
+            for cta in range(self.sharers) if self.sharers > 1 else [None]:
+                cute.arch.mbarrier_arrive(self.pipeline.empty(state), cta)
+
+
+@dataclass(frozen=True)
+class SharedStorage:
+    config: Constexpr[AttentionConfig]
+    q: Stages
+    kv: Stages
+
+    @staticmethod
+    def allocate(config: AttentionConfig) -> "SharedStorage":
+        buffers = smem.allocate(config.buffers)
+
+        def stages(name: str, tile_bytes: int, sharers: int) -> Stages:
+            return Stages(
+                Pipeline.of(buffers[f"{name} barriers"]), buffers[name], tile_bytes, sharers
+            )
+
+        q = stages("q", config.q_tile_bytes, 1)
+        kv = stages("kv", config.kv_tile_bytes, CLUSTER_CTAS)
+        return SharedStorage(config, q, kv)
+
+    def sQ(self, consumer: Int32) -> cute.Tensor:
+        return self.q.operand(consumer, 0, Int8, Q_TILE, self.config.head_dim)
+
+    def sK(self) -> cute.Tensor:
+        return self.kv.operand(0, 0, Int8, TILE, self.config.head_dim)
+
+    def sV(self) -> cute.Tensor:
+        rows = self.config.head_dim + ONES_ROWS
+        return self.kv.operand(0, self.config.operand_bytes, Float8E4M3FN, rows, TILE)
+
+    def q_scale(self, consumer: Int32, row: Int32, state: PipelineState) -> Float32:
+        return self.q.scale(consumer, self.config.q_scales_offset, row, state)
+
+    def k_scale(self, state: PipelineState) -> Float32:
+        """The scale of the keys whose scores this thread holds."""
+        group = cute.arch.thread_idx()[0] % KEY_GROUPS
+        return self.kv.scale(0, self.config.kv_scales_offset, group, state)
+
+    def v_scale(self, state: PipelineState) -> Float32:
+        return self.kv.scale(0, self.config.kv_scales_offset, KEY_GROUPS, state)

@@ -1,0 +1,76 @@
+"""Inputs for attention, its float64 reference, and the check that holds a result against it."""
+
+import math
+
+import torch
+
+from twofold.hopper.kernel.attention.config import AttentionConfig
+from twofold.hopper.kernel.attention.kernel import HopperAttention, Task
+
+MAX_ERROR = 0.06  # relative, of a whole result on Gaussian inputs
+_REFERENCE_BYTES = 1 << 28  # of logits at one time
+
+
+def gaussian_heads(
+    shape: tuple[int, int, int, int], dtype: torch.dtype, rng: torch.Generator
+) -> torch.Tensor:
+    """(B, H, L, D) with the strides of (B, L, H, D), as a projection leaves it."""
+    batches, heads, length, head_dim = shape
+    x = torch.randn(batches, length, heads, head_dim, generator=rng, device=rng.device, dtype=dtype)
+    return x.transpose(1, 2)
+
+
+def attention_with(
+    config: AttentionConfig, *qkv: torch.Tensor, is_causal: bool = False
+) -> torch.Tensor:
+    """One config, past the op and its checks."""
+    output = torch.empty_like(qkv[0])
+    HopperAttention()(Task(config, is_causal, config.head_dim**-0.5), *qkv, output)
+    return output
+
+
+def flops_per_head(lengths: tuple[int, int], head_dim: int, is_causal: bool) -> int:
+    """Of the two products, over the pairs of a query and a key that it sees."""
+    queries, keys = lengths
+    side = min(queries, keys)
+    pairs = side * (side + 1) // 2 + (queries - side) * keys if is_causal else queries * keys
+    return 4 * head_dim * pairs
+
+
+def checked_rows(queries: int, device: torch.device, most: int = 1024) -> torch.Tensor:
+    """Queries to check: all of them, or if they are many an even spread from first to last."""
+    return torch.linspace(0, queries - 1, min(queries, most), device=device).round().long()
+
+
+def exact_attention(
+    *qkv: torch.Tensor,
+    is_causal: bool = False,
+    scale: float | None = None,
+    rows: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Attention in float64, of all queries or of those in `rows`, with grouped heads if any."""
+    query, key, value = qkv
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    rows = torch.arange(query.shape[2], device=query.device) if rows is None else rows
+    columns, k, v = torch.arange(key.shape[2], device=key.device), key.double(), value.double()
+    step = max(_REFERENCE_BYTES // (8 * math.prod(query.shape[:2]) * len(columns)), 1)
+    results = []
+    for some in rows.split(step):
+        q = query[:, :, some].double().unflatten(1, (key.shape[1], -1))
+        logits = torch.einsum("bhgqd,bhkd->bhgqk", q, k) * scale
+        if is_causal:
+            logits.masked_fill_(columns > some[:, None], -math.inf)
+        results.append(torch.einsum("bhgqk,bhkd->bhgqd", logits.softmax(-1), v).flatten(1, 2))
+    return torch.cat(results, 2)
+
+
+def assert_accurate(
+    result: torch.Tensor, exact: torch.Tensor, tolerance: float = MAX_ERROR
+) -> None:
+    """Bounds the whole relative error, and each query's, so that one wrong row cannot hide."""
+    errors, sizes = (result.double() - exact).norm(dim=-1), exact.norm(dim=-1)
+    if not (whole := float(errors.norm() / sizes.norm())) <= tolerance:
+        raise AssertionError(f"the relative error is {whole:.3g}, over the tolerance {tolerance}")
+    if not (worst := float((errors / sizes).max())) <= 4 * tolerance:
+        place = [int(i) for i in torch.unravel_index((errors / sizes).argmax(), errors.shape)]
+        raise AssertionError(f"(batch, head, row) {place} has a relative error of {worst:.3g}")

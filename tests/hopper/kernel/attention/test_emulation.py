@@ -1,0 +1,43 @@
+"""The emulation stands in for the kernels in the docs' figures, so it must round as they do."""
+
+import pytest
+import torch
+
+from twofold.common.reference import relative_error
+from twofold.hopper.kernel.attention import testing
+from twofold.hopper.kernel.attention.config import AttentionConfig
+from twofold.hopper.kernel.attention.emulation import emulated_attention
+
+
+def uneven_inputs(head_dim, device):
+    rng = torch.Generator(device).manual_seed(0)
+    q, k, v = (testing.gaussian_heads((2, h, 700, head_dim), torch.float16, rng) for h in (4, 2, 2))
+    k[..., ::37] *= 20
+    return q, k + 10, v
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_rounding_survives_a_mean_and_outliers(is_causal):
+    qkv = uneven_inputs(64, "cpu")
+    result = emulated_attention(*qkv, is_causal=is_causal)
+    testing.assert_accurate(result, testing.exact_attention(*qkv, is_causal=is_causal))
+
+
+def test_the_reference_is_torchs_attention():
+    q, k, v = (x.double() for x in uneven_inputs(64, "cpu"))
+    for options in ({"is_causal": True}, {"scale": -0.01}):
+        sdpa = torch.nn.functional.scaled_dot_product_attention
+        expected = sdpa(q[:, :, :300], k, v, enable_gqa=True, **options)
+        torch.testing.assert_close(
+            testing.exact_attention(q[:, :, :300], k, v, **options), expected
+        )
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_kernels_round_as_the_emulation_does(head_dim):
+    qkv = uneven_inputs(head_dim, "cuda")
+    result = testing.attention_with(AttentionConfig(torch.float16, head_dim), *qkv, is_causal=True)
+    emulated = emulated_attention(*qkv, is_causal=True).double()
+    exact = testing.exact_attention(*qkv, is_causal=True)
+    assert relative_error(result, emulated) < relative_error(result, exact) / 10
