@@ -14,11 +14,13 @@ from twofold.functional import (
 from twofold.nn.conversion import convert
 from twofold.nn.fusion import fuse
 from twofold.nn.pretrained import from_pretrained
+from twofold.ops.attention import attention
 from twofold.ops.moe import moe
 from twofold.precompile import warm_up
 from twofold.training import convert_for_training
 
 __all__ = [
+    "attention",
     "convert",
     "convert_for_training",
     "dequantize",
