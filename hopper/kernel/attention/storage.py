@@ -31,10 +31,8 @@ class Stages:
 
     def operand(self, tile: Int32, offset: int, dtype: type, rows: int, width: int) -> cute.Tensor:
         """(rows, width, stage) of 8-bit elements, in the swizzle that is as wide as a row."""
-        swizzle, sTile = (
-            cute.make_swizzle({64: 2, 128: 3}[width], 4, 3),
-            self.sBytes[None, tile, None],
-        )
+        swizzle = cute.make_swizzle({64: 2, 128: 3}[width], 4, 3)
+        sTile = self.sBytes[None, tile, None]
         layout = cute.make_layout((rows, width, sTile.shape[1]), stride=(width, 1, sTile.stride[1]))
         return cute.make_tensor(cute.recast_ptr(sTile.iterator + offset, swizzle, dtype), layout)
 
