@@ -66,7 +66,9 @@ class SortProgram(Program):
 
     @cute.jit
     def __call__(self, p: SortParams, stream: CUstream) -> None:
-        warps = ceil_div(max(p.experts, min(p.slots, MAX_EXPERTS)), WARP_SIZE)
+        # Each warp adds a step to every expert's sum, so there are no more than the counting needs.
+        counters = min(ceil_div(p.slots, _IN_FLIGHT), MAX_EXPERTS)
+        warps = ceil_div(max(p.experts, counters), WARP_SIZE)
         run = round_up(ceil_div(p.slots, warps * _MAX_CTAS), WARP_SIZE)
         self.kernel(p, run, cute.fast_divmod_create_divisor_v2(run)).launch(
             grid=(ceil_div(p.slots, warps * run), 1, 1),

@@ -1,7 +1,7 @@
 """From an MoE layer to a plan. The host knows only how many rows an expert has on average."""
 
 import functools
-import math
+import itertools
 from dataclasses import replace
 
 from twofold.common.arith import ceil_div
@@ -13,19 +13,16 @@ from twofold.hopper.kernel.moe.plan import MoePlan, Step, can_quantize
 
 SLOTS = [1 << power for power in range(19)]  # that plans are chosen for
 _UNSORTED_SHARE = 0.25  # Up to that many slots an expert, under an eighth of them meet another.
+_WIDE_N = 4096  # From here on, copying the rows once costs less than gathering them for each tile.
+_LONG_K = 2048  # Below this, two CTAs an SM pay: one multiplies while the other stores.
 
+# Bounds on an expert's average rows. Uneven routing gives some several times as many, and a tile
+# that holds them all reads its weights once.
+_FEW, _SOME, _MANY = 4, 16, 64
 
-def _paired(rows: int, *widths: int) -> tuple[Config, ...]:
-    return tuple(Config((rows, width), ctas_per_sm=2) for width in widths)
-
-
-# For up to so many rows an expert, on average.
-_TILES = (
-    (8, _paired(16, 256, 128, 64)),
-    (16, (Config((32, 256)), *_paired(32, 128, 64))),
-    (32, (Config((64, 256)), *_paired(64, 128, 64))),
-    (math.inf, (Config((128, 256)), Config((128, 128)), *_paired(64, 64))),
-)
+_THIN, _SMALL = Config((16, 64), ctas_per_sm=2), Config((32, 128), ctas_per_sm=2)
+_MEDIUM, _SQUARE = Config((64, 128), ctas_per_sm=2), Config((128, 128))
+_LAST_RESORT = Config((64, 64), ctas_per_sm=2)  # It fits every variant.
 
 
 def choose(p: MoeProblem, card: DeviceInfo) -> MoePlan:
@@ -42,27 +39,49 @@ def ladder(p: MoeProblem, card: DeviceInfo) -> list[tuple[int, MoePlan]]:
 
 
 def _plan(p: MoeProblem, card: DeviceInfo) -> MoePlan:
-    sorts = p.mapped or p.slots > _UNSORTED_SHARE * p.experts
-    ups, downs = (_configs(p, each, card) for each in (p.up, p.down))
+    rows = p.slots / p.experts
     # Quantising in the first GEMM spares a rounding, so it changes a token's bits.
     quantizes = can_quantize(p) and (p.down.static or not p.batch_invariant)
-    plans = [MoePlan(up, up, sorts, each) for up in ups for each in (quantizes, False)]
+    if rows <= _UNSORTED_SHARE and not p.mapped:
+        return MoePlan(_THIN, _THIN, sorts=False, quantizes=p.down.static)
+    gathers = rows <= 2 * _MANY or p.up.n < _WIDE_N
+    choices = itertools.product(_up_configs(p, card), (quantizes, False), (gathers, False))
+    plans = (MoePlan(up, up, True, *choice) for up, *choice in choices)
     plan = next(each for each in plans if _fits(each.up_step(p)))
-    plans = [replace(plan, down=down) for down in downs]
+    plans = (replace(plan, down=down) for down in _down_configs(p, card))
     return next(each for each in plans if _fits(each.down_step(p)))
 
 
-def _configs(p: MoeProblem, projection: Projection, card: DeviceInfo) -> list[Config]:
-    """The best first. The last fits every variant."""
+def _up_configs(p: MoeProblem, card: DeviceInfo) -> list[Config]:
+    """The best first. Only tiles 256 wide can find 1x128 scales, but they must fill the card."""
     rows = p.slots / p.experts
+    if rows <= _FEW:
+        wide, narrow = [Config((16, 256))], _THIN
+    elif rows <= _SOME:
+        wide, narrow = [Config((32, 256))], Config((32, 64), ctas_per_sm=2)
+    else:
+        wide, narrow = [Config((128, 256)), _SQUARE], _LAST_RESORT
+    # Half of the SMs can draw all of HBM's bandwidth.
+    return [*(each for each in wide if _waves(p, p.up, each, card) >= 0.45), narrow]
+
+
+def _down_configs(p: MoeProblem, card: DeviceInfo) -> list[Config]:
+    """The best first."""
+    rows, long, large = p.slots / p.experts, p.down.k >= _LONG_K, Config((128, 256), (1, 2))
+    if rows <= _SOME:
+        configs = [_THIN if long and rows <= _FEW else _SMALL]
+    elif rows <= _MANY and not long:
+        configs = [_MEDIUM]
+    else:
+        configs = [large] * (rows > _MANY and _waves(p, p.down, large, card) >= 4) + [_SQUARE]
+    return [*configs, _LAST_RESORT]
+
+
+def _waves(p: MoeProblem, projection: Projection, config: Config, card: DeviceInfo) -> float:
+    """Tiles for each SM, with even random routing."""
     busy_experts = p.experts * (1 - (1 - 1 / p.experts) ** p.slots)
-    *wider, narrowest = next(configs for most, configs in _TILES if rows <= most)
-
-    def fills_the_card(config: Config) -> bool:
-        tiles = busy_experts * ceil_div(projection.n, config.tile[1])
-        return tiles * max(rows / config.tile[0], 1) >= 0.9 * card.sms
-
-    return [*filter(fills_the_card, wider), narrowest]
+    down = max(busy_experts, p.slots / config.tile[0])
+    return down * ceil_div(projection.n, config.tile[1]) / card.sms
 
 
 def _fits(step: Step) -> bool:

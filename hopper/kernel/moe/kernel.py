@@ -7,6 +7,7 @@ import torch
 from twofold.common.device import HOPPER, DeviceInfo, card_at_hand, card_of
 from twofold.common.kernel.moe.arguments import describe
 from twofold.common.kernel.moe.combine import CombineProgram
+from twofold.common.kernel.moe.dispatch import DispatchProgram
 from twofold.common.kernel.moe.problem import MoeOperands, MoeProblem
 from twofold.common.kernel.moe.sort import SortProgram
 from twofold.common.kernel.moe.testing import random_layer
@@ -55,6 +56,7 @@ def programs_of(p: MoeProblem, plan: MoePlan) -> list[Program]:
     row_dtype = torch.int32 if plan.sorts else p.id_dtype
     return [
         *[SortProgram(p.id_dtype, p.mapped)] * plan.sorts,
+        *[DispatchProgram()] * (plan.sorts and not plan.gathers),
         *map(Quantize().program, tasks),
         *(Gemm(fit(*step)) for step in (plan.up_step(p), plan.down_step(p))),
         CombineProgram(dtype, p.weight_dtype, row_dtype, plan.sorts),

@@ -1,6 +1,6 @@
 """The launches of an MoE layer.
 
-    sort -> quantise x -> up GEMM: gather, gate, quantise -> down GEMM -> combine
+    sort -> quantise x [-> dispatch] -> up GEMM: gather, gate, quantise -> down GEMM -> combine
 
 No kernel reads a value on the host, so a CUDA graph follows new routing.
 """
@@ -21,6 +21,7 @@ from twofold.common.gemm.problem import (
     Strides,
 )
 from twofold.common.kernel.moe.combine import combine
+from twofold.common.kernel.moe.dispatch import dispatch
 from twofold.common.kernel.moe.problem import ExpertWeights, MoeOperands, MoeProblem, Projection
 from twofold.common.kernel.moe.sort import Sorted, sort_by_expert
 from twofold.common.kernel.quantize import Quantize, Task, empty_scale
@@ -63,7 +64,10 @@ def _up(p: MoeProblem, plan: MoePlan, t: MoeOperands, routing: Sorted | None) ->
     found = empty_scale(hidden, "1x128") if plan.quantizes and static is None else None
     x = _quantize(t.x, p.up, t.up.input_scale, gathered=plan.sorts)
     if routing:
-        d, rows, extras = hidden, routing.ends, Extras(scale_d=found, a_index=routing.tokens)
+        x, index = (
+            (x, routing.tokens) if plan.gathers else (Quantized(*dispatch(*x, routing)), None)
+        )
+        d, rows, extras = hidden, routing.ends, Extras(scale_d=found, a_index=index)
     else:
         d, rows = _by_choice(hidden, p), t.ids
         extras = Extras(scale_d=None if found is None else _by_choice(found, p))

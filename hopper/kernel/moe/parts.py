@@ -25,6 +25,9 @@ from twofold.hopper.kernel.gemm.loader import EPILOGUE_LOAD_WARP, Loader
 from twofold.hopper.kernel.gemm.stages import Stages
 from twofold.hopper.kernel.gemm.tma_load import TileSlice
 
+_PREFETCH_BYTES = 128 << 10  # for each SM
+_KEPT_OUTPUT_BYTES = 16 << 20  # what L2 can keep for the next kernel
+
 
 @dataclass(frozen=True)
 class SortedTileScheduler(GroupedTileScheduler):
@@ -94,21 +97,32 @@ class Int64SlotTileScheduler(SlotTileScheduler):
 
 @dataclass(frozen=True)
 class ExpertLoader(Loader):
-    """Keeps HBM busy between two kernels, and the weights from pushing activations out of L2."""
+    """Keeps weights that are read once from pushing the activations out of L2."""
 
-    prefetch_bytes: ClassVar[int] = 128 << 10  # for each SM
-    evicts: ClassVar[bool] = True
+    def _slices(self, stages: Stages, tile: WorkTile) -> list[TileSlice]:
+        # An expert's last tile of rows is the last to read its weights. But beside a large output,
+        # the hint only slows them.
+        is_last = tile.valid_m < self.traits.config.tile[0]
+        outputs = Int64(self.m) * self.b.boxes.mX.shape[0]
+        small = outputs <= _KEPT_OUTPUT_BYTES // self.traits.variant.d_dtype.itemsize
+        policy = evict_first_if(is_last & small)
+        slices = super()._slices(stages, tile)
+        return [replace(x, l2_policy=policy) if x.load is self.b else x for x in slices]
+
+
+@dataclass(frozen=True)
+class PrefetchingLoader(ExpertLoader):
+    """Keeps HBM busy between two kernels. For a token or two, it would only delay the first."""
 
     def run(self, warp: Int32, scheduler: TileScheduler) -> None:
-        if self.prefetch_bytes:
-            self._prefetch_weights(warp, scheduler)
+        self._prefetch_weights(warp, scheduler)
         super().run(warp, scheduler)
 
     @cute.jit
     def _prefetch_weights(self, warp: Int32, scheduler: TileScheduler) -> None:
         """Has L2 fetch the start of this CTA's first tile of B."""
         config = self.traits.config
-        most = self.prefetch_bytes // (config.ctas_per_sm * config.tile[1] * STAGE_K_BYTES)
+        most = _PREFETCH_BYTES // (config.ctas_per_sm * config.tile[1] * STAGE_K_BYTES)
         first, stop, _ = scheduler.steps()
         if (warp == EPILOGUE_LOAD_WARP) & (first < stop):
             tile = scheduler.tile(first)
@@ -117,17 +131,9 @@ class ExpertLoader(Loader):
                 for i in cutlass.range_constexpr(len(slices)):
                     _prefetch(slices[i], tile.k_start + k)
 
-    def _slices(self, stages: Stages, tile: WorkTile) -> list[TileSlice]:
-        slices = super()._slices(stages, tile)
-        if not self.evicts:
-            return slices
-        # An expert's last tile of rows is the last to read its weights.
-        policy = evict_first_if(tile.valid_m < self.traits.config.tile[0])
-        return [replace(x, l2_policy=policy) if x.load is self.b else x for x in slices]
-
 
 @dataclass(frozen=True)
-class GatherExpertLoader(ExpertLoader, GatherLoader):
+class PrefetchingGatherLoader(PrefetchingLoader, GatherLoader):
     pass
 
 

@@ -12,8 +12,9 @@ from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.parts import Parts
 from twofold.hopper.kernel.moe.parts import (
     ExpertLoader,
-    GatherExpertLoader,
     Int64SlotTileScheduler,
+    PrefetchingGatherLoader,
+    PrefetchingLoader,
     SlotTileScheduler,
     SortedTileScheduler,
 )
@@ -33,13 +34,14 @@ class MoePlan:
     down: Config
     sorts: bool = True  # or else each slot has tiles of its own
     quantizes: bool = True  # whether the first GEMM does, or else a pass of its own
+    gathers: bool = True  # whether it gathers sorted rows itself, or else a pass copies them
 
     def __str__(self) -> str:
-        order = "sorted" if self.sorts else "not sorted"
+        order = "not sorted" if not self.sorts else "gathered" if self.gathers else "dispatched"
         return f"{order}; up {self.up}{', quantising' * self.quantizes}; down {self.down}"
 
     def up_step(self, p: MoeProblem) -> Step:
-        variant = replace(p.up.variant, gather_a=self.sorts)
+        variant = replace(p.up.variant, gather_a=self.sorts and self.gathers)
         if self.quantizes:
             if not can_quantize(p):
                 raise ValueError(f"a GEMM cannot find {p.down.granularity!r} scales of its result")
@@ -53,9 +55,10 @@ class MoePlan:
         if p.mapped and not self.sorts:
             raise ValueError("only the sort reads an expert map")
         unsorted = Int64SlotTileScheduler if p.id_dtype == torch.int64 else SlotTileScheduler
+        loader = PrefetchingGatherLoader if variant.gather_a else PrefetchingLoader
         parts = Parts.of(variant)._replace(
             scheduler=SortedTileScheduler if self.sorts else unsorted,
-            loader=GatherExpertLoader if variant.gather_a else ExpertLoader,
+            loader=loader if self.sorts else ExpertLoader,
         )
         return Step(config, variant, parts)
 

@@ -17,6 +17,8 @@ from twofold.nn.gating import Gating, recognise
 from twofold.ops import ScaledGroupedMmOp, use_kernels
 from twofold.precompile import model_programs
 
+EXPERTS = {"qwen3_moe": "num_experts", "gpt_oss": "num_local_experts"}  # each config's name for it
+
 
 def gated(activation, limit=torch.inf):
     def function(x):
@@ -50,7 +52,7 @@ def test_recognise(function, expected):
 
 
 def converted(kind, place, recipe="block"):
-    model = small(kind, place, num_hidden_layers=1)
+    model = small(kind, place, num_hidden_layers=1, vocab_size=16, **{EXPERTS[kind]: 3})
     twofold.convert(model, recipe)
     x = torch.randn(9, 256, generator=torch.Generator().manual_seed(0)).to(place, torch.bfloat16)
     ids = torch.arange(18, device=place).view(9, 2) % 3

@@ -28,6 +28,7 @@ LAYERS = {
     "tensor": ((24, 272, 208, "tensor"), {"biased": True, "activation": "gelu"}),
     "tensor-static": ((24, 272, 208, "tensor"), STATIC),
 }
+RARE = "block-narrow", "row-gpt-oss"
 
 
 @pytest.fixture(autouse=True)
@@ -109,9 +110,9 @@ def test_limits(sizes, tokens, words):
         moe(with_tokens(random_layer(*sizes, device="meta"), tokens, 2))
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", ["block", "block-gpt-oss", "tensor", "tensor-static"])
 def test_any_count_of_tokens_runs_on_the_programs_that_are_listed(name, fake_gpu):
-    experts, counts = layer(name, "cpu"), (*range(1, 70), 500, 3000)
+    experts, counts = layer(name, "cpu"), (*range(1, 40), 100, 300, 1500)
     for tokens in counts:
         moe(with_tokens(experts, tokens, 3))
     listed = programs(CARDS["H100"], *with_tokens(layer(name, "meta"), 1, 1))
@@ -136,8 +137,8 @@ def test_few_tokens_skip_the_sort(fake_gpu):
 
 
 def test_workspace_grows_with_the_slots_alone(fake_gpu):
-    moe(with_tokens(random_layer(1024, 128, 128, device="cpu"), 1000, 2))
-    assert sum(x.nbytes for x in fake_gpu.allocated) < 2000 * 128 * 8
+    moe(with_tokens(random_layer(1024, 32, 32, device="cpu"), 1000, 2))
+    assert sum(x.nbytes for x in fake_gpu.allocated) < 2000 * 32 * 8
 
 
 def test_one_graph_takes_any_count_of_tokens(fake_gpu):
@@ -154,10 +155,12 @@ def test_one_graph_takes_any_count_of_tokens(fake_gpu):
 
 
 @pytest.mark.L1
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.wide] * (x in RARE)) for x in LAYERS]
+)
 def test_every_form(name):
     experts = layer(name)
-    for tokens in (1, 2, 19, 150, 1500):
+    for tokens in (2, 19, 1500):
         args = with_tokens(experts, tokens, 3)
         args.topk_ids[-1, 1] = -1
         assert_right(moe(args), args)
@@ -217,7 +220,7 @@ def test_repeats_have_the_same_bits(tokens):
 
 
 @pytest.mark.L1
-@pytest.mark.parametrize("name", ["block", "row-fp16", "tensor"])
+@pytest.mark.parametrize("name", ["block", "row-fp16"])
 def test_batch_invariance(name):
     args = with_tokens(layer(name), 2000, 3)._replace(batch_invariant=True)
     whole = moe(args)

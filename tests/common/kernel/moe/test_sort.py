@@ -1,16 +1,18 @@
-"""The routing sort and the combine, each by itself."""
+"""The routing sort and the combine by themselves."""
 
 import pytest
 import torch
 
 from tests.support import clean_sass
 from twofold.common.kernel.moe.combine import CombineProgram, combine
+from twofold.common.kernel.moe.dispatch import DispatchProgram
 from twofold.common.kernel.moe.sort import SortProgram, sort_by_expert
 
 
 @pytest.mark.L0
 def test_compiles_cleanly():
     clean_sass(SortProgram(torch.int64, True), instructions=["MATCH", "ATOMS"])
+    clean_sass(DispatchProgram(), instructions=["LDG.E.128", "STG.E.128"])
     program = CombineProgram(torch.bfloat16, torch.float32, torch.int32, True)
     assert "ATOM" not in clean_sass(program, instructions=["LDG.E.128", "STG.E.128"])
 

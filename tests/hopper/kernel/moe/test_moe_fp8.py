@@ -19,13 +19,13 @@ from twofold.hopper.kernel.moe.kernel import HopperMoe
 from twofold.hopper.kernel.moe.plan import MoePlan
 
 H200 = CARDS["H200"]
-NARROW, WIDE = (Config((16, width), ctas_per_sm=2) for width in (64, 256))
-LARGE = Config((128, 256))
+NARROW, SMALL = Config((16, 64), ctas_per_sm=2), Config((32, 128), ctas_per_sm=2)
+LARGE, PAIRED = Config((128, 256)), Config((128, 256), (1, 2))
 PLANS = {
     "not sorted": MoePlan(NARROW, NARROW, sorts=False, quantizes=False),
-    "not sorted, quantising": MoePlan(WIDE, WIDE, sorts=False),
-    "few rows": MoePlan(WIDE, WIDE),
-    "many rows": MoePlan(LARGE, LARGE),
+    "few rows": MoePlan(Config((16, 256)), SMALL),
+    "many rows": MoePlan(LARGE, PAIRED),
+    "dispatched": MoePlan(LARGE, PAIRED, gathers=False),
 }
 FORMS = {
     "block": ((128, 2048, 768, "block"), {}),
@@ -71,10 +71,9 @@ def test_a_layer_needs_few_kernels(form):
 
 
 @pytest.mark.L0
-@pytest.mark.parametrize(("plan", "step"), [("not sorted", "down_step"), ("many rows", "up_step")])
-def test_compiles_cleanly(plan, step):
-    sass = clean_gemm_sass(Gemm(fit(*getattr(PLANS[plan], step)(problem_of("block")))))
-    assert all(instruction in sass for instruction in ("QGMMA", "UTMAPF", "UTMASTG"))
+def test_compiles_cleanly():
+    sass = clean_gemm_sass(Gemm(fit(*PLANS["many rows"].up_step(problem_of("block")))))
+    assert all(instruction in sass for instruction in ("QGMMA", "UTMAPF", "LDGSTS.E.BYPASS"))
 
 
 @pytest.mark.L0
@@ -91,6 +90,14 @@ def test_every_gemm_compiles_cleanly(form):
 def test_ragged(plan):
     for sizes in ((1, 3, 2, 272, 256), (700, 5, 3, 1040, 384), (90, 1024, 7, 400, 256)):
         assert math.isnan(run(*sizes, plan=PLANS[plan], iterations=0))
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize("recipe", ["row", "tensor"])
+def test_tall_tiles_without_block_scales(recipe):
+    for gathers in (True, False):
+        plan = MoePlan(LARGE, SMALL, quantizes=False, gathers=gathers)
+        assert math.isnan(run(700, 5, 3, 1040, 384, recipe, plan, iterations=0))
 
 
 @pytest.mark.L1
