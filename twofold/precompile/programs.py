@@ -74,6 +74,8 @@ def gemm_programs(
         raise ValueError("there is no grouped GEMM for Blackwell, so a weight must be N,K")
     x = torch.empty(1, k, dtype=E4M3, device="meta")
     scales = empty_scale(x, granularity), scale.mT if scale.dim() > 1 else scale
+    if experts and scales[0].dim() == 2:  # So it has one reading, whatever G is.
+        scales = scales[0][None], scales[1]
     args = Arguments(x, weight.mT, *scales, bias, **options)
     if experts:
         offs = torch.empty(experts, dtype=torch.int32, device="meta")

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import cutlass
 import torch
-from cutlass import Constexpr, Int32, Int64, Uint32, const_expr, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.utils import WARP_SIZE
-from twofold.common.dtypes import FP8
+from twofold.common.dtypes import E4M3
 from twofold.common.gemm.problem import STAGE_K_BYTES
 from twofold.common.gemm.schedulers.base import TileScheduler, WorkTile
 from twofold.hopper.kernel.gemm.loader import EPILOGUE_LOAD_WARP, SCALE_WARP, SPARE_WARP, Loader
@@ -27,19 +27,17 @@ _RUN = 4  # copies that share one test of whether their rows are real
 
 # The address is formed here, or the compiler would keep 64 bits for every row, and spill.
 _COPY = """{ .reg .u64 row; mad.wide.u32 row, {$r1}, 16, {$r2};
-cp.async.cg.shared.global.L2::128B [{$r0}], [row], 16%s; }"""
-_COPY_WHOLE = _COPY % ""
-_COPY_PART = _COPY % ", {$r3}"  # only that many bytes, and then zeros
+cp.async.cg.shared.global.L2::128B [{$r0}], [row], 16; }"""
 
 
 @dataclass(frozen=True)
 class GatherLoader(Loader):
-    """A may have up to 64 GiB: a row's offset is a count of vectors, in 32 bits."""
+    """K is a multiple of 16. A may have up to 64 GiB, as a row's offset counts 16s in 32 bits."""
 
     @classmethod
     def check(cls, traits: KernelTraits) -> None:
-        if traits.variant.a_dtype not in FP8 or traits.config.cluster[1] > 1:
-            raise ValueError("gathered rows must be FP8, and CTAs along N cannot share them")
+        if traits.variant.a_dtype != E4M3 or traits.config.cluster[1] > 1:
+            raise ValueError("gathered rows must be E4M3, and CTAs along N cannot share them")
         if traits.config.tile[0] > (most := _WARP_ROWS * len(_warps(traits))):
             raise ValueError(f"with these scales and this epilogue, a tile can gather {most} rows")
 
@@ -72,10 +70,7 @@ class GatherLoader(Loader):
             k_start, k_stop, k_step = tile.k_range
             for k in cutlass.range(k_start, k_stop, k_step, unroll=1):
                 pipeline.producer_acquire(state)
-                if (k + 1) * STAGE_K_BYTES <= self.a.shape[1]:
-                    self._copy_stage(offsets, row, tile.valid_m, k, state, whole=True)
-                else:
-                    self._copy_stage(offsets, row, tile.valid_m, k, state, whole=False)
+                self._copy_stage(offsets, row, tile.valid_m, k, state)
                 cute.arch.cp_async_mbarrier_arrive_noinc(pipeline.full(state))
                 state = state.next()
         cute.arch.cp_async_commit_group()
@@ -95,18 +90,12 @@ class GatherLoader(Loader):
 
     @cute.jit
     def _copy_stage(
-        self,
-        offsets: list[Uint32],
-        row: Int32,
-        rows: Int32,
-        k: Int32,
-        state: PipelineState,
-        whole: Constexpr[bool],
+        self, offsets: list[Uint32], row: Int32, rows: Int32, k: Int32, state: PipelineState
     ) -> None:
         mA, tile_m, vector = self.a, self.traits.config.tile[0], cute.arch.lane_idx() % _LANES
-        column = k * STAGE_K_BYTES + vector * _VECTOR
-        size = min(max(mA.shape[1] - column, 0), _VECTOR)
-        source = Int64(mA.iterator.toint()) + (column if whole | (size > 0) else 0)
+        # Past the end of K, a row repeats its last vector. TMA fills B with zeros there.
+        column = min(k * STAGE_K_BYTES + vector * _VECTOR, mA.shape[1] - _VECTOR)
+        source = Int64(mA.iterator.toint()) + column
         stage = Int32(self.stages.sA.iterator.toint()) + state.index * (tile_m * STAGE_K_BYTES)
         # The swizzle exchanges a row's vectors by the row's number modulo 8.
         start, tops = stage + row * STAGE_K_BYTES + (vector ^ row) * _VECTOR, self._tops
@@ -114,11 +103,7 @@ class GatherLoader(Loader):
             if tops[first] < rows:
                 for i in cutlass.range_constexpr(first, min(first + _RUN, len(tops))):
                     target = (start ^ tops[i] % 8 * _VECTOR) + tops[i] * STAGE_K_BYTES
-                    arguments = [target, offsets[i], source]
-                    if const_expr(whole):
-                        cute.arch.inline_ptx(_COPY_WHOLE, read_only_args=arguments)
-                    else:
-                        cute.arch.inline_ptx(_COPY_PART, read_only_args=[*arguments, size])
+                    cute.arch.inline_ptx(_COPY, read_only_args=[target, offsets[i], source])
 
 
 def _warps(traits: KernelTraits) -> list[int]:

@@ -14,6 +14,7 @@ from twofold.common.gemm.problem import Problem
 from twofold.common.gemm.schedulers.base import SchedulerParams
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.common.memo import Memo
+from twofold.common.memory import ALIGNMENT
 from twofold.common.program import load
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.driver import PHASES, Gemm
@@ -34,6 +35,10 @@ class Plan:
     def program(self, problem: Problem) -> Gemm:
         if problem.variant.mx:
             mx.require_support(HOPPER)
+        if problem.variant.gather_a and problem.k % ALIGNMENT:
+            raise ValueError(
+                f"to gather rows, K must be a multiple of {ALIGNMENT}; got {problem.k}"
+            )
         if self.config.split_k > problem.k_tiles:
             raise ValueError(
                 f"split_k={self.config.split_k} is not allowed: K={problem.k} has only "

@@ -70,6 +70,8 @@ def test_compiles_cleanly(config, options):
 def case_of(variant, m, n, k):
     if variant.gate == "stacked" and variant.b_blocks:
         n += -n % 256  # Each half starts a block of scales.
+    if variant.gather_a:
+        k += -k % 16
     if variant.grouped:
         return Case.of_variant(m, n, k, 1, variant, [m // 7, 0, 1, m - m // 7 - 1])
     return Case.of_variant(m, n, k, 2, variant)
