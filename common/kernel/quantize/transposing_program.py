@@ -38,6 +38,7 @@ from twofold.common.kernel.quantize.tile import SIDE, shared_tensor, thread_plac
 from twofold.common.program import Program
 
 PLAIN, TRANSPOSED = 0, 1
+_INTEGERS = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: Int32}  # by their bytes
 _SMEM_PERCENT = 17  # of an SM's shared memory, for one CTA
 
 
@@ -210,7 +211,9 @@ class TransposingProgram(Program):
         (first, rows), (left, width) = window.lines, window.along
         down, across = thread_place()
         values = cute.make_rmem_tensor((VECTOR, VECTOR), DSL_TYPE[self.x_dtype])
-        cute.recast_tensor(values, Int32).fill(0)
+        # Zeroed in the units in which it is loaded, or it goes to local memory.
+        unit = Int32 if self.aligned else _INTEGERS[self.x_dtype.itemsize]
+        cute.recast_tensor(values, unit).fill(0)
         row, column, size = first + down * VECTOR, left + across * VECTOR, self.x_dtype.itemsize
         start, pitch = (
             x.address + (window.batch * x.strides[0] + column) * size,
