@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from tests.support import launches, same_bits
 from twofold.common.device import CARDS
 from twofold.common.dtypes import E4M3
 from twofold.common.kernel.moe.testing import exact_moe, random_layer, token_errors, with_tokens
-from twofold.ops.moe import programs
+from twofold.hopper.kernel.gemm.config import Config
+from twofold.hopper.kernel.moe.kernel import HopperMoe
+from twofold.ops.moe import MoeOp, programs
 from twofold.precompile.programs import moe_programs
 
 GPT_OSS = {"gate": "interleaved", "limit": 1.5, "alpha": 1.702, "up_offset": 1.0, "biased": True}
@@ -134,6 +137,15 @@ def test_few_tokens_skip_the_sort(fake_gpu):
         fake_gpu.launched.clear()
         moe(with_tokens(layer(device="cpu"), tokens, 3))
         assert ("SortProgram" in {type(x.program).__name__ for x in fake_gpu.launched}) == sorts
+
+
+def test_a_subclass_chooses_its_own_tiles(fake_gpu):
+    class Narrow(HopperMoe):
+        def plan(self, problem, card):
+            return replace(super().plan(problem, card), down=Config((64, 96)))
+
+    MoeOp({"moe": Narrow})(*with_tokens(layer(device="cpu"), 50, 3))
+    assert fake_gpu.launched[-2].program.traits.config.tile == (64, 96)
 
 
 def test_workspace_grows_with_the_slots_alone(fake_gpu):
