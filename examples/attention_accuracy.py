@@ -22,10 +22,11 @@ from twofold.hopper.kernel.attention.testing import checked_rows, exact_attentio
 
 
 def fp32_attention(*qkv: torch.Tensor, **options: Any) -> torch.Tensor:
-    return scaled_dot_product_attention(*(x.float() for x in qkv), **options)
+    q, k, v = (x.float() for x in qkv)
+    return scaled_dot_product_attention(q, k, v, **options)
 
 
-KINDS = {
+KINDS: dict[str, Callable[..., torch.Tensor]] = {
     "fp32": fp32_attention,
     "bf16": scaled_dot_product_attention,
     "twofold": emulated_attention,

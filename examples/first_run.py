@@ -13,14 +13,14 @@ def compile_only() -> None:
     problem = Problem.packed(SIZE, SIZE, SIZE, 1, Variant())
     plan = heuristic.choose(problem, CARDS["H100"])
     program = plan.program(problem)
-    budget, found = program.budget, inspect_program(program, HOPPER)
+    traits, found = program.traits, inspect_program(program, HOPPER)
     print(f"Compiled the {SIZE}x{SIZE}x{SIZE} FP8 GEMM for an H100.")
     print(f"  config         {plan}")
     print(f"  registers      {found.registers} a thread at launch", end="")
-    print(f", then {budget.consumer_registers} for each of {budget.consumers} consumer warpgroups")
+    print(f", then {traits.consumer_registers} for each of {traits.consumers} consumer warpgroups")
     print(f"  spills         {found.local_bytes} bytes")
-    print(f"  shared memory  {budget.smem_bytes} bytes")
-    print(f"  stages         {budget.stages}")
+    print(f"  shared memory  {traits.smem_bytes} bytes")
+    print(f"  stages         {traits.stages}")
     print("Nothing was run, since this machine has no Hopper GPU.")
 
 
