@@ -4,6 +4,7 @@ import gc
 import random
 import tracemalloc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -144,6 +145,18 @@ def test_many_ms_keep_little_memory(fake_gpu):
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < 1e6  # That is 20 MB for 100,000.
+
+
+def test_a_first_call_does_not_keep_its_tensors(fake_gpu):
+    gc.disable()
+    try:
+        x = torch.empty(8, K)
+        seen = weakref.ref(x)
+        twofold.quantize(x, "row")
+        del x
+        assert seen() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("card", ["H100", "B200"])
