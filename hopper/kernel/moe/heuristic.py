@@ -15,6 +15,7 @@ SLOTS = [1 << power for power in range(19)]  # that plans are chosen for
 _UNSORTED_SHARE = 0.25  # Up to that many slots an expert, under an eighth of them meet another.
 _WIDE_N = 4096  # From here on, copying the rows once costs less than gathering them for each tile.
 _LONG_K = 2048  # Below this, two CTAs an SM pay: one multiplies while the other stores.
+_TINY_K = 256  # Up to this, they pay for any number of rows.
 
 # Bounds on an expert's average rows. Uneven routing gives some several times as many, and a tile
 # that holds them all reads its weights once.
@@ -43,11 +44,14 @@ def _plan(p: MoeProblem, card: DeviceInfo) -> MoePlan:
     # Quantising in the first GEMM spares a rounding, so it changes a token's bits.
     quantizes = can_quantize(p) and (p.down.static or not p.batch_invariant)
     if rows <= _UNSORTED_SHARE and not p.mapped:
-        return MoePlan(_THIN, _THIN, sorts=False, quantizes=p.down.static)
+        return _with_down(MoePlan(_THIN, _THIN, sorts=False, quantizes=p.down.static), p, card)
     gathers = rows <= 2 * _MANY or p.up.n < _WIDE_N
     choices = itertools.product(_up_configs(p, card), (quantizes, False), (gathers, False))
     plans = (MoePlan(up, up, True, *choice) for up, *choice in choices)
-    plan = next(each for each in plans if _fits(each.up_step(p)))
+    return _with_down(next(each for each in plans if _fits(each.up_step(p))), p, card)
+
+
+def _with_down(plan: MoePlan, p: MoeProblem, card: DeviceInfo) -> MoePlan:
     plans = (replace(plan, down=down) for down in _down_configs(p, card))
     return next(each for each in plans if _fits(each.down_step(p)))
 
@@ -70,7 +74,7 @@ def _down_configs(p: MoeProblem, card: DeviceInfo) -> list[Config]:
     rows, long, large = p.slots / p.experts, p.down.k >= _LONG_K, Config((128, 256), (1, 2))
     if rows <= _SOME:
         configs = [_THIN if long and rows <= _FEW else _SMALL]
-    elif rows <= _MANY and not long:
+    elif (rows <= _MANY and not long) or p.down.k <= _TINY_K:
         configs = [_MEDIUM]
     else:
         configs = [large] * (rows > _MANY and _waves(p, p.down, large, card) >= 4) + [_SQUARE]
