@@ -25,12 +25,13 @@ class EpilogueOp(Fingerprinted, ABC):
     changes from call to call comes in tensors: each adds an argument to both methods.
     """
 
+    # With these signatures, a type checker lets a subclass name the inputs that it takes.
     @abstractmethod
-    def __call__(self, acc: Float32, *inputs: Float32) -> Float32:
+    def __call__(self, acc: Float32, *inputs: Any, **_: Any) -> Float32:
         """In the DSL, for one element."""
 
     @abstractmethod
-    def reference(self, acc: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+    def reference(self, acc: torch.Tensor, *inputs: Any, **_: Any) -> torch.Tensor:
         """In torch, on float64 tensors. Tests and Blackwell's first-use check compare with it."""
 
 

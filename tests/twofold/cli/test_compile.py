@@ -137,7 +137,8 @@ def test_blackwell_gets_what_its_heuristic_may_pick(recipe):
 @pytest.mark.L1
 def test_a_read_only_copy_serves_every_m(empty_cache, tmp_path):
     flags = ["--gpu", "H100", "--weight", "192,256", "--recipe", "block", "--jobs", 4]
-    assert python("-m", "twofold", "compile", *flags, CUDA_VISIBLE_DEVICES="").returncode == 0
+    builder = python("-m", "twofold", "compile", *flags, CUDA_VISIBLE_DEVICES="")
+    assert builder.returncode == 0, builder.stderr
     copy = empty_cache.rename(tmp_path / "server")
     copy.chmod(0o500)
     server = python("-c", SERVE, TWOFOLD_CACHE_DIR=copy)

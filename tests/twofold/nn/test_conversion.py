@@ -175,6 +175,7 @@ def test_layers_and_experts_trace_as_one_graph(grad):
     ],
     ids=label,
 )
+@torch.no_grad()  # With a gradient, experts run step by step and round once more.
 def test_logits_match_an_emulation(kind, recipe, static):
     source, model, ids = small(kind, CUDA), small(kind, CUDA), tokens(CUDA)
     batches = [tokens(CUDA, length=40), {"input_ids": ids}] if static else None

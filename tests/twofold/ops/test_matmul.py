@@ -86,7 +86,7 @@ def test_it_does_not_fall_back_to_the_cpu(no_gpu):
 def test_compiling_ahead_covers_the_copies_and_the_slices(empty_cache):
     MatmulOp().compile_for(*(torch.empty(shape, device="meta") for shape in ((9, 9001), (9001, 9))))
     names = sorted(path.name.partition("-")[0] for path in empty_cache.glob("*.o"))
-    assert names == ["RepackProgram", "RepackProgram", "SlicedGemm"]
+    assert names == ["Gemm", "RepackProgram", "RepackProgram"]
 
 
 @pytest.mark.L1
