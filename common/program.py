@@ -61,11 +61,14 @@ class Program(Fingerprinted, ABC):
         """Symbolic stand-ins for the arguments of `__call__`."""
 
 
+def target_name(arch: int) -> str:
+    """From Hopper on, the "a" targets unlock the instructions that only one architecture has."""
+    return f"sm_{arch}a" if arch >= 90 else f"sm_{arch}"
+
+
 def trace(program: Program, arch: int, options: str = "") -> Any:
     """Compiles `program`, past the cache. Needs no GPU."""
-    # From Hopper on, the "a" targets unlock the instructions that only one architecture has.
-    target = f"sm_{arch}a" if arch >= 90 else f"sm_{arch}"
-    options = f"--enable-tvm-ffi --gpu-arch {target} {options}"
+    options = f"--enable-tvm-ffi --gpu-arch {target_name(arch)} {options}"
     with _compiler_lock:
         return cute.compile(program, *program.arguments(), options=options)
 

@@ -21,7 +21,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from twofold.common import cache
-from twofold.common.program import Program, build, entry_name
+from twofold.common.program import Program, build, entry_name, target_name
 
 MOST_JOBS = 16  # unless more are asked for: each runs its own compiler
 _SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _serve; _serve()"
@@ -72,7 +72,11 @@ def _builder(
 ) -> Iterator[Iterator[tuple[Program, float]]]:
     """Starts the processes, gives each program as it is done, and ends them whatever happens."""
     command, pipe = [sys.executable, "-c", _SERVE, *sys.path], subprocess.PIPE
-    process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+    # Unless it is told the card, the DSL asks the CUDA driver, which can crash in a forked worker.
+    env = os.environ | {"CUTE_DSL_ARCH": target_name(arch)}
+    process: Any = subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, env=env, start_new_session=True
+    )
 
     def results() -> Iterator[tuple[Program, float]]:
         with contextlib.suppress(BrokenPipeError):
