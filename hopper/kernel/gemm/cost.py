@@ -36,6 +36,7 @@ class Rates:
     narrow_trio_loss: float = 0.1  # for three consumers whose MMAs are under 128 wide
     exposed_share: float = 0.592
     load_per_row: float = 1.35  # of 128 bytes, into an SM
+    straddle_loss: float = 1.5  # for an FP8 row that lies in two cache lines; seen on an H100
     load_latency: float = 1130
     least_block: float = 28.6  # the producer warps' own pace
     scale_per_row: float = 1.6
@@ -148,10 +149,13 @@ class CostModel:
         # Only another consumer's MMAs can cover a pause.
         exposed = np.where(sharing * consumers > 1, r.exposed_share, 1)
         scale_loads = sharing * consumers * 4 * f.column_scales * r.column_scale_load
+        row_load = r.load_per_row
+        if variant.a_dtype.itemsize == 1:
+            row_load *= 1 + r.straddle_loss * (1 - np.gcd(k, STAGE_K_BYTES) / STAGE_K_BYTES)
         block = _smooth_max(
             r.sm_sharpness,
             f.mma_tiles * (sharing * consumers * run + exposed * pause) + scale_loads,
-            sharing * (np.minimum(f.rows, m) + f.columns) * r.load_per_row,
+            sharing * (np.minimum(f.rows, m) + f.columns) * row_load,
             r.load_latency / (f.stages - 1),
             r.least_block + variant.block_scaled * r.scale_per_row * f.scaled_rows,
         )
