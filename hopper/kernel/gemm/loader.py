@@ -98,8 +98,7 @@ class Loader(Part):
 
     def prefetch_descriptors(self) -> None:
         loads = [each for each in (self.b, self.a) if isinstance(each, TmaLoad)]
-        tails = [tail for each in reversed(loads) for tail in each.tails]
-        for box in [each.boxes for each in loads] + tails:
+        for box in [each.boxes for each in loads] + [each.tails for each in reversed(loads)]:
             cpasync.prefetch_descriptor(box.atom)
 
     @cute.jit
@@ -144,14 +143,14 @@ class Loader(Part):
             # A weight that is read just once should not push a model's activations out of L2.
             policy = evict_first_if(self.m <= config.tile[0])
         row = tile.n // 2 if gated else tile.n
-        of_b = row, self.b.cover(cutlass.min(self.b.boxes.mX.shape[0] - row, width)), *b_sharers
+        of_b = row, *self.b.cover(cutlass.min(self.b.boxes.mX.shape[0] - row, width)), *b_sharers
         batches = [(half, tile.b_batch) for half in range(2)] if gated else [tile.b_batch]
         slices = [
             TileSlice(self.b, stages.sB, i * width, width, batch, *of_b, policy)
             for i, batch in enumerate(batches)
         ]
         if isinstance(self.a, TmaLoad):
-            of_a = tile.a_batch, tile.m, self.a.cover(tile.valid_m), *a_sharers
+            of_a = tile.a_batch, tile.m, *self.a.cover(tile.valid_m), *a_sharers
             slices.append(TileSlice(self.a, stages.sA, 0, config.tile[0], *of_a, None))
         return slices
 

@@ -76,16 +76,11 @@ class Store(Part):
     def write(self, acc: cute.Tensor, epilogue: Epilogue, tile: WorkTile, warp: Int32) -> None:
         """Runs the epilogue on a warp's accumulators, and stores the result chunk by chunk."""
         buffers, (places, chunks) = self.traits.output_chunks[1], self._chunks(acc, warp)
-        lane = cute.arch.lane_idx()
-        if self.traits.holds_column_scales:
-            # That mainloop has no registers for our addresses. Adding a zero that depends on the
-            # tile stops the compiler from computing them ahead of it.
-            lane += tile.n >> 31
         for i, values in enumerate(epilogue.finish(tile, chunks, run=1 if self.swapped else 2)):
             if i == 0 or i >= buffers:  # TMA must have read what the buffer held.
                 tma.store_wait(keep=buffers - 1 if i else 0)
             sChunk = self.sD[None, None, i % buffers, warp]
-            _write_chunk(values, sChunk, lane, self.swapped)
+            _write_chunk(values, sChunk, self.swapped)
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
             self._send(sChunk, epilogue.origin(tile), places[i], tile.valid_m)
@@ -162,7 +157,7 @@ class TransposingStore(Store):
             )
 
 
-def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor, lane: Int32, swapped: bool) -> None:
+def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor, swapped: bool) -> None:
     dtype = sChunk.element_type
     registers = cute.make_rmem_tensor(values.shape, dtype)
     registers.store(values)
@@ -175,5 +170,7 @@ def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor, lane: Int32, swapp
             num_bits_per_copy=(1 if swapped else 2) * dtype.width,
         )
     copy = cute.make_tiled_copy(atom, warp_layout(16), (WARP_ROWS, 16))
-    tDsD = copy.get_slice(lane).partition_D(transpose(sChunk) if swapped else sChunk)
+    tDsD = copy.get_slice(cute.arch.lane_idx()).partition_D(
+        transpose(sChunk) if swapped else sChunk
+    )
     cute.copy(copy, cute.make_tensor(registers.iterator, tDsD.shape), tDsD)
