@@ -13,6 +13,7 @@ import numpy as np
 from twofold.common.device import DeviceInfo
 from twofold.common.gemm.problem import MMAS_PER_STAGE, SCALE_BLOCK, STAGE_K_BYTES
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M, Config
+from twofold.hopper.kernel.gemm.tma_load import tail_rows, tails_pay
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 Array = Any  # of NumPy, or a number
@@ -36,7 +37,6 @@ class Rates:
     narrow_trio_loss: float = 0.1  # for three consumers whose MMAs are under 128 wide
     exposed_share: float = 0.592
     load_per_row: float = 1.35  # of 128 bytes, into an SM
-    straddle_loss: float = 1.5  # for an FP8 row that lies in two cache lines; seen on an H100
     load_latency: float = 1130
     least_block: float = 28.6  # the producer warps' own pace
     scale_per_row: float = 1.6
@@ -44,6 +44,10 @@ class Rates:
     store_per_kib: float = 24.6
     store_per_chunk: float = 94.4
     split_k_per_kib: float = 18.7
+    # For FP8 weights of untidy sizes, fitted on an H100.
+    straddle_loss: float = 1.5  # for a row that lies in two cache lines
+    tail_copy: float = 80  # for each tail box of a ragged last tile of B
+    cluster_tail_copy: float = 40  # more, if another CTA waits for that tile
     # What the power limit charges, in microseconds.
     tflop_us: float = 288
     scaled_tflop_us: float = 74.3  # more, with block scales
@@ -91,6 +95,8 @@ class _Facts(NamedTuple):
     swap_ab: Array
     scaled_rows: Array
     column_scales: Array
+    b_box: Array
+    b_tail: Array
 
     @staticmethod
     def of(traits: KernelTraits, card: DeviceInfo) -> "_Facts":
@@ -115,6 +121,8 @@ class _Facts(NamedTuple):
             swap_ab=config.swap_ab,
             scaled_rows=config.tile[0],
             column_scales=traits.column_scales * config.acc_tile[1] // traits.mma_n,
+            b_box=traits.output_n,
+            b_tail=tail_rows(traits.output_n),
         )
 
 
@@ -129,6 +137,7 @@ class CostModel:
     def estimate_us(self, m: Array, n: Array, k: Array, batches: Array, r: Rates = RATES) -> Array:
         """For each config. With a column of Ms, a row of estimates for each."""
         f, variant, blocks = self._facts, self.variant, np.ceil(k / STAGE_K_BYTES)
+        row_load, ragged_block = self._load_cycles(n, k, r)
         m, n = np.where(f.swap_ab, n, m), np.where(f.swap_ab, m, n)  # as the MMAs see them
         ctas = f.along_m * f.along_n * f.split_k
         d_bytes = variant.d_dtype.itemsize / variant.n_per_output  # for each row of B
@@ -149,9 +158,6 @@ class CostModel:
         # Only another consumer's MMAs can cover a pause.
         exposed = np.where(sharing * consumers > 1, r.exposed_share, 1)
         scale_loads = sharing * consumers * 4 * f.column_scales * r.column_scale_load
-        row_load = r.load_per_row
-        if variant.a_dtype.itemsize == 1:
-            row_load *= 1 + r.straddle_loss * (1 - np.gcd(k, STAGE_K_BYTES) / STAGE_K_BYTES)
         block = _smooth_max(
             r.sm_sharpness,
             f.mma_tiles * (sharing * consumers * run + exposed * pause) + scale_loads,
@@ -159,6 +165,8 @@ class CostModel:
             r.load_latency / (f.stages - 1),
             r.least_block + variant.block_scaled * r.scale_per_row * f.scaled_rows,
         )
+        # Over several rounds, fewer of an SM's tiles are the ragged one.
+        block += (_smooth_max(r.sm_sharpness, block, sharing * ragged_block) - block) / rounds**0.5
         block *= 1 + r.narrow_trio_loss * ((f.rows == 3 * WGMMA_M) & (f.columns < 128))
         tile_kib = np.minimum(f.rows, np.ceil(m / WARP_ROWS) * WARP_ROWS) * f.columns / 1024
         finish = r.tile_latency + r.store_per_kib * tile_kib * d_bytes
@@ -199,6 +207,17 @@ class CostModel:
         fixed_us += (f.split_k > 1) * rounds * exchange_us
         total_us = fixed_us + _smooth_max(r.sharpness, sm_us, power_us, *memory_us)
         return total_us * (1 + r.swap_loss * f.swap_ab)
+
+    def _load_cycles(self, n: Array, k: Array, r: Rates) -> tuple[Array, Array]:
+        """To load a row of one K tile, and to start its copies in the last tile along N."""
+        f, variant = self._facts, self.variant
+        if variant.a_dtype.itemsize > 1:
+            return r.load_per_row, 0
+        straddling = 1 - np.gcd(k, STAGE_K_BYTES) / STAGE_K_BYTES
+        tails = np.ceil(n // variant.n_per_output % f.b_box / f.b_tail)
+        copies = tails * tails_pay(tails, f.b_tail, f.b_box) * variant.n_per_output
+        copy = r.tail_copy + r.cluster_tail_copy * (f.along_m * f.along_n > 1)
+        return r.load_per_row * (1 + r.straddle_loss * straddling), copies * copy
 
 
 def _smooth_max(sharpness: float, *values: Array) -> Array:

@@ -1,6 +1,7 @@
 """TMA loads of one operand into a pipeline stage."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cutlass
 import torch
@@ -14,6 +15,15 @@ from twofold.hopper.kernel.gemm.config import WGMMA_M
 from twofold.hopper.kernel.gemm.fragments import staged, swizzled
 
 _ROWS_PER_COPY = 4  # Starting a copy takes about as long as filling this many rows.
+
+
+def tail_rows(box: int) -> int:
+    return 8 if box <= WGMMA_M else 16 if box <= 2 * WGMMA_M else 32
+
+
+def tails_pay(tails: Any, tail: Any, box: Any) -> Any:
+    """Whether that many tail boxes beat one whole box. The cost model asks too, with arrays."""
+    return tails * (tail + _ROWS_PER_COPY) <= box
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,7 @@ class TmaLoad:
     def create(
         mX: cute.Tensor, dtype: torch.dtype, rows: int, sharers: int, transposed: bool
     ) -> "TmaLoad":
-        tail = 8 if rows <= WGMMA_M else 16 if rows <= 2 * WGMMA_M else 32
+        tail = tail_rows(rows)
         if transposed:  # A box's side is then the swizzle's, and tail boxes are never worthwhile.
             rows = tail = STAGE_K_BYTES // dtype.itemsize
         boxes = TmaBox.create(mX, dtype, rows, sharers, transposed)
@@ -82,7 +92,7 @@ class TmaLoad:
         """How many boxes and tail boxes to load for that many real rows."""
         box, tail, rows = self.boxes.rows, self.tails.rows, cutlass.max(rows, 0)
         boxes, tails = rows // box, ceil_div(rows % box, tail)
-        worthwhile = Int32(tails * (tail + _ROWS_PER_COPY) <= box)
+        worthwhile = Int32(tails_pay(tails, tail, box))
         return boxes + 1 - worthwhile, tails * worthwhile
 
 
