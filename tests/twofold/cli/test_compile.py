@@ -19,6 +19,7 @@ from twofold.common.kernel.quantize import Quantize, Task
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.ops.gemm.dense import Arguments, describe
 from twofold.precompile import model_programs, programs_for
+from twofold.precompile.pool import build_all
 
 SERVE = """
 import logging, torch, twofold
@@ -68,6 +69,16 @@ def test_fills_the_cache_once(empty_cache):
     lines = [line for line in first.stderr.splitlines() if line.startswith("compiled for")]
     assert len(lines) == count
     assert max(map(len, lines)) < 80
+
+
+@pytest.mark.L0
+def test_workers_never_start_the_cuda_driver(empty_cache, tmp_path, monkeypatch):
+    # In a forked worker with no visible GPU, the real one crashes too.
+    crash = "import os, cuda.bindings.driver as driver; driver.cuInit = lambda _: os._exit(1)"
+    (tmp_path / "sitecustomize.py").write_text(crash)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    build_all([Quantize().program(Task.packed("row", 8, 128, torch.bfloat16))], 90, progress=False)
+    assert len(list(empty_cache.glob("*.o"))) == 1
 
 
 @pytest.mark.parametrize("saved_in_fp8", [False, True])
