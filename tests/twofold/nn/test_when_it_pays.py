@@ -1,4 +1,4 @@
-"""The table "When it pays" of docs/models.md: four layers of each model, with no head."""
+"""When FP8 pays, by the size of the model: four layers of each, with no head."""
 
 import copy
 from functools import partial
