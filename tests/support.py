@@ -172,6 +172,14 @@ def on_an_idle_gpu(test):
     return pytest.mark.L1(pytest.mark.alone(test))
 
 
+def sampled(grid, step):
+    """A grid's cases, of which `make test` runs every `step`-th. The others are `wide`."""
+    return [
+        pytest.param(*case, marks=[pytest.mark.wide] * (i % step > 0))
+        for i, case in enumerate(grid)
+    ]
+
+
 def label(value):
     """A readable id for a test's parameter."""
     if isinstance(value, tuple):

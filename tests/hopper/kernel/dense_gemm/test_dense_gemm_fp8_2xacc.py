@@ -8,7 +8,7 @@ import torch
 from cutlass import BFloat16, Float8E4M3FN, Float16, Float32
 
 from hopper.kernel.dense_gemm.dense_gemm_fp8_2xacc import run
-from tests.support import CUDA, clean_sass, label, operands, python
+from tests.support import CUDA, clean_sass, label, operands, python, sampled
 from twofold.common import reference, timing
 from twofold.common.device import CARDS, card_of
 from twofold.common.dtypes import E4M3
@@ -91,7 +91,7 @@ def test_bad_flags_give_one_line(flags):
 
 
 @pytest.mark.L0
-@over(("tile", "cluster", "dtype", "interval"), GRID)
+@over(("tile", "cluster", "dtype", "interval"), sampled(GRID, 5))
 def test_compiles_cleanly(tile, cluster, dtype, interval):
     problem = Problem.packed(1, 16, 16, 1, Variant(d_dtype=OUTPUT_TYPES[dtype], interval=interval))
     sass = clean_sass(Plan(Config(tile, cluster)).program(problem))

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import twofold
-from tests.support import CUDA, RECIPES, assert_right, clean_gemm_sass, label, operands, randn
+from tests.support import (
+    CUDA,
+    RECIPES,
+    assert_right,
+    clean_gemm_sass,
+    label,
+    operands,
+    randn,
+    sampled,
+)
 from twofold.common.gemm.problem import Variant
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.hopper.kernel.dense_gemm import heuristic
@@ -52,8 +61,11 @@ def op_with(plan):
 
 
 @pytest.mark.L0
-@every_plan
-@every_recipe
+@pytest.mark.parametrize(
+    ("recipe", "plan"),
+    sampled([(recipe, plan) for plan in PLANS for recipe in RECIPES], 2),
+    ids=lambda value: label(getattr(value, "config", value)),
+)
 def test_compiles_cleanly(recipe, plan):
     problem = describe(Arguments(*operands(256, 256, 1024, recipe, device="cpu"))).problem
     assert "QGMMA" in clean_gemm_sass(plan.program(problem))
@@ -113,11 +125,13 @@ def test_swapped_operands_give_the_same_bits(recipe, config):
 
 @pytest.mark.L0
 @pytest.mark.parametrize("variant", CROWDED.values(), ids=CROWDED)
-def test_the_heuristics_tightest_configs_compile_cleanly(variant):
+@pytest.mark.parametrize("tall", [True, pytest.param(False, marks=pytest.mark.wide)])
+def test_the_heuristics_tightest_configs_compile_cleanly(variant, tall):
     tightest = {}
     for traits in sorted(heuristic.configs(variant), key=lambda traits: traits.register_need):
         config = traits.config
-        tightest[config.acc_tile[0], config.ctas_per_sm, config.swap_ab] = traits
+        if (config.acc_tile[0] > 128) == tall:
+            tightest[config.acc_tile[0], config.ctas_per_sm, config.swap_ab] = traits
     for traits in tightest.values():
         assert "QGMMA" in clean_gemm_sass(Gemm(traits))
 
