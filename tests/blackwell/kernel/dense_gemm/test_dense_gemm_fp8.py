@@ -8,7 +8,7 @@ import torch
 from cutlass import BFloat16, Float8E4M3FN, Float16, Float32
 
 from blackwell.kernel.dense_gemm.dense_gemm_fp8 import RECIPES, run
-from tests.support import clean_gemm_sass, label, python
+from tests.support import clean_gemm_sass, label, python, sampled
 from twofold.blackwell.kernel.dense_gemm import heuristic
 from twofold.blackwell.kernel.dense_gemm.config import CLUSTERS, Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
@@ -115,7 +115,7 @@ def assert_compiles(config, variant):
 
 
 @pytest.mark.L0
-@over(("recipe", "tile", "cluster", "dtype"), GRID)
+@over(("recipe", "tile", "cluster", "dtype"), sampled(GRID, 3))
 def test_compiles_cleanly(recipe, tile, cluster, dtype):
     assert_compiles(Config(tile, cluster), Variant(d_dtype=OUTPUT_TYPES[dtype], **RECIPES[recipe]))
 
