@@ -186,6 +186,7 @@ class Recording(torch.overrides.TorchFunctionMode):
         Beyond the guards, it misses if a tensor has been freed, or needs a gradient.
         """
         device, parameters = self.device_index(), ", ".join(self._parameters)
+        del self.device_index  # It holds the arguments, and our cycles would keep them alive.
         for x in result if isinstance(result, tuple | list) else (result,):
             # A result that is a reshaped buffer is allocated in that shape, and so is no view.
             if isinstance(x, View) and x._whole and x._storage in self._buffers:

@@ -161,9 +161,7 @@ class Operator(Generic[Result]):
         on_gpu = (x.get_device() for x in tensors.values() if x.is_cuda)
         with torch.cuda.device(next(on_gpu, -1)):
             recording = Recording(device_index)
-            replay = recording.finish(self._record(recording, op, args))
-        tensors.clear()  # A recording has cycles, so it would keep them until the next collection.
-        return replay
+            return recording.finish(self._record(recording, op, args))
 
     def _record(self, recording: Recording, op: Op | None, args: tuple[Any, ...]) -> Any:
         if op is None and self.op_class is not None:

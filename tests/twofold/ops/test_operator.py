@@ -80,6 +80,50 @@ def random_call(rng):
     return twofold.scaled_grouped_mm, (a, b, scale, new(2, 1, N), offs), options
 
 
+def random_layer_call(rng):
+    """Likewise, for the ops that layers and training are made of."""
+    sizes, bf16 = [0, 1, 2, 2, 3, 5, 16, 127, 128, 129, 256, 257], torch.bfloat16
+    m, batch = rng.choice(sizes), rng.choice([(), (), (rng.choice([1, 2]),)])
+
+    def rows():
+        return m if rng.random() < 0.93 else rng.choice(sizes)
+
+    def new(*shape, dtype=torch.float32):
+        return somewhere(rng, shape, dtype)
+
+    def heads(count, length):
+        return new(2, length, count, 64, dtype=bf16).transpose(1, 2)
+
+    kind = rng.choice(["attention", "moe", "gated", "norm", "both", "along K"])
+    x, granularity = new(*batch, m, K, dtype=bf16), rng.choice(["row", "1x128", "tensor"])
+    groups = rng.choice([1, 2, 3])
+    if kind == "attention":
+        keys, causal = rng.choice(sizes), rng.random() < 0.5
+        options = {"is_causal": causal, "enable_gqa": True, "scale": rng.random()}
+        return twofold.attention, (heads(groups + 1, m), heads(2, keys), heads(2, keys)), options
+    if kind == "moe":
+        weights = MEMORY[-4 * N * K :].view(E4M3).view(4, N, K)
+        scaled = weights, weights[:, :, :128], new(4, 2, 2), new(4, 2, 1)
+        routing = new(rows(), groups, dtype=I32), new(rows(), groups)
+        options = rng.choice([{}, {"out": new(rows(), K, dtype=bf16)}, {"input_scale_up": m + 0.5}])
+        return twofold.moe, (new(m, K, dtype=bf16), *scaled, *routing), options
+    if kind == "gated":
+        operands = new(*batch, m, K, dtype=E4M3), new(N, K, dtype=E4M3).t()
+        options = {"out_granularity": rng.choice([None, granularity])}
+        return twofold.gated_mm, (*operands, new(*batch, rows(), 2), new(2, 2)), options
+    if kind == "norm":
+        residual = rng.choice([None, new(*batch, rows(), K, dtype=bf16)])
+        options = {"eps": rng.random(), "residual": residual}
+        return twofold.rms_norm_quantize, (x, new(K), granularity), options
+    offs = new(groups, dtype=I32)
+    if kind == "both":
+        return twofold.quantize_both, (x, granularity), {"offs": rng.choice([None, offs])}
+    k = 128 * rng.randrange(4)
+    operands = new(64, k, dtype=E4M3), new(N, k, dtype=E4M3).t()
+    scales = rng.choice([((64, k // 128), (k // 128, N)), ((groups * 64,), (groups * N,))])
+    return twofold.scaled_grouped_mm, (*operands, *(new(*shape) for shape in scales), offs), {}
+
+
 def fresh(self, op, args, dispatched=False):
     """In place of `Operator._eager`: the op's function on the real tensors, with no recording."""
     return self.run(op or (self.op_class and self.op_class()), *args)
@@ -98,16 +142,17 @@ def outcome(gpu, function, args, options):
     except (ValueError, TypeError) as error:
         assert not gpu.launched
         return str(error)
-    results = result if isinstance(result, tuple) else [result]
+    results = [x for x in result if x is not None] if isinstance(result, tuple) else [result]
     layouts = [(x.shape, x.dtype, x.numel() and x.is_contiguous()) for x in results]
     return layouts, [(launch.program, known(launch.args)) for launch in gpu.launched]
 
 
 @pytest.mark.filterwarnings("ignore:scale_")
-def test_remembered_and_fresh_calls_agree(fake_gpu, monkeypatch):
+@pytest.mark.parametrize("draw", [random_call, random_layer_call])
+def test_remembered_and_fresh_calls_agree(fake_gpu, monkeypatch, draw):
     rng, replayed, refused = random.Random(0), 0, 0
     for _ in range(1000):
-        call, before = random_call(rng), fake_gpu.recordings
+        call, before = draw(rng), fake_gpu.recordings
         remembered = outcome(fake_gpu, *call)
         replayed += fake_gpu.recordings == before
         refused += isinstance(remembered, str)
