@@ -164,8 +164,14 @@ class Operator(Generic[Result]):
             return recording.finish(self._record(recording, op, args))
 
     def _record(self, recording: Recording, op: Op | None, args: tuple[Any, ...]) -> Any:
+        tensors = self._tensors(args)
+        for name, x in tensors.items():  # Such tensors can have no stand-in.
+            if not self.types[name.partition("[")[0]].startswith("Tensor"):
+                raise TypeError(f"{name} cannot be a tensor; check the order of the arguments")
+            if x.layout != torch.strided or x.is_nested:
+                raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
         if op is None and self.op_class is not None:
-            op = shared_op(self.op_class, next(iter(self._tensors(args).values()), None))
+            op = shared_op(self.op_class, next(iter(tensors.values()), None))
         stand_ins = [
             recording.parameter(x, kind.startswith(_SYMBOLIC), 2 * (name in self.weights))
             for (name, kind), x in zip(self.types.items(), args, strict=True)

@@ -324,6 +324,17 @@ def test_freed_storage_is_refused(fake_gpu, name, offset):
         twofold.scaled_mm(b=fp8(N, K).t(), **given)
 
 
+def test_tensors_that_cannot_be_recorded_are_named(fake_gpu):
+    x, a = torch.ones(4, K), fp8(16, K)
+    twofold.quantize(x, "tensor")
+    with pytest.raises(TypeError, match=r"^dtype cannot be a tensor"):
+        twofold.quantize(x, "tensor", torch.ones(()))
+    with pytest.raises(TypeError, match=r"^out_dtype cannot be a tensor"):
+        twofold.scaled_mm(a, a.t(), 1.0, 1.0, None, None, torch.empty(16, 16))
+    with pytest.raises(TypeError, match=r"^x must be a dense tensor"):
+        twofold.quantize(x.to_sparse(), "row")
+
+
 def test_a_remembered_call_still_refuses_gradients(fake_gpu):
     x = torch.ones(4, K)
     twofold.quantize(x, "row")
