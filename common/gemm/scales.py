@@ -97,6 +97,20 @@ def _check_one_reading(
     )
 
 
+def bands_of_halves(half: int) -> tuple[int, int]:
+    """The bands of 128 in a gate and its up projection: quantised as one matrix, and apart."""
+    return ceil_div(2 * half, SCALE_BLOCK), 2 * ceil_div(half, SCALE_BLOCK)
+
+
+def warn_of_halves(name: str, shape: tuple[int, ...], clear: tuple[int, ...]) -> None:
+    """Of a scale that has as many bands either way. `clear` has a value for each output."""
+    warn_once(
+        f"{name} of shape {shape} is read as that of one matrix, in which a block spans gate and "
+        "up. To say so, or if each was quantised on its own, repeat the scales for each output "
+        f"feature: shape {clear}."
+    )
+
+
 _warned: set[str] = set()
 
 

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype
 from twofold.common.gemm.epilogue_ops import Activation, EpilogueOp, Glu
 from twofold.common.gemm.problem import SCALE_BLOCK
-from twofold.common.gemm.scales import warn_once
+from twofold.common.gemm.scales import bands_of_halves, warn_of_halves
 from twofold.common.harness import require_number
 from twofold.common.kernel.quantize import empty_scale
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
@@ -128,16 +127,12 @@ def _for_halves(scale: Any, half: int) -> Any:
     """The kernel takes each half to start a band of 128 columns. If not, columns get their own."""
     if not isinstance(scale, Tensor) or scale.dim() < 2 or half % SCALE_BLOCK == 0:
         return scale
-    together, apart = ceil_div(2 * half, SCALE_BLOCK), 2 * ceil_div(half, SCALE_BLOCK)
+    together, apart = bands_of_halves(half)
     *lead, bands = scale.shape
     if bands in (1, 2 * half) or bands not in (together, apart):
         return scale
     if together == apart:
-        warn_once(
-            f"scale_b of shape {tuple(scale.shape)} is read as that of one matrix, in which a "
-            "block spans gate and up. To say so, or if each was quantised on its own, repeat "
-            f"the scales for each column: shape {(*lead, 2 * half)}."
-        )
+        warn_of_halves("scale_b", tuple(scale.shape), (*lead, 2 * half))
     spread = scale.float()[..., None].expand(*lead, bands, SCALE_BLOCK).contiguous()
     if bands == together:
         return spread.view(*lead, bands * SCALE_BLOCK)[..., : 2 * half]

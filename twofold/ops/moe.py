@@ -5,7 +5,14 @@ from typing import Any
 import torch
 
 from twofold.common.device import DeviceInfo
-from twofold.common.kernel.moe.arguments import MoeArguments, describe, operands_of
+from twofold.common.gemm.scales import warn_of_halves
+from twofold.common.kernel.moe.arguments import (
+    MoeArguments,
+    by_expert,
+    describe,
+    has_two_readings,
+    operands_of,
+)
 from twofold.common.memory import overlap, overlaps_itself
 from twofold.common.program import Program
 from twofold.common.replay import defer
@@ -79,6 +86,11 @@ def moe(
     )  # fmt: skip
 
 
+def layer_moe(x: torch.Tensor, **arguments: Any) -> torch.Tensor:
+    """`moe` for converted experts, whose scales are known to be those of one matrix."""
+    return _new(None, *MoeArguments(x, **arguments)[:-1], True)
+
+
 def programs(card: DeviceInfo, *args: Any, **options: Any) -> list[Program]:
     """All that `moe` may launch for such arguments, at any T and top-k. Meta tensors will do."""
     HopperMoe.require_arch(card.arch)
@@ -88,14 +100,16 @@ def programs(card: DeviceInfo, *args: Any, **options: Any) -> list[Program]:
 def _call(op: MoeOp | None, *values: Any) -> torch.Tensor:
     out: torch.Tensor | None = values[-1]
     if out is None:
-        return _new(op, *values[:-1])
+        return _new(op, *values[:-1], False)
     _into(op, *values)
     return out
 
 
-def _run(op: MoeOp, *values: Any) -> torch.Tensor:
-    args = MoeArguments(*values)
+def _run(op: MoeOp, args: MoeArguments, one_matrix: bool = False) -> torch.Tensor:
     problem, out = describe(args), args.out
+    if not one_matrix and has_two_readings(args):
+        clear = *args.w_up.shape[:2], by_expert(args.scale_up).shape[2]
+        warn_of_halves("scale_up", tuple(args.scale_up.shape), clear)
     if out is not None:
         _claim(out, args)
     if problem.slots == 0:
@@ -108,8 +122,12 @@ def _run(op: MoeOp, *values: Any) -> torch.Tensor:
     return operands.out if out is None or operands.out is out else out.copy_(operands.out)
 
 
+def _run_new(op: MoeOp, *values: Any) -> torch.Tensor:
+    return _run(op, MoeArguments(*values[:-1]), one_matrix=values[-1])
+
+
 def _run_into(op: MoeOp, *values: Any) -> None:
-    _run(op, *values)
+    _run(op, MoeArguments(*values))
 
 
 def _claim(out: torch.Tensor, args: MoeArguments) -> None:
@@ -132,7 +150,11 @@ _SCHEMA = (
 )
 _WEIGHTS = "w_up", "w_down", "scale_up", "scale_down"
 _new = Operator(
-    f"moe({_SCHEMA}) -> Tensor", MoeOp, _run, lambda x, *_: x.new_empty(x.shape), _WEIGHTS
+    f"moe({_SCHEMA}, bool one_matrix) -> Tensor",
+    MoeOp,
+    _run_new,
+    lambda x, *_: x.new_empty(x.shape),
+    _WEIGHTS,
 )
 _into = Operator(
     f"moe_out({_SCHEMA}, Tensor(a!) out) -> ()", MoeOp, _run_into, lambda *_: None, _WEIGHTS
