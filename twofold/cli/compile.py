@@ -134,9 +134,9 @@ def _for_model(
     except ImportError as error:
         raise RuntimeError(error) from None
     transformers = importlib.import_module("transformers")
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    holders = config, config.get_text_config(decoder=True)
-    if any(getattr(each, "quantization_config", None) for each in holders):
+    sources = importlib.import_module("twofold.nn.checkpoints.source")
+    found = sources.Source(source, {"trust_remote_code": False})
+    if found.quantization_config():
         loaded = twofold.from_pretrained(
             source, batch_invariant=batch_invariant, dtype=dtype or "auto"
         )
@@ -144,6 +144,7 @@ def _for_model(
             twofold.fuse(loaded)
         yield from model_programs(loaded.to("meta"), card, float_dtype(loaded))
         return
+    config = found.config
     dtype = dtype or config.dtype or torch.bfloat16
     named = (getattr(transformers, name, None) for name in config.architectures or ())
     kind: Any = next(filter(None, named), None)

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import signal
 import time
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 
 import twofold
 from tests.support import operands, python
+from tests.twofold.nn.checkpoints.published import publish
 from tests.twofold.nn.emulation import emulated_kernels
 from tests.twofold.nn.models import small
 from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
@@ -97,6 +99,17 @@ def test_a_model_gets_what_it_will_warm_up(tmp_path, monkeypatch, saved_in_fp8):
     needed = set(model_programs(model, CARDS["H100"], torch.bfloat16))
     assert needed <= asked
     assert {each.granularity for each in asked - needed} == (set() if saved_in_fp8 else {"128x128"})
+
+
+def test_modelopts_own_file_gives_the_recipe(tmp_path, monkeypatch):
+    publish(source := small("llama", num_hidden_layers=1), tmp_path, "modelopt")
+    model, asked = twofold.from_pretrained(tmp_path), set()
+    source.config.save_pretrained(tmp_path)
+    settings = {"quantization": {"quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    monkeypatch.setattr("twofold.cli.compile.missing", lambda found, _: asked.update(found) or [])
+    assert compile_ahead(f"--gpu H100 --model {tmp_path}").exit_code == 0
+    assert asked == set(model_programs(model, CARDS["H100"], torch.bfloat16))
 
 
 @pytest.mark.L0

@@ -1,5 +1,6 @@
 """`twofold quantize`."""
 
+import shutil
 import sys
 
 import pytest
@@ -26,14 +27,18 @@ def on_cpu(monkeypatch):
 
 def test_it_writes_what_convert_makes_with_the_tokeniser(on_cpu, tmp_path):
     (model := tiny("qwen3_moe")).save_pretrained(tmp_path, max_shard_size="1MB")
-    (tmp_path / "tokenizer.json").write_text("{}")
+    companions = {"tokenizer.json", "tokenizer.model.v3", "bpe.codes", "1_Pooling/config.json"}
+    for name in (*companions, "checkpoint-1/config.json"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("{}")
     result = quantize(tmp_path, tmp_path / "out", "--recipe", "block", "--skip", "o_proj")
     assert result.exit_code == 0, result.output
     assert "4 layers are FP8" in result.stdout
     assert "o_proj: it matches 'o_proj' in skip" in result.stdout
     assert "Quantising" in result.stderr and "100%" in result.stderr.split("Quantising")[-1]
-    files = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
-    assert {path.name for path in (tmp_path / "out").iterdir()} == files
+    files = {"config.json", "generation_config.json", "model.safetensors", "1_Pooling"}
+    found = {str(path.relative_to(tmp_path / "out")) for path in (tmp_path / "out").rglob("*")}
+    assert found == files | companions
     twofold.convert(model, "block", skip="o_proj")
     assert_same(twofold.from_pretrained(tmp_path / "out"), model)
 
@@ -42,7 +47,12 @@ def test_bad_input_is_named_and_leaves_nothing(on_cpu, tmp_path):
     source, out = tmp_path / "float", tmp_path / "out"
     tiny("llama").save_pretrained(source)
     publish(tiny("llama"), tmp_path / "fp8", "fp8")
+    publish(model := tiny("llama"), tmp_path / "unsaid", "fp8")
+    model.config.save_pretrained(tmp_path / "unsaid")
+    (shutil.copytree(source, tmp_path / "adapted") / "adapter_config.json").write_text("{}")
     for arguments, words in [
+        ((tmp_path / "unsaid", out), "holds FP8 weights"),
+        ((tmp_path / "adapted", out), "holds a peft adapter"),
         ((source, source), "must be a new or empty folder"),
         ((source, out, "--recipe", "mx"), "--recipe must be one of"),
         ((source, out, "--skip", "layers"), "no layer of the model"),

@@ -186,7 +186,7 @@ def group(settings):
         ("fine", lambda s: s.update(weight_block_size=[1, 32]), "weight_scale_inv has shape"),
         ("fine", lambda s: s.update(activation_scheme="static"), "activation_scale is missing"),
         ("fine", lambda s: s.update(weight_block_size=None), "weight_scale_inv has shape"),
-        ("fine", lambda s: s.clear(), "has no quantization_config"),
+        ("fine", lambda s: s.clear(), "holds FP8 weights, such as"),
         ("FP8", lambda s: s.update(format="pack-quantized"), "format is 'pack-quantized'"),
         ("fine", lambda s: s.update(expert_dtype="fp4"), "expert_dtype is 'fp4'"),
         ("fine", lambda s: s.update(weight_block_size=[128, 96]), "weight_block_size is [128, 96]"),
@@ -266,6 +266,8 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
         ("*.index.json", "", "is empty"),
         ("*.index.json", '{"weight_map": {', "is malformed"),
         ("*.index.json", "[]", "is malformed"),
+        ("*.index.json", "\ufeff{}", "is malformed: Unexpected UTF-8 BOM"),
+        ("config.json", POINTER, "is a Git LFS pointer"),
         ("*.index.json", '{"metadata": {}, "weight_map": {}}', "is malformed"),
     ],
 )
@@ -288,6 +290,19 @@ def test_a_bad_shard_or_index_is_named(tmp_path, pattern, text, words):
 def test_what_cannot_be_honoured_is_refused(checkpoint, keywords, words):
     with pytest.raises(ValueError, match=words):
         twofold.from_pretrained(checkpoint("fine"), **keywords)
+
+
+def test_what_is_no_fp8_checkpoint_is_named(tmp_path):
+    small("llama", num_hidden_layers=1).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has no quantization_config, so it is not"):
+        twofold.from_pretrained(tmp_path)
+    with pytest.raises(NotADirectoryError, match="give the folder"):
+        twofold.from_pretrained(tmp_path / "model.safetensors")
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        twofold.from_pretrained(tmp_path / "absent")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="holds a peft adapter"):
+        twofold.from_pretrained(tmp_path)
 
 
 def test_transformers_is_optional():

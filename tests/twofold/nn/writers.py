@@ -14,12 +14,16 @@ from tests.support import largest
 _LINEAR = ("_proj", "w1", "w2", "w3")
 
 
+def as_with_a_gpu():
+    """transformers' `fp8` quantiser asks for one, but needs none to make and fill its layers."""
+    return mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment")
+
+
 def fine_grained(model, folder, shard="1GB", **settings):
     """Returns the state that transformers itself dequantises, in fp32."""
     model.save_pretrained(folder / "float")
     config = FineGrainedFP8Config(**settings)
-    # Its quantiser asks for a GPU, but does not need one.
-    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+    with as_with_a_gpu():
         quantized = type(model).from_pretrained(folder / "float", quantization_config=config)
     state = quantized.state_dict()
     for key in [key for key in state if key.endswith("_scale_inv")]:

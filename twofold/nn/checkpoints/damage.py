@@ -34,7 +34,7 @@ def read_json(path: Path) -> dict[str, Any]:
     if not (text := path.read_bytes().strip()):
         raise ValueError(f"{path} is empty")
     try:
-        found = json.loads(text)
+        found = json.loads(text.decode())  # As transformers does, which takes no BOM.
     except ValueError as error:
         raise ValueError(f"{path} is malformed: {error}") from None
     if not isinstance(found, dict):

@@ -4,6 +4,7 @@ transformers finds the files, places the modules and reads the weights. We check
 scales beforehand, and swap the layers afterwards.
 """
 
+import contextlib
 import logging
 import re
 from collections import defaultdict
@@ -43,7 +44,9 @@ def load(name: Any, batch_invariant: bool, keywords: dict[str, Any]) -> Any:
         if keywords.get(keyword) is not None:
             raise ValueError(f"twofold.from_pretrained does not take {keyword}")
     source = Source(name, keywords)
+    source.require_whole()
     if not (settings := source.quantization_config()):
+        source.require_float()
         raise ValueError(
             f"{name} has no quantization_config, so it is not an FP8 checkpoint: "
             "load it with transformers, and then call twofold.convert"
@@ -176,6 +179,9 @@ class Loader(HfQuantizer):
                 layer.register_forward_pre_hook(AmaxLimit(limit))
         follow_states(model, request.batch_invariant)
         self._stored, self._widened, self._before = {}, {}, {}
+        # The config may be saved or reused, so it gets the checkpoint's settings back.
+        model.config.quantization_config = object.__new__(QuantizationConfigMixin)
+        vars(model.config.quantization_config).update(request.settings)
         model.is_quantized = False  # or transformers refuses `.half()`, which our layers can take
 
     def _swap_layers(self, model: Any) -> None:
@@ -216,10 +222,10 @@ class _Narrow(ConversionOps):
 
     def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, torch.Tensor]:
         loaded = {name: x[0] if isinstance(x, list) else x for name, x in input_dict.items()}
-        return {
-            name: widened.narrow(x, self._entries[name]) if name in self._entries else x
-            for name, x in loaded.items()
-        }
+        for name in loaded.keys() & self._entries.keys():
+            with contextlib.suppress(ValueError):  # transformers would bury it. `_weights` raises.
+                loaded[name] = widened.narrow(loaded[name], self._entries[name])
+        return loaded
 
 
 def _must_be_float(model: Any, stored: dict[str, Stored]) -> dict[str, str]:

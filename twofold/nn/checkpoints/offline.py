@@ -1,7 +1,6 @@
 """Quantising a float checkpoint into an FP8 one. The model stays in host memory."""
 
 import shutil
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defin
 from rich.console import Console
 from rich.progress import Progress
 
+from twofold.nn.checkpoints.folders import staged
 from twofold.nn.checkpoints.source import Source
 from twofold.nn.conversion import Conversion, convert
 from twofold.nn.experts import Experts
@@ -19,7 +19,12 @@ from twofold.nn.linear import Linear
 from twofold.nn.selection import select
 
 # The tokeniser, the processor, chat templates, the model's own code and its licence.
-_COMPANIONS = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "LICENSE*"]
+_COMPANIONS = [
+    *("*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.tiktoken", "*.codes", "*.tokenizer"),
+    *("*.jinja", "*.py", "LICENSE*", "NOTICE*"),
+]
+# Subfolders that belong to the model: more templates, and sentence-transformers' last modules.
+_FOLDERS = ["additional_chat_templates/*", "[0-9]_[A-Z]*/*"]
 _NOT_COMPANIONS = ["*.index.json", "original/*", "onnx/*", ".*"]
 _SHARD = "5GB"
 
@@ -36,14 +41,14 @@ def quantize(
     source = Source(name, {"trust_remote_code": trust_remote_code})
     if source.quantization_config():
         raise ValueError(f"{name} is quantised already")
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
-        _copy_companions(name, Path(scratch))
+    source.require_whole()
+    source.require_float()
+    with staged(folder, set()) as scratch:
+        _copy_companions(name, scratch)
         model = source.load()
+        source.require_float()  # Again, as a download is on disk only now.
         done = _convert_with_progress(model, recipe, skip, include)
         model.save_pretrained(scratch, max_shard_size=_SHARD)
-        for path in list(Path(scratch).iterdir()):
-            path.rename(folder / path.name)
     return done
 
 
@@ -63,10 +68,10 @@ def _convert_with_progress(
 
 
 def _copy_companions(name: str, folder: Path) -> None:
-    patterns: Any = {"allow_patterns": _COMPANIONS, "ignore_patterns": _NOT_COMPANIONS}
+    patterns: Any = {"allow_patterns": _COMPANIONS + _FOLDERS, "ignore_patterns": _NOT_COMPANIONS}
     home = Path(name if Path(name).is_dir() else snapshot_download(name, **patterns))
-    # Subfolders may hold other checkpoints, or OUT itself.
-    files = [*home.iterdir(), *home.glob("additional_chat_templates/*")]
+    # Other subfolders may hold other checkpoints, or OUT itself.
+    files = [path for pattern in ("*", *_FOLDERS) for path in home.glob(pattern)]
     names = [str(path.relative_to(home)) for path in files if path.is_file()]
     for each in filter_repo_objects(names, **patterns):
         (folder / each).parent.mkdir(exist_ok=True)

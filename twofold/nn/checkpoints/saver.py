@@ -19,6 +19,8 @@ from transformers.core_model_loading import (
     PrefixChange,
     SplitModulelist,
     WeightConverter,
+    WeightRenaming,
+    rename_source_key,
     revert_weight_conversion,
 )
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
@@ -27,6 +29,7 @@ from twofold.common.dtypes import E4M3
 from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.nn.checkpoints import widened, writing
 from twofold.nn.checkpoints.converters import expert_converters
+from twofold.nn.checkpoints.folders import require_no_other_weights, staged, weight_files
 from twofold.nn.checkpoints.loader import AmaxLimit
 from twofold.nn.checkpoints.scales import by_row, merged
 from twofold.nn.experts import Experts, is_batched
@@ -56,7 +59,9 @@ def save(plain: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> An
         return plain(model, *args, **kwargs)
     call = inspect.signature(plain).bind(model, *args, **kwargs)
     options = call.arguments
+    folder, variant = Path(options["save_directory"]), options.get("variant")
     _require_savable(model, options)
+    require_no_other_weights(folder, variant)
     skeleton = _skeleton(model)
     entries = list(_entries(model, skeleton))
     state, settings, wide = _checkpoint(model, skeleton, entries)
@@ -70,11 +75,13 @@ def save(plain: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> An
             stacklevel=3,
         )
         settings[widened.SETTING] = widened.VERSION
-        if options.get("is_main_process", True):
-            widened.write_scales(Path(options["save_directory"]), wide)
-    options |= {"state_dict": state, "save_original_format": False}
-    with _standard(model, settings):
-        return plain(*call.args, **call.kwargs)
+    # transformers would leave an earlier single file beside new shards, and then prefer it.
+    stale = weight_files(folder, variant) | {folder / widened.FILE}
+    with staged(folder, stale) as scratch, _standard(model, settings):
+        options |= {"save_directory": scratch, "state_dict": state, "save_original_format": False}
+        plain(*call.args, **call.kwargs)
+        if wide and weight_files(scratch, variant):  # Only the main process writes.
+            widened.write_scales(scratch, wide)
 
 
 def _require_savable(model: Any, options: dict[str, Any]) -> None:
@@ -96,8 +103,10 @@ def _same(given: torch.Tensor, own: torch.Tensor) -> bool:
 
 def _skeleton(model: Any) -> Any:
     """The float model that a reader will build from the config, with the converters of its keys."""
+    config = copy.deepcopy(model.config)
+    config.dtype = model.dtype  # An earlier save leaves a string there.
     with torch.device("meta"):
-        skeleton = type(model)(copy.deepcopy(model.config))
+        skeleton = type(model)(config)
     known = get_model_conversion_mapping(skeleton, add_legacy=False)
     skeleton._weight_conversions = [each for each in known if not isinstance(each, PrefixChange)]
     return skeleton
@@ -142,13 +151,24 @@ def _places(skeleton: Any, original: Any, key: str, shape: torch.Size) -> dict[s
     saved = revert_weight_conversion(skeleton, {key: numbers})
     if not all(name.endswith(".weight") for name in saved):
         return {}
+    first = min(saved)
+    if not steps and _renamed(skeleton, f"{first}_scale") != f"{_renamed(skeleton, first)}_scale":
+        return {}  # The weight's renaming would leave its scale behind.
     return {
         name.removesuffix(".weight"): slice(int(rows[0]), int(rows[-1]) + 1)
         for name, rows in saved.items()
     }
 
 
-def _choose_format(entries: list[Entry]) -> tuple[Callable[..., writing.Written], list[Entry]]:
+def _renamed(skeleton: Any, key: str) -> str:
+    """What transformers makes of a key on disk, before any converter."""
+    renamings = [x for x in skeleton._weight_conversions if isinstance(x, WeightRenaming)]
+    return str(rename_source_key(key, renamings, [])[0])
+
+
+def _choose_format(
+    entries: list[Entry], fine: bool
+) -> tuple[Callable[..., writing.Written], list[Entry]]:
     """A writer, and the entries that it can hold so that transformers reads them right."""
     entries = [entry for entry in entries if entry.places]
     layers = [entry.layer for entry in entries]
@@ -164,7 +184,7 @@ def _choose_format(entries: list[Entry]) -> tuple[Callable[..., writing.Written]
         else type(entry.original) is torch.nn.Linear
         for entry in entries
     )
-    if len(forms) == 1 and layers[0].recipe == "block" and ordinary:
+    if fine and len(forms) == 1 and layers[0].recipe == "block" and ordinary:
         sizes = (size for layer in layers for size in layer.weight.shape[-2:])
         if len(dense) < len(entries) or not any(size % SCALE_BLOCK for size in sizes):
             return writing.fine_grained, entries
@@ -182,10 +202,13 @@ def _fits_compressed_tensors(entry: Entry) -> bool:
 
 
 def _checkpoint(
-    model: Any, skeleton: Any, entries: list[Entry]
+    model: Any, skeleton: Any, entries: list[Entry], fine: bool = True
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any], dict[str, Layer]]:
-    """The tensors by key, the quantization_config, and the layers that had to be widened."""
-    write, held = _choose_format(entries)
+    """The tensors by key, the quantization_config, and the layers that had to be widened.
+
+    `fine` says whether the format may be Hugging Face's `fp8`.
+    """
+    write, held = _choose_format(entries, fine)
     held_keys = {entry.key for entry in held}
     floats = _float_state(model, entries)
     wide = {entry.key: entry.layer for entry in entries if entry.key not in held_keys}
@@ -195,8 +218,11 @@ def _checkpoint(
             floats[entry.key] = weight.mT.contiguous() if entry.transposed else weight
     own_names = _matrix_modules(floats)
     state = revert_weight_conversion(skeleton, remove_tied_weights_from_state_dict(floats, model))
-    # transformers looks for the model's names in this list, and vLLM for the checkpoint's.
-    ignored = sorted(own_names | _matrix_modules(state))
+    ignored = _ignored(skeleton, own_names | _matrix_modules(state), held)
+    if write is writing.fine_grained and _misread_as_fp8(
+        held, (*ignored, *(skeleton._keep_in_fp32_modules or ())), state.keys() - floats.keys()
+    ):
+        return _checkpoint(model, skeleton, entries, fine=False)
     pieces = [x for each in held for x in writing.pieces_of(each.layer, each.module, each.places)]
     scales, settings = write(pieces, ignored)
     if write is writing.fine_grained:  # To run static experts, transformers wants these stacked.
@@ -207,6 +233,32 @@ def _checkpoint(
     # safetensors takes no tensors that share memory.
     state |= {key: x.clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
     return state, settings, wide
+
+
+def _ignored(skeleton: Any, floats: set[str], held: list[Entry]) -> list[str]:
+    """The float modules to list, by the model's names for transformers and those on disk for vLLM.
+
+    transformers also skips all that lies inside a listed module, so none may hold an FP8 layer.
+    """
+    holders = {x for each in held for name in (each.module, *each.places) for x in _parents(name)}
+    return sorted(x for x in floats if not {x, _renamed(skeleton, f"{x}.")[:-1]} & holders)
+
+
+def _misread_as_fp8(held: list[Entry], skipped: tuple[str, ...], renamed: set[str]) -> bool:
+    """Whether transformers' reader of `fp8`, which goes by parts of names, would be misled.
+
+    To it "classifier" also skips "pre_classifier", any "experts" are a stack, and a key that
+    ends in ".scale" is a weight's scale unless the model has that very name.
+    """
+    return any(key.endswith(".scale") for key in renamed) or any(
+        x.module.startswith(skipped) or x.module.endswith(skipped) or ".experts." in x.module
+        for x in held
+    )
+
+
+def _parents(name: str) -> Iterator[str]:
+    while name := name.rpartition(".")[0]:
+        yield name
 
 
 def _float_state(model: Any, entries: list[Entry]) -> dict[str, torch.Tensor]:
@@ -234,6 +286,7 @@ def _standard(model: Any, settings: dict[str, Any]) -> Iterator[None]:
     config, quantizer = model.config, vars(model).pop("hf_quantizer", None)
     model.config = copy.deepcopy(config)
     vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
+    vars(model.config).pop("compression_config", None)
     model.config.quantization_config = settings
     try:
         yield

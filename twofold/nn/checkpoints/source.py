@@ -7,7 +7,8 @@ from typing import Any
 import transformers
 from transformers.utils import cached_file
 
-from twofold.nn.checkpoints.damage import read_json, require_whole_folder
+from twofold.nn.checkpoints.damage import open_tensors, read_json, require_whole_folder
+from twofold.nn.checkpoints.folders import weight_files
 
 _HUB_KEYWORDS = (
     "cache_dir",
@@ -26,10 +27,37 @@ class Source:
 
     def __init__(self, name: Any, keywords: dict[str, Any]) -> None:
         self.name = name
-        if (folder := Path(name, keywords.get("subfolder") or "")).is_dir():
-            require_whole_folder(folder, keywords.get("variant"))
+        if Path(name).is_file():
+            raise NotADirectoryError(f"{name} is a file: give the folder that holds config.json")
+        if Path(name).is_absolute() and not Path(name).exists():  # It can be no name on the Hub.
+            raise FileNotFoundError(f"there is no folder {name}")
         self._hub = {key: keywords[key] for key in _HUB_KEYWORDS if key in keywords}
+        # transformers would apply it, and then report on and save the adapter alone.
+        if self.file("adapter_config.json"):
+            raise ValueError(
+                f"{name} holds a peft adapter (adapter_config.json): give the base model by "
+                "itself, and call load_adapter on that, or merge the adapter first"
+            )
+        if keywords.get("config") is None and (path := self.file("config.json")):
+            read_json(path)  # for its errors
         self.config, self._keywords = _config(name, dict(keywords))
+
+    def require_whole(self) -> None:
+        if (folder := Path(self.name, self._hub.get("subfolder") or "")).is_dir():
+            require_whole_folder(folder, self._keywords.get("variant"))
+
+    def require_float(self) -> None:
+        """Looks at the weights that are on disk, for FP8 of which the config says nothing."""
+        config = self.file("config.json")
+        paths = weight_files(config.parent, self._keywords.get("variant")) if config else ()
+        for file in (open_tensors(x) for x in sorted(paths) if x.suffix == ".safetensors"):
+            for key in file.keys():  # noqa: SIM118
+                if file.get_slice(key).get_dtype().startswith("F8"):
+                    raise ValueError(
+                        f"{self.name} holds FP8 weights, such as {key}, but its config.json has "
+                        "no quantization_config, so transformers would misread them. Save the "
+                        "model again with save_pretrained, and keep the config.json that it writes"
+                    )
 
     def file(self, filename: str) -> Path | None:
         found = cached_file(
@@ -41,11 +69,13 @@ class Source:
         for holder in (self.config, self.config.get_text_config(decoder=True)):
             if settings := getattr(holder, "quantization_config", None):
                 return dict(settings)
+        if settings := getattr(self.config, "compression_config", None):  # llm-compressor's old key
+            return dict(settings)
         path = self.file("hf_quant_config.json")  # Older releases of ModelOpt write only this.
         return read_json(path) if path else None
 
     def load(self) -> Any:
-        """What transformers returns, unless it had to make up a parameter."""
+        """What transformers returns, unless it made up a parameter or may have dropped a head."""
         keywords = self._keywords | {"output_loading_info": True}
         model, report = self._model_class().from_pretrained(
             self.name, config=self.config, **keywords
@@ -54,6 +84,13 @@ class Source:
             more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
             raise ValueError(
                 f"{self.name} has no tensor for {lacking[0]}{more}, which would be left random"
+            )
+        names, kind = self.config.architectures or [], type(model).__name__
+        if kind not in names and report["unexpected_keys"]:
+            raise ValueError(
+                f"the config of {self.name} gives the architectures {names}, and the {kind} that "
+                f"stands in has no place for {min(report['unexpected_keys'])}: set architectures "
+                "to the class to load, or trust the model's own code"
             )
         return (model, report) if self._keywords.get("output_loading_info") else model
 

@@ -22,6 +22,7 @@ from twofold.nn.layer import Layer
 SETTING = "twofold_scales"  # in quantization_config: the version of the file, if there is one
 VERSION = 1
 FILE = "fp8_scales.twofold"
+_RELATIVE, _ABSOLUTE = 2.0**-7, 2.0**-24  # a step of bf16, and of fp16's subnormals
 
 
 def widen(layer: Layer, dtype: torch.dtype) -> torch.Tensor:
@@ -42,6 +43,11 @@ def narrow(wide: torch.Tensor, stored: Stored) -> torch.Tensor:
     for out, weight, scale in zip(*map(_matrices, (result, source, scales)), strict=True):
         divisor = spread(scale.masked_fill(scale == 0, 1), weight.shape)
         out.copy_(saturate(weight.float() / divisor, stored.dtype))
+        again = out.float() * divisor
+        if ((weight - again).abs() > again.abs() * _RELATIVE + _ABSOLUTE).any():
+            raise ValueError(
+                f"{stored.key} was changed after {FILE} was written, so those scales no longer fit"
+            )
     return data
 
 
@@ -53,7 +59,6 @@ def write_scales(folder: Path, layers: Mapping[str, Layer]) -> None:
         for end in ("weight_scale", "input_scale"):
             if (scale := getattr(layer, end)) is not None:
                 tensors[f"{name}.{end}"] = scale.to("cpu", copy=True).contiguous()
-    folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / FILE, {"layers": json.dumps(forms)})
 
 

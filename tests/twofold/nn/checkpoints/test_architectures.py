@@ -12,6 +12,7 @@ import twofold
 from tests.twofold.nn import sweep
 from tests.twofold.nn.checkpoints.published import assert_same, settings_of
 from tests.twofold.nn.emulation import emulated_kernels
+from tests.twofold.nn.writers import as_with_a_gpu
 
 
 def _converters(kind, end=""):
@@ -23,6 +24,7 @@ def _converters(kind, end=""):
 
 QUICK = ["deepseek_v3", "falcon"]
 PLAIN = [
+    "apertus",  # which reads config.dtype
     "bart",
     "bert",
     "t5",
@@ -66,3 +68,17 @@ def test_it_comes_back(tmp_path, kind, recipe):
         plain, report = type(model).from_pretrained(tmp_path, output_loading_info=True, **keywords)
         assert not report["missing_keys"]
         assert sweep._error(sweep._run(plain, inputs), expected) < allowed
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("kind", ["deepseek_v4", "ergo", "jamba", "minimax", "unlimited_ocr"])
+@torch.no_grad()
+def test_transformers_own_fp8_layers_get_every_scale(tmp_path, kind):
+    """These have float matrices in modules that hold FP8 layers, or unusual renamings."""
+    pytest.importorskip("compressed_tensors")
+    if kind not in sweep.architectures():
+        pytest.skip("this release of transformers lacks it")
+    with warnings.catch_warnings(action="ignore"), emulated_kernels(), as_with_a_gpu():
+        twofold.convert(model := sweep.tiny(kind)[0], "block")
+        model.save_pretrained(tmp_path)
+        assert not any(type(model).from_pretrained(tmp_path, output_loading_info=True)[1].values())

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import twofold
 from tests.support import CUDA, RECIPES, same_bits
@@ -20,6 +20,7 @@ from tests.twofold.nn.checkpoints.published import (
 )
 from tests.twofold.nn.emulation import emulated_kernels
 from tests.twofold.nn.models import tokens, typical_error
+from tests.twofold.nn.writers import as_with_a_gpu
 from twofold.common.dtypes import E4M3
 from twofold.common.reference import relative_error
 
@@ -168,6 +169,92 @@ def test_what_cannot_be_saved_is_refused_before_any_file(convert, tmp_path):
     with pytest.raises(ValueError, match=r"model\.extra is FP8"):
         model.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def _distilbert():
+    config = transformers.DistilBertConfig(vocab_size=64, dim=128, hidden_dim=128, n_heads=2)
+    config.n_layers = 1
+    return transformers.DistilBertForSequenceClassification(config)
+
+
+def _switch():
+    sizes = {"vocab_size": 64, "d_model": 128, "d_ff": 128, "num_heads": 2, "num_experts": 2}
+    config = transformers.SwitchTransformersConfig(**sizes, num_layers=2, num_decoder_layers=2)
+    config.encoder_sparse_step = 1
+    return transformers.SwitchTransformersEncoderModel(config)
+
+
+@pytest.mark.parametrize(
+    ("make", "method"),
+    [
+        (lambda: tiny("mamba"), "fp8"),  # The holder of in_proj has a matrix of its own.
+        (_distilbert, "compressed-tensors"),  # "pre_classifier" ends as its head does.
+        (_switch, "compressed-tensors"),  # Its experts are no stack.
+    ],
+)
+def test_transformers_own_fp8_layers_get_every_scale(convert, tmp_path, make, method):
+    (model := convert(make(), "block")).save_pretrained(tmp_path)
+    assert settings_of(tmp_path)["quant_method"] == method
+    assert_same(twofold.from_pretrained(tmp_path), model)
+    pytest.importorskip("compressed_tensors")
+    with as_with_a_gpu():
+        _, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.filterwarnings("ignore:transformers cannot read")
+@pytest.mark.parametrize("variant", [None, "fp8"])
+def test_a_save_replaces_every_file_of_an_earlier_one(convert, tmp_path, variant):
+    convert(tiny("gpt2"), "row").save_pretrained(tmp_path / "used", variant=variant)
+    model = convert(tiny("llama"), "row")
+    for size in ("500KB", "1GB"):
+        for folder in ("used", size):
+            model.save_pretrained(tmp_path / folder, max_shard_size=size, variant=variant)
+        assert contents(tmp_path / "used") == contents(tmp_path / size)
+        assert_same(twofold.from_pretrained(tmp_path, subfolder="used", variant=variant), model)
+
+
+def test_a_save_spoils_no_other_checkpoint(convert, tmp_path):
+    (source := tiny("llama")).save_pretrained(blobs := tmp_path / "blobs")
+    model, before = convert(source, "row"), contents(blobs)
+    (links := tmp_path / "links").mkdir()
+    for path in blobs.iterdir():  # as in the Hub's cache
+        (links / path.name).symlink_to(path)
+    model.save_pretrained(links)
+    assert_same(twofold.from_pretrained(links), model)
+    with pytest.raises(ValueError, match=r"model\.safetensors would be misread"):
+        model.save_pretrained(blobs, variant="fp8")
+    with pytest.raises(NotADirectoryError):
+        model.save_pretrained(blobs / "config.json")
+    model.save_pretrained(blobs, is_main_process=False)
+    model.generation_config.temperature = 0.5  # refused once config.json has been written
+    with pytest.raises(ValueError, match="temperature"):
+        model.save_pretrained(blobs)
+    assert contents(blobs) == before
+
+
+@pytest.mark.filterwarnings("ignore:transformers cannot read")
+@pytest.mark.parametrize("factor", [1.03, 4])
+def test_a_widened_weight_that_was_changed_is_refused(convert, tmp_path, factor):
+    convert(tiny("gpt2"), "row").save_pretrained(tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    state[key] = state[key := "transformer.h.0.mlp.c_fc.weight"] * factor
+    save_file(state, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=f"{key} was changed"):
+        twofold.from_pretrained(tmp_path)
+
+
+def test_a_loaded_models_config_is_the_checkpoints(convert, tmp_path):
+    convert(tiny("llama"), "row").save_pretrained(tmp_path)
+    model, settings = twofold.from_pretrained(tmp_path), settings_of(tmp_path)
+    assert model.config.quantization_config.to_dict() == settings  # as peft reads it
+    model.config.save_pretrained(tmp_path)
+    assert settings_of(tmp_path) == settings
+    assert_same(twofold.from_pretrained(tmp_path, config=model.config), model)
 
 
 @pytest.mark.L1

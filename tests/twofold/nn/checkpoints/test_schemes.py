@@ -73,6 +73,21 @@ def test_modelopts_own_file(tmp_path):
     assert_loads(tmp_path, source)
 
 
+def test_llm_compressors_old_key(tmp_path):
+    publish(source := tiny("llama"), tmp_path, "naive")
+    edit_config(tmp_path, lambda x: x.update(compression_config=x.pop("quantization_config")))
+    assert_loads(tmp_path, source).save_pretrained(tmp_path)
+    assert "compression_config" not in (tmp_path / "config.json").read_text()
+
+
+def test_another_class_stands_in_only_if_it_holds_every_tensor(tmp_path):
+    publish(source := tiny("qwen2"), tmp_path, "fp8")
+    assert_loads(tmp_path, source, architectures=["Own"])
+    publish(source, tmp_path, "fp8", {"score.weight": torch.ones(2, 256)})
+    with pytest.raises(ValueError, match=r"Qwen2ForCausalLM .* no place for score\.weight"):
+        twofold.from_pretrained(tmp_path, architectures=["Own"])
+
+
 def test_kv_cache_scales_are_ignored_with_a_log_line(tmp_path, caplog):
     scales = {f"model.layers.0.self_attn.{x}_scale": torch.ones(1) for x in "kv"}
     publish(source := tiny("llama"), tmp_path, "naive", scales)
