@@ -12,7 +12,7 @@ from twofold.nn.selection import Patterns, select
 from twofold.nn.swapping import float_class, projections
 from twofold.nn.weights import require_recipe
 from twofold.training.experts import served_twin
-from twofold.training.modules import Fp8BatchedExperts, Fp8Experts, Fp8Linear, fp8_class
+from twofold.training.modules import Fp8BatchedExperts, Fp8Experts, Fp8Linear, Fp8Module, fp8_class
 
 
 def convert_for_training(
@@ -47,12 +47,15 @@ def convert_for_training(
     converted: list[str] = []
     for names in chosen:
         module = model.get_submodule(names[0])
-        if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+        own = vars(module).get(_forward_name(module))
+        if own is not None and own != MethodType(type(module).forward, module):
             skipped |= dict.fromkeys(names, "its forward method has been replaced")
         else:
             _convert(module, recipe, bool(batch_invariant))
             converted += names
-    if skipped and not converted:
+    earlier = [name for name in skipped if isinstance(model.get_submodule(name), Fp8Module)]
+    skipped |= dict.fromkeys(earlier, "it trains in FP8 already")
+    if skipped and not converted and not earlier:
         name, reason = next(iter(skipped.items()))
         warnings.warn(f"no layer will train in FP8. {name!r} is left as {reason}", stacklevel=2)
     return Conversion(converted, skipped)
@@ -70,5 +73,10 @@ def _convert(module: Any, recipe: str, batch_invariant: bool) -> None:
     module.recipe, module.batch_invariant = recipe, batch_invariant
     if batch_invariant and mixin is Fp8Experts:
         module._served = [served_twin(module, recipe)]  # In a list, it is no submodule.
-    if "_old_forward" in vars(module):  # accelerate's hook calls this, and not the class's method
-        module._old_forward = MethodType(type(module).forward, module)
+    if (name := _forward_name(module)) in vars(module):
+        setattr(module, name, MethodType(type(module).forward, module))
+
+
+def _forward_name(module: torch.nn.Module) -> str:
+    """accelerate's hook binds the class's method as `_old_forward`, and leaves it as `forward`."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"

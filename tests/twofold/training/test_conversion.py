@@ -79,3 +79,23 @@ def test_a_models_gradients_are_close_to_fp32s(kind, device):
         each(ids := tokens(device), labels=ids).loss.backward()
     for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
         assert 0 < relative_error(ours.grad, theirs.grad.double()) < 0.15
+
+
+def test_a_second_call_does_not_report_a_layer_in_fp8_as_left_in_float():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    convert_for_training(model)
+    assert convert_for_training(model, "row", skip="0").skipped == {"0": "it trains in FP8 already"}
+    assert model[0].recipe == "block"
+
+
+def test_accelerates_hook_neither_hides_a_replaced_forward_nor_passes_for_one():
+    from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+
+    replaced, unhooked = model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    replaced.forward = torch.neg
+    for layer in model:
+        add_hook_to_module(layer, ModelHook())
+    remove_hook_from_module(unhooked)
+    assert convert_for_training(model) == (["1"], {"0": "its forward method has been replaced"})
+    assert replaced(torch.ones(())) == -1
+    assert unhooked.forward.__func__ is type(unhooked).forward
