@@ -6,10 +6,11 @@ import torch
 
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.nn.experts import Experts, activate
+from twofold.nn.gating import settings_of
 from twofold.nn.swapping import Projection
 from twofold.nn.weights import quantized
 from twofold.training.grouped_linear import grouped_linear
-from twofold.training.operands import Options, weight_for_y
+from twofold.training.operands import Options, require_operands, weight_for_y
 from twofold.training.routing import Routing, SumSlots, route, sort_shares
 
 Tensor = torch.Tensor
@@ -18,8 +19,8 @@ Tensor = torch.Tensor
 def experts(module: Any, x: Tensor, ids: Tensor, shares: Tensor, options: Options) -> Tensor:
     """For tokens x (T, H), the sum over their experts `ids` (T, top k), weighted by `shares`."""
     up, down = _layers(module)
-    groups, _, hidden = up.weight.shape
-    _check(x, ids, shares, hidden)
+    _check(x, ids, shares, up.weight)
+    groups = up.parameter.shape[0]
     routing = route(ids, groups)
     row_shares = sort_shares(shares, routing.places)
     rows = grouped_linear(x, up, routing, options, gathers=True)
@@ -45,6 +46,12 @@ def batched_experts(module: Any, x: Tensor, options: Options) -> Tensor:
     """Each expert takes an equal run of the rows of x."""
     up, down = _layers(module)
     groups, _, hidden = up.weight.shape
+    require_operands("hidden_states", x, up.parameter)
+    if x.shape[-1:] != (hidden,) or x.shape[:-1].numel() % groups:
+        raise ValueError(
+            f"hidden_states must have rows of {hidden}, and as many for each of the {groups} "
+            f"experts; got shape {tuple(x.shape)}"
+        )
     rows = x.reshape(-1, hidden)
     ends = torch.arange(1, groups + 1, dtype=torch.int32, device=x.device)
     routing = Routing(ends * (rows.shape[0] // groups))
@@ -70,16 +77,17 @@ def served_experts(module: Any, x: Tensor, ids: Tensor, shares: Tensor, options:
 
     Those kernels keep nothing for a backward pass, so with gradients both forward passes run.
     """
+    if settings_of(module) != module._served[0]._settings:  # Its activation is a copy.
+        module._served = [served_twin(module, options.recipe)]
     twin, layers = module._served[0], _layers(module)
-    _check(x, ids, shares, layers[0].weight.shape[-1])
+    _check(x, ids, shares, layers[0].weight)
     with torch.no_grad():
         state = {f"rest.{name}": getattr(module, name) for name in twin.rest._parameters}
         for name, layer in zip(("up", "down"), layers, strict=True):
             (data, scale), _ = weight_for_y(layer.parameter, options)
             state |= {f"{name}.weight": data.mT, f"{name}.weight_scale": scale.mT}
             state |= {} if layer.bias is None else {f"{name}.bias": layer.bias}
-        inputs = x.to(options.dtype), ids, shares
-        y: Tensor = torch.func.functional_call(twin, state, inputs).to(x.dtype)
+        y: Tensor = torch.func.functional_call(twin, state, (x, ids, shares))
     if torch.is_grad_enabled():
         y = _WithValue.apply(experts(module, x, ids, shares, options), y)  # type: ignore[no-untyped-call]
     return y
@@ -107,8 +115,9 @@ def _layers(module: Any) -> list[Projection]:
     ]
 
 
-def _check(x: Tensor, ids: Tensor, shares: Tensor, hidden: int) -> None:
-    require_tensor("hidden_states", x, FLOATS)
+def _check(x: Tensor, ids: Tensor, shares: Tensor, weight: Tensor) -> None:
+    hidden = weight.shape[-1]
+    require_operands("hidden_states", x, weight)
     require_tensor("top_k_index", ids, (torch.int32, torch.int64))
     require_tensor("top_k_weights", shares, FLOATS)
     if ids.dim() != 2 or x.shape != (ids.shape[0], hidden) or shares.shape != ids.shape:

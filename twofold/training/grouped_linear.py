@@ -62,7 +62,7 @@ class _GroupedLinear(torch.autograd.Function):
         tokens: Tensor,
         places: Tensor,
     ) -> Tensor:
-        x8 = quantize_input(x, options.recipe, for_dw, offs, tokens if gathers else None)
+        x8 = quantize_input(x, options, for_dw, offs, tokens if gathers else None)
         w8, kept = weight_for_y(weight, options, keeps_weight)
         ctx.save_for_backward(x8.data_t, x8.scale_t, weight, offs, tokens, places, *kept)
         ctx.options, ctx.gathers, ctx.sums, ctx.x_dtype = options, gathers, sums, x.dtype

@@ -4,33 +4,34 @@ from typing import Any
 
 import torch
 
-from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.functional import scaled_mm
 from twofold.ops.linear_backward import bias_gradient, refuse_double_backward
 from twofold.training.operands import (
     Options,
     quantize_gradient,
+    require_operands,
     weight_for_dx,
     weight_for_y,
     weight_gradient,
 )
-from twofold.training.shared_input import quantize_shared
+from twofold.training.shared_input import forget, quantize_shared
 
 Tensor = torch.Tensor
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     """x (..., K) times a float weight, plus the bias."""
-    require_tensor("the input", x, FLOATS)
+    require_operands("the input", x, weight)
     n, k = weight.shape[:: -1 if options.transposed else 1]
     if x.dim() == 0 or x.shape[-1] != k:
         raise ValueError(
             f"the input's last dimension must be in_features={k}; got shape {tuple(x.shape)}"
         )
     rows = x.reshape(x.shape[:-1].numel(), k)
-    x8 = quantize_shared(x, rows, options.recipe, weight.requires_grad and torch.is_grad_enabled())
+    x8 = quantize_shared(x, rows, weight, options)
     y: Tensor = _Linear.apply(rows, weight, bias, options, *x8[:4])  # type: ignore[no-untyped-call]
-    return y.view(*x.shape[:-1], n)
+    # Not a view, as in torch's matmul: a change in place would drop its hooks, FSDP's among them.
+    return y if x.dim() == 2 else torch.ops.aten._unsafe_view.default(y, (*x.shape[:-1], n))
 
 
 class _Linear(torch.autograd.Function):
@@ -60,6 +61,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         refuse_double_backward()
+        if not torch.compiler.is_compiling():
+            forget()
         x8_t, x_scale_t, weight, *kept = ctx.saved_tensors
         options, (for_dx, for_dw, for_bias) = ctx.options, ctx.needs_input_grad[:3]
         dx = dw = None

@@ -34,6 +34,11 @@ class Fp8Module(torch.nn.Module):
     def _options(self, x: Tensor) -> Options:
         if not isinstance(x, Tensor):
             raise TypeError(f"the input must be a tensor; got {type(x).__name__}")
+        if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+            raise RuntimeError(
+                "twofold's FP8 layers do not work under torch.func's transforms, such as grad and "
+                "vmap: use torch.autograd, or leave such layers in float with skip="
+            )
         return Options(self.recipe, self.transposed_weights, result_dtype(x), self.batch_invariant)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twofold.common.dtypes import E4M3, E5M2
+from twofold.common.dtypes import E4M3, E5M2, FLOATS, require_tensor
 from twofold.common.gemm.scales import RECIPES
 from twofold.ops.gemm import k_grouped
 from twofold.ops.quantize import cast
@@ -35,10 +35,24 @@ def result_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if autocast else x.dtype
 
 
+def require_operands(name: str, x: Tensor, weight: Tensor) -> None:
+    """The quantiser would refuse either of them under one name, "x"."""
+    require_tensor(name, x, FLOATS)
+    require_tensor("the layer's weight", weight, FLOATS)
+    if weight.device != x.device:
+        raise ValueError(f"the layer's weight is on {weight.device}, but {name} is on {x.device}")
+
+
 def quantize_input(
-    x: Tensor, recipe: str, for_dw: bool, offs: Tensor | None = None, index: Tensor | None = None
+    x: Tensor,
+    options: Options,
+    for_dw: bool,
+    offs: Tensor | None = None,
+    index: Tensor | None = None,
 ) -> Orientations:
-    return _cast(x, RECIPES[recipe][0], E4M3, True, for_dw, offs, index)
+    if options.batch_invariant:  # A served layer rounds its input to autocast's type first.
+        x = x.to(options.dtype)
+    return _cast(x, RECIPES[options.recipe][0], E4M3, True, for_dw, offs, index)
 
 
 def quantize_gradient(

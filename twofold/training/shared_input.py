@@ -1,6 +1,9 @@
 """Lets layers with one input, such as q, k and v, quantise and save it once in eager mode.
 
 Under torch.compile, common subexpression elimination does the same.
+
+A tensor's version misses writes through `.data` or a raw pointer. So a result serves each layer
+once, within one forward pass, and only while the tensor has the same memory and the same history.
 """
 
 import weakref
@@ -9,26 +12,35 @@ from typing import Any
 import torch
 
 from twofold.ops.quantize_both import Orientations
-from twofold.training.operands import quantize_input
+from twofold.training.operands import Options, quantize_input
+
+Tensor = torch.Tensor
 
 _last: dict[str, Any] = {}  # One entry, which goes when its input does.
 
 
-def quantize_shared(x: torch.Tensor, rows: torch.Tensor, recipe: str, for_dw: bool) -> Orientations:
+def quantize_shared(x: Tensor, rows: Tensor, weight: Tensor, options: Options) -> Orientations:
     """`quantize_input` of `rows`, which is x as a matrix, or the last result if that was of x."""
+    for_dw = weight.requires_grad and torch.is_grad_enabled()
     # A leaf may be a buffer that is refilled behind autograd's back, and so may a graph's input.
     if (
         torch.compiler.is_compiling()
-        or x.is_leaf
+        or type(x) is not Tensor  # A subclass may have no address.
+        or (maker := x.grad_fn) is None
         or (x.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
-        return quantize_input(rows.detach(), recipe, for_dw)
-    key = x._version, recipe, for_dw, x.is_cuda and torch.cuda.current_stream(x.device).cuda_stream
-    source, last_key, found = _last.pop("entry", (None, None, None))
-    if last_key != key or source() is not x:
+        return quantize_input(rows.detach(), options, for_dw)
+    stream = x.is_cuda and torch.cuda.current_stream(x.device).cuda_stream
+    key = x._version, maker._sequence_nr(), x.data_ptr(), rows.shape, options, for_dw, stream
+    source, last_key, served, found = _last.pop("entry", (None, None, (), None))
+    if last_key != key or source() is not x or id(weight) in served:
         del found  # before the next is allocated
-        source = weakref.ref(x, lambda _: _last.clear())
-        found = quantize_input(rows.detach(), recipe, for_dw)
-    _last["entry"] = source, key, found
+        source, served = weakref.ref(x, lambda _: forget()), ()
+        found = quantize_input(rows.detach(), options, for_dw)
+    _last["entry"] = source, key, (*served, id(weight)), found
     result: Orientations = found
     return result
+
+
+def forget() -> None:
+    _last.clear()

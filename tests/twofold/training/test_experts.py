@@ -100,13 +100,48 @@ def test_the_forward_pass_has_the_served_models_bits(kind, recipe, device):
             assert torch.equal(found[0][few], served.experts(x[few], ids[few], shares[few]))
 
 
-def test_llama_4s_experts(device):
+@pytest.mark.parametrize("case", ["new limit", "own activation", "batched"])
+def test_the_served_models_bits_for_an_fp32_input_under_autocast(case, device):
+    module = llama_4s(device) if case == "batched" else experts_of("gpt_oss", device)[0]
+    convert_for_training(module.float(), batch_invariant=True)
+    if case == "new limit":
+        module.limit = 0.1
+    if case == "own activation":  # which `moe` cannot run
+        module._apply_gate = lambda x: x[:, ::2].sin()
+    served = torch.nn.ModuleDict({"experts": copy.deepcopy(module)})
+    twofold.convert(served, "block", batch_invariant=True)
+    inputs = [torch.randn(9, 256, device=device)]
+    inputs += [] if case == "batched" else batch(module, 9, device)[1:3]
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(module(*inputs), served.experts(*inputs))
+
+
+@pytest.mark.filterwarnings("error")
+def test_as_many_blocks_of_tokens_as_experts_cause_no_warning(device, monkeypatch):
+    monkeypatch.setattr("twofold.common.gemm.scales._warned", set())
+    module, _ = experts_of("gpt_oss", device)
+    step(module, *batch(module, 9, device))
+
+
+def llama_4s(device):
     from transformers.models.llama4 import Llama4TextConfig, modeling_llama4
 
     config = Llama4TextConfig(hidden_size=256, intermediate_size=128, num_local_experts=3)
     module = modeling_llama4.Llama4TextExperts(config).to(device, torch.bfloat16)
     for weight in module.parameters():
         torch.nn.init.normal_(weight, std=0.05)
+    return module
+
+
+@pytest.mark.parametrize("shape", [(10, 256), (6, 128)])
+def test_llama_4s_experts_refuse_rows_that_they_cannot_share_out(shape):
+    convert_for_training(module := llama_4s("cpu"))
+    with pytest.raises(ValueError, match="rows of 256, and as many for each of the 3 experts"):
+        module(torch.ones(shape))
+
+
+def test_llama_4s_experts(device):
+    module = llama_4s(device)
     exact = copy.deepcopy(module).double()
     convert_for_training(module)
 

@@ -143,6 +143,56 @@ def test_layers_with_one_input_save_it_once_until_it_changes(device):
     assert not shared_input._last
 
 
+class Refill(torch.autograd.Function):
+    """As a kernel that writes to a workspace, which autograd does not see."""
+
+    @staticmethod
+    def forward(ctx, x, workspace):
+        workspace[0].data.copy_(x)
+        return workspace[0]
+
+
+@pytest.mark.parametrize("case", ["same layer", "after backward", "new memory", "workspace"])
+def test_a_change_that_leaves_the_version_alone_is_seen(case, device):
+    first, second = (layer_of(384, 256, "block", device) for _ in range(2))
+    leaf, dy = data_for(first, 9)
+    x = leaf * 1
+    y = first(x)
+    if case == "new memory":
+        x.data = x.data * 3
+    elif case == "workspace":
+        x = Refill.apply(leaf * 3, [x])
+    else:
+        if case == "after backward":
+            y.backward(dy)
+        x.data.mul_(3)
+    layer = first if case == "same layer" else second
+    assert torch.equal(layer(x), layer(x.detach()))
+
+
+@pytest.mark.parametrize("tokens", [(9,), (2, 9)])
+def test_a_hook_on_the_output_survives_a_change_in_place(tokens, device):
+    layer, seen = layer_of(384, 256, "block", device), []
+    x, dy = data_for(layer, *tokens)
+    y = layer(x)
+    y.register_hook(seen.append)
+    y.mul_(2).backward(dy)
+    assert_same(seen, [2 * dy])
+
+
+@block_first
+def test_offloading_and_a_second_backward_pass_give_the_same_bits(recipe, device):
+    layer = layer_of(384, 256, recipe, device)
+    x, dy = data_for(layer, 129)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.to("cpu", copy=True).contiguous(), lambda t: t.to(device)
+    ):
+        y = layer(x)
+    for _ in range(2):
+        found = torch.autograd.grad(y, [x, *layer.parameters()], dy, retain_graph=True)
+        assert_same(found, step(layer, x, dy)[1:])
+
+
 def test_checkpointing_and_accumulation(device):
     layer = layer_of(384, 256, "block", device)
     x, dy = data_for(layer, 129)
@@ -175,10 +225,16 @@ def test_a_wrong_input_is_refused():
         layer(torch.ones(3, 384, dtype=torch.int32))
     with pytest.raises(TypeError, match="the input must be"):
         layer([1.0])
+    with pytest.raises(ValueError, match="the layer's weight is on cpu, but the input is on meta"):
+        layer(torch.ones(3, 384, device="meta"))
+    with pytest.raises(RuntimeError, match=r"torch\.func's transforms"):
+        torch.vmap(layer)(torch.ones(3, 384))
+    with pytest.raises(TypeError, match="the layer's weight must be"):
+        layer.double()(torch.ones(3, 384))
 
 
 @block_first
-def test_one_compiled_graph_serves_any_token_count(recipe, device):
+def test_it_compiles_with_a_dynamic_token_count(recipe, device):
     layer = layer_of(384, 256, recipe, device, bias=False)
     torch.compiler.reset()
     backend = "inductor" if device == "cuda" else "aot_eager"
@@ -197,6 +253,15 @@ def test_the_forward_pass_has_the_served_models_bits(recipe, device):
     y = layer(x)
     with torch.no_grad():
         assert_same([y[:1], y[5:21], y], [served(x[:1]), served(x[5:21]), served(x)])
+
+
+def test_the_served_models_bits_for_an_fp32_input_under_autocast(device):
+    layer = layer_of(384, 256, "block", device, torch.float32, batch_invariant=True)
+    served = twofold.nn.Linear.from_float(layer, "block", batch_invariant=True)
+    x = torch.randn(9, 384, device=device, requires_grad=True) * 1
+    copy.deepcopy(layer)(x)  # With no autocast, it quantises x otherwise, so must not share.
+    with torch.autocast(device, BF16):
+        assert torch.equal(layer(x), served(x))
 
 
 def test_few_recordings_serve_every_token_count(fake_gpu):

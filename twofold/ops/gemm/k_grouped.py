@@ -124,6 +124,8 @@ def _fake_weight_gradient(*values: Any) -> Tensor:
 def _arguments(
     a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, offs: Tensor | None, dtype: torch.dtype
 ) -> Arguments:
+    if offs is not None:  # With a dimension for the groups, no other size is taken for theirs.
+        scale_a, scale_b = (x[None] if x.dim() == 2 else x for x in (scale_a, scale_b))
     scale_b = scale_b.mT if scale_b.dim() else scale_b
     return Arguments(a, b.mT, scale_a, scale_b, out_dtype=dtype, offs=offs)
 
