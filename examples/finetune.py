@@ -21,13 +21,16 @@ import twofold
 
 
 def load(name: str, recipe: str, lora_rank: int) -> Any:
+    quantized = hasattr(AutoConfig.from_pretrained(name), "quantization_config")
     if not lora_rank:
+        if quantized:
+            raise ValueError(f"{name} is quantised, so its weights cannot train: pass --lora RANK")
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         twofold.convert_for_training(model, recipe)
         return model
     from peft import LoraConfig, get_peft_model
 
-    if hasattr(AutoConfig.from_pretrained(name), "quantization_config"):
+    if quantized:
         model = twofold.from_pretrained(name)
     else:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
@@ -42,10 +45,14 @@ def finetune(
     name: str, text: str, output: str, recipe: str, lora_rank: int, steps: int, length: int
 ) -> list[float]:
     """Saves the model, or its adapter, in `output`, and returns each step's loss."""
+    # Below these, Trainer would count epochs in place of steps, or have no token to predict.
+    for flag, value, least in (("lora", lora_rank, 0), ("steps", steps, 1), ("length", length, 2)):
+        if value < least:
+            raise ValueError(f"--{flag} must be at least {least}; got {value}")
     tokenizer = AutoTokenizer.from_pretrained(name)
     ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
     if len(ids) < length:
-        raise ValueError(f"the text has {len(ids)} tokens, but a sequence needs {length}")
+        raise ValueError(f"the text has {len(ids)} tokens, but --length is {length}")
     settings = TrainingArguments(
         output,
         max_steps=steps,
@@ -54,6 +61,8 @@ def finetune(
         logging_steps=1,
         save_strategy="no",
     )
+    # One GPU a process: given more, Trainer takes DataParallel, and FP8 weights fail in it.
+    settings._n_gpu = min(settings.n_gpu, 1)
     dataset = [{"input_ids": each, "labels": each} for each in ids.unfold(0, length, length)]
     trainer = Trainer(load(name, recipe, lora_rank), settings, train_dataset=dataset)
     trainer.train()
@@ -62,7 +71,7 @@ def finetune(
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("output", help="the folder to save in")
@@ -74,7 +83,12 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(2, "This example needs a CUDA GPU, and torch finds none.\n")
-    content = flags.text.read_text(encoding="utf-8")
-    finetune(
-        flags.model, content, flags.output, flags.recipe, flags.lora, flags.steps, flags.length
-    )
+    try:
+        text = flags.text.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        parser.error(f"cannot read {flags.text} as UTF-8 text: {error}")
+    finetune(flags.model, text, flags.output, flags.recipe, flags.lora, flags.steps, flags.length)
+
+
+if __name__ == "__main__":
+    main()
