@@ -1,5 +1,6 @@
 """The FP8 counterparts of the stacked experts of transformers' MoE models."""
 
+import contextlib
 import copy
 from functools import partial
 from typing import Any
@@ -9,8 +10,9 @@ import torch
 from twofold.common.gemm.scales import RECIPES
 from twofold.common.kernel.moe.arguments import X_TYPES, is_supported
 from twofold.common.kernel.moe.routing import ID_TYPES
-from twofold.nn.gating import is_plain, recognise, settings_of
+from twofold.nn.gating import recognise, settings_of
 from twofold.nn.layer import Layer
+from twofold.nn.premises import Mismatch, Premise, hold, is_plain, premises_of, twin_of
 from twofold.nn.weights import Weights
 from twofold.ops.base import is_replaced
 from twofold.ops.moe import moe
@@ -67,12 +69,26 @@ class Experts(torch.nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._recognise()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A setting of the float module, such as `limit` or `act_fn`, goes to where it is read."""
+        rest = self._modules.get("rest")
+        if rest is not None and not hasattr(self, name) and hasattr(rest, name):
+            setattr(rest, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def _recognise(self) -> None:
         rest, (experts, hidden, inner) = self.rest, self.down.weight.shape
         fits = is_supported(experts, hidden, inner) and not is_batched(rest)
         fits &= not getattr(rest, "has_post_expert_norm", False)
-        found = recognise(partial(activate, rest), rest, self.up.out_features) if fits else None
-        self._gating, self._settings = found and found._asdict(), settings_of(rest)
+        self._gating, self._settings = None, settings_of(rest)  # Training follows the second.
+        self._premises: tuple[Premise, ...] = ()
+        if fits:
+            with contextlib.suppress(Mismatch):
+                twin = twin_of(rest)
+                premises = premises_of(twin, "_apply_gate" if rest.has_gate else "act_fn")
+                found = recognise(partial(activate, twin), rest, self.up.out_features)
+                self._gating, self._premises = found and found._asdict(), tuple(premises)
 
     def moe_arguments(self) -> dict[str, Any] | None:
         """Those that describe these experts to `twofold.moe`, or None if it cannot run them."""
@@ -80,7 +96,7 @@ class Experts(torch.nn.Module):
         up, down, rest = parts["up"], parts["down"], parts["rest"]
         if not (self._gating and type(up) is type(down) is Layer and up.recipe == down.recipe):
             return None
-        if settings_of(rest) != self._settings:
+        if not hold(self._premises, rest):
             return None
         return self._gating | {
             "w_up": up._parameters["weight"],
@@ -117,8 +133,8 @@ class Experts(torch.nn.Module):
         ):
             return False
         parts: Any = self._modules
-        called = parts["up"], parts["down"], *parts["rest"]._modules.values()
-        plain = all(map(is_plain, called)) and not is_replaced(QuantizeOp, ScaledGroupedMmOp)
+        plain = is_plain(parts["up"]) and is_plain(parts["down"])
+        plain = plain and not is_replaced(QuantizeOp, ScaledGroupedMmOp)
         return plain and x.dtype in X_TYPES and ids.dtype in ID_TYPES
 
     def _step_by_step(

@@ -6,7 +6,7 @@ and compared with each form that the kernels know.
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -34,21 +34,6 @@ class Gating(NamedTuple):
         return Glu(activation, self.limit, self.alpha, self.up_offset).reference(*halves)
 
 
-def settings_of(owner: torch.nn.Module) -> tuple[Any, ...]:
-    """What `recognise` depends on. If it changes, what was recognised no longer holds."""
-    own, parts = owner.__dict__, owner._modules
-    return parts.get("act_fn"), *(own.get(x) for x in ("act_fn", "_apply_gate", *_LIMITS, *_ALPHAS))
-
-
-def is_plain(module: torch.nn.Module) -> bool:
-    """Whether calling `module` just runs its class's forward, so that it may be fused."""
-    every = torch.nn.modules.module
-    return not (
-        module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
-        or every._global_forward_hooks or every._global_forward_pre_hooks
-    )  # fmt: skip
-
-
 def recognise(
     function: Callable[[torch.Tensor], torch.Tensor], owner: torch.nn.Module, width: int
 ) -> Gating | None:
@@ -72,7 +57,7 @@ def _probe(width: int) -> torch.Tensor:
     """Values of both signs: most where activations bend, and some beyond any clamp."""
     rng, shape = torch.Generator().manual_seed(0), (max(2, 2048 // width), width)
     x, wide = (torch.randn(shape, generator=rng, dtype=torch.float64, device="cpu") for _ in "xw")
-    return x * (4 * wide.clamp(0, 2.5)).exp()
+    return torch.cat([x * (4 * wide.clamp(0, 2.5)).exp(), 1e12 * x[:2]])
 
 
 def _candidates(owner: torch.nn.Module, gated: bool) -> Iterator[Gating]:
@@ -86,3 +71,9 @@ def _candidates(owner: torch.nn.Module, gated: bool) -> Iterator[Gating]:
     limits, alphas = [None, *constants(_LIMITS)], [1.0, *constants(_ALPHAS), _QUICK_GELU_ALPHA]
     forms = itertools.product((0.0, 1.0), alphas, limits, ("stacked", "interleaved"), ACTIVATIONS)
     return (Gating(name, gate, limit, alpha, offset) for offset, alpha, limit, gate, name in forms)
+
+
+def settings_of(owner: torch.nn.Module) -> tuple[object, ...]:
+    """The attributes in which models keep an activation and its constants."""
+    own, parts = owner.__dict__, owner._modules
+    return parts.get("act_fn"), *(own.get(x) for x in ("act_fn", "_apply_gate", *_LIMITS, *_ALPHAS))

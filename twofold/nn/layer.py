@@ -46,15 +46,21 @@ class Layer(torch.nn.Module):
         # As attributes, these four would cost as much host time as an allocation.
         held: Any = self._parameters
         scales: Any = self._buffers
-        static = scales["input_scale"]
+        try:
+            weight, bias = held["weight"], held["bias"]
+            scale, static = scales["weight_scale"], scales["input_scale"]
+        except KeyError:  # parametrize, prune and DataParallel keep them elsewhere
+            weight, bias, scale, static = (
+                self.weight,
+                self.bias,
+                self.weight_scale,
+                self.input_scale,
+            )
         granularity = RECIPES[self.recipe][0] if static is None else "tensor"
-        if torch.is_autocast_enabled(device := "cpu" if held["weight"].is_cpu else "cuda"):
+        if torch.is_autocast_enabled(device := "cpu" if weight.is_cpu else "cuda"):
             require_tensor("the input", input, FLOATS)
             input = input.to(torch.get_autocast_dtype(device))
-        return linear(
-            input, held["weight"], scales["weight_scale"], static, held["bias"], offs,
-            granularity, self.batch_invariant,
-        )  # fmt: skip
+        return linear(input, weight, scale, static, bias, offs, granularity, self.batch_invariant)
 
     def extra_repr(self) -> str:
         return (

@@ -13,6 +13,7 @@ from twofold.common.dtypes import FLOATS
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.nn.experts import Experts
 from twofold.nn.linear import Linear
+from twofold.nn.premises import LIBRARIES, home_of
 from twofold.nn.readers import weights_read
 from twofold.nn.swapping import float_class, projections
 
@@ -108,6 +109,8 @@ def _obstacle(module: torch.nn.Module, parent: torch.nn.Module, hooked: bool) ->
         return f"{type(parent).__name__} reads its weight directly"
     if not (found := projections(module)):
         return f"what a {float_class(module).__name__} does with its weight is not known"
+    if _has_users_forward(module):
+        return "its forward has been replaced"
     for weight in (each.parameter for each in found):
         if type(weight) is not torch.nn.Parameter:
             return f"its weight is a {type(weight).__name__}, not a plain parameter"
@@ -118,6 +121,17 @@ def _obstacle(module: torch.nn.Module, parent: torch.nn.Module, hooked: bool) ->
         if weight.dim() == 3 and len(weight) > MAX_GROUPS:
             return f"it has more than {MAX_GROUPS} experts"
     return None
+
+
+def _has_users_forward(module: torch.nn.Module) -> bool:
+    """Whether a subclass or a patch decides what it computes, which an FP8 layer would not run."""
+    kind, held = float_class(module), vars(module)
+    own = held.get("_old_forward" if "_hf_hook" in held else "forward")  # inside accelerate's
+    if own and getattr(own, "__func__", None) not in (kind.forward, type(module).forward):
+        return True
+    writers = [x for x in kind.__mro__ if "forward" in vars(x) and x is not torch.nn.Module]
+    standard = any(x.__module__.startswith("transformers.") for x in writers)
+    return (standard or len(writers) > 1) and home_of(kind.forward) not in LIBRARIES
 
 
 def _read(model: torch.nn.Module) -> dict[torch.nn.Module, str]:

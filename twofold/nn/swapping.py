@@ -16,6 +16,9 @@ _HOOKS = (
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+    "_is_full_backward_hook",
 )
 # The classes of linear layers, and whether their weight is (K, N).
 _LINEARS = {

@@ -11,6 +11,7 @@ from transformers.activations import ACT2FN
 import twofold
 from tests.twofold.nn.emulation import emulated_kernels
 from tests.twofold.nn.models import small, typical_error
+from tests.twofold.nn.toys import Stacks, mixture
 from twofold.common.device import CARDS
 from twofold.nn import experts as experts_module
 from twofold.nn.gating import Gating, recognise
@@ -40,6 +41,7 @@ def gated(activation, limit=torch.inf):
         (gated(functional.silu, 1000.0), None),  # a limit that the module does not tell
         (gated(lambda x: functional.silu(x).clamp(max=7.0)), None),
         (gated(ACT2FN["gelu_10"]), None),
+        (gated(functional.silu, 1e6), None),
         (gated(functional.mish), None),
         (lambda x: gated(functional.silu)(x.roll(32, -1)), None),  # the up rows come first
         (lambda x: x @ torch.ones(3), None),
@@ -83,6 +85,8 @@ def test_both_ways_agree(place, kind, recipe):
         lambda experts: setattr(experts.down, "forward", experts.down.forward),
         lambda experts: experts.rest.act_fn.register_forward_hook(lambda *_: None),
         lambda experts: setattr(experts.rest, "act_fn", torch.nn.Mish()),
+        lambda experts: setattr(experts, "act_fn", torch.nn.Mish()),
+        lambda experts: setattr(experts.rest.act_fn, "__class__", torch.nn.Tanh),
     ],
 )
 @torch.no_grad()
@@ -92,6 +96,54 @@ def test_a_users_change_is_never_fused_away(change):
         assert fuses(copy.deepcopy(experts), inputs)
         change(experts)
         assert not fuses(experts, inputs)
+
+
+class Scaled(Stacks):
+    scale = 1.0
+
+    def _apply_gate(self, x):
+        gate, up = x.chunk(2, -1)
+        return functional.dropout(functional.silu(gate) * up, 0.5, self.training) * self.scale
+
+
+class ByLength(Stacks):
+    def _apply_gate(self, x):
+        gate, up = x.chunk(2, -1)
+        return functional.silu(gate) * up * (2 if len(x) == 12 else 1)
+
+
+class Activated(Stacks):
+    def _apply_gate(self, x):
+        gate, up = x.chunk(2, -1)
+        return self.act_fn(gate) * up
+
+
+def toy(kind, prepare=lambda experts: None):
+    model, x = mixture()
+    model.experts.__class__ = kind
+    prepare(model.experts)
+    twofold.convert(model)
+    return model.experts, (x.bfloat16(), torch.arange(12).view(6, 2) % 4, torch.ones(6, 2))
+
+
+@torch.no_grad()
+@emulated_kernels()
+def test_an_activation_that_can_change_is_followed():
+    assert not fuses(*toy(ByLength))
+    for change in (torch.nn.Module.train, lambda experts: setattr(experts, "scale", 2.0)):
+        experts, inputs = toy(Scaled)
+        assert fuses(experts, inputs)
+        change(experts)
+        assert not fuses(experts, inputs)
+
+
+@torch.no_grad()
+@emulated_kernels()
+def test_a_hook_is_no_part_of_the_activation():
+    act_fn, seen = torch.nn.ReLU(), []
+    with act_fn.register_forward_hook(lambda _, x, y: seen.append(x) or y * y):
+        experts, _ = toy(Activated, lambda experts: setattr(experts, "act_fn", act_fn))
+    assert (experts.moe_arguments()["activation"], seen) == ("relu", [])
 
 
 @torch.no_grad()

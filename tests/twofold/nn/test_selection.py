@@ -117,3 +117,28 @@ def test_only_a_surprise_gets_a_warning():
 def test_an_architecture_runs_once_converted(kind):
     results = sweep.run(sweep.architectures() if kind == "*" else [kind])
     assert {each["status"] for each in results.values()} - {"not built"} == {"ok"}, results
+
+
+def test_a_users_forward_is_not_converted_away(monkeypatch):
+    def skipped(change):
+        layer = small("qwen3_moe", "meta", num_hidden_layers=1).model.layers[0]
+        change(layer.self_attn.q_proj, layer.mlp.experts)
+        return [name for name, why in twofold.convert(layer).skipped.items() if "forward" in why]
+
+    def subclass(_, experts):
+        experts.__class__ = type("Mine", (type(experts),), {"forward": lambda self, x, *_: x})
+
+    assert skipped(lambda x, _: setattr(x, "forward", x.forward)) == []
+    assert skipped(lambda x, _: setattr(x, "forward", torch.neg)) == ["self_attn.q_proj"]
+    assert skipped(subclass) == ["mlp.experts"]
+    assert skipped(lambda _, x: monkeypatch.setattr(type(x), "forward", abs)) == ["mlp.experts"]
+
+
+def test_backward_hooks_stay_in_force(monkeypatch):
+    monkeypatch.setattr("twofold.nn.layer.linear", lambda x, *_: 2 * x)
+    model, seen = torch.nn.Sequential(torch.nn.Linear(16, 16, device="meta")), []
+    model[0].register_full_backward_pre_hook(lambda *_: seen.append("before"))
+    model[0].register_full_backward_hook(lambda *_: seen.append("after"))
+    twofold.convert(model)
+    model(torch.empty(2, 16, device="meta", requires_grad=True)).sum().backward()
+    assert seen == ["before", "after"]

@@ -11,6 +11,7 @@ from twofold.common.device import HOPPER, card_of
 from twofold.nn.fusion import probes
 from twofold.nn.fusion.modules import (
     NAME,
+    TAKEN_OVER,
     Fused,
     FusedAttention,
     FusedLayer,
@@ -18,9 +19,8 @@ from twofold.nn.fusion.modules import (
     difference,
     has_hooks,
 )
-from twofold.nn.fusion.probes import Mismatch
-from twofold.nn.gating import is_plain
 from twofold.nn.layer import Layer
+from twofold.nn.premises import Mismatch, Premise, is_plain, unchanged
 from twofold.nn.weights import float_dtype
 
 Form = TypeVar("Form")
@@ -58,7 +58,7 @@ def fuse(model: torch.nn.Module) -> Fusion:
                 continue
             if fused is not None:
                 module.add_module(NAME, fused)
-                module.forward = fused.forward
+                fused.take_over()
                 report.fused.append(name)
                 report.skipped.update({f"{name}.{x}".lstrip("."): why for x, why in left.items()})
     return Fusion(report.fused[::-1], dict(reversed(report.skipped.items())))
@@ -66,8 +66,11 @@ def fuse(model: torch.nn.Module) -> Fusion:
 
 def _unfuse(module: torch.nn.Module) -> None:
     fused = module._modules.get(NAME)
-    if isinstance(fused, Fused) and module.forward == fused.forward:
-        del module._modules[NAME], module.forward
+    if isinstance(fused, Fused) and vars(module).get("forward") in (fused.forward, None):
+        # A new dict, as a shallow copy of the module shares the old one.
+        module._modules = {name: x for name, x in module._modules.items() if name != NAME}
+        for name in TAKEN_OVER:
+            vars(module).pop(name, None)
 
 
 def _fused_form_of(
@@ -80,7 +83,7 @@ def _fused_form_of(
     kind, children = type(module).__name__, list(module.children())
     holds_attention = any(_ATTENTION.search(type(child).__name__) for child in children)
     is_layer = holds_attention and any("Norm" in type(child).__name__ for child in children)
-    is_block = not holds_attention and any(_is_linear(child) for child in children)
+    is_block = not holds_attention and any(probes.is_linear(child) for child in children)
     if not (is_layer or (is_block and (_ATTENTION.search(kind) or _MLP.search(kind)))):
         return None
     if not _has_fp8(module):
@@ -93,15 +96,15 @@ def _fused_form_of(
 
 
 def _attention(module: Any) -> Fused:
-    form = probes.attention_form(module)
+    form, premises = probes.attention_form(module)
     _require_plain(module, form.inputs)
     _require_alike(module, form.inputs)
-    return FusedAttention(module, form)
+    return FusedAttention(module, form, premises)
 
 
 def _mlp(module: Any) -> Fused:
     form, modes = _in_each_mode(lambda training: probes.mlp_form(module, training))
-    _require_plain(module, module._modules)
+    _require_plain(module, [x.name for x in modes[False] if x.skipped])
     _require_alike(module, form.inputs)
     weight = module._modules[form.down].weight
     if weight.is_cuda and card_of(weight.get_device()).arch != HOPPER:
@@ -117,27 +120,34 @@ def _layer(module: Any, dtype: torch.dtype, left: dict[str, str]) -> Fused:
         (form.mlp_norm, form.mlp, FusedMlp),
     ):
         norm, block = module._modules[name], module._modules[user]
-        fused, found = block._modules.get(NAME), probes.norm_form(norm)
-        if not isinstance(fused, kind):
-            left[name] = f"{user} is not fused"
-        elif not getattr(fused, "exclusive", True):
-            left[name] = f"{user} needs the result of {name} in float"
-        elif found is None:
-            left[name] = f"on a probe, {name} is not an RMSNorm"
-        elif not is_plain(norm) or has_hooks(block, kind is FusedAttention):
-            left[name] = f"{name} or {user} has a hook"
-        norms.append(None if name in left else found)
+        fused, found = block._modules.get(NAME), None
+        try:
+            if not isinstance(fused, kind):
+                raise Mismatch(f"{user} is not fused")
+            if not getattr(fused, "exclusive", True):
+                raise Mismatch(f"{user} needs the result of {name} in float")
+            if not is_plain(norm) or has_hooks(block, kind is FusedAttention):
+                raise Mismatch(f"{name} or {user} has a hook")
+            unchanged(user, block, skipped=False)
+            found, premises = probes.norm_form(name, norm)
+            modes = {training: [*others, *premises] for training, others in modes.items()}
+        except Mismatch as why:
+            left[name] = str(why)
+        norms.append(found)
     if not any(norms):
         raise Mismatch(", and ".join(left.values()))
     return FusedLayer(module, form, modes, norms)
 
 
-def _in_each_mode(probe: Callable[[bool], Form]) -> tuple[Form, list[bool]]:
-    """The form in eval mode, and the values of `training` for which it holds."""
-    form, modes = probe(False), [False]
+def _in_each_mode(
+    probe: Callable[[bool], tuple[Form, list[Premise]]],
+) -> tuple[Form, dict[bool, list[Premise]]]:
+    """The form in eval mode, and its premises for each value of `training` for which it holds."""
+    form, premises = probe(False)
+    modes = {False: premises}
     with contextlib.suppress(Mismatch):
-        if probe(True) == form:
-            modes.append(True)
+        again, premises = probe(True)
+        modes |= {True: premises} if again == form else {}
     return form, modes
 
 
@@ -150,11 +160,6 @@ def _require_plain(module: Any, names: Any) -> None:
 def _require_alike(module: Any, names: tuple[str, ...]) -> None:
     if trait := difference([module._modules[name] for name in names]):
         raise Mismatch(f"{' and '.join(names)} differ in their {trait}")
-
-
-def _is_linear(module: torch.nn.Module) -> bool:
-    """Also one that an adapter wraps, so that the report can say why it was left."""
-    return isinstance(getattr(module, "base_layer", module), Layer | torch.nn.Linear)
 
 
 def _has_fp8(module: torch.nn.Module) -> bool:

@@ -5,8 +5,8 @@ as a hook, an adapter or a gradient, the module's own `forward` runs instead.
 """
 
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from types import BuiltinFunctionType, FunctionType, MethodType
+from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any, Self
 
 import torch
@@ -14,8 +14,8 @@ import torch
 from twofold.common.dtypes import FLOATS
 from twofold.common.gemm.scales import RECIPES
 from twofold.nn.fusion.probes import AttentionForm, LayerForm, MlpForm, NormForm
-from twofold.nn.gating import is_plain
 from twofold.nn.linear import Linear
+from twofold.nn.premises import Premise, hold
 from twofold.ops.base import is_replaced
 from twofold.ops.fused import end_to_end, gated_mlp, norm_linear
 from twofold.ops.quantize import QuantizeOp
@@ -23,8 +23,10 @@ from twofold.ops.scaled_mm import ScaledMmOp
 
 Tensor = torch.Tensor
 Norm = tuple[Tensor | None, float, float]  # its weight, eps, and what is added to the weight
+Modes = Mapping[bool, Sequence[Premise]]  # for each value of `training` for which a probe held
 
 NAME = "twofold_fused"  # of the child
+TAKEN_OVER = "forward", "__getstate__"  # the owner's methods that the child replaces
 NO_NORM: Norm = None, 0.0, 0.0
 
 
@@ -32,41 +34,45 @@ class Fused(torch.nn.Module):
     """Watches the owner for changes, and keeps the weights that share a GEMM end to end.
 
     Args:
-        skipped: The owner's children that the fused pass does not call.
-        modes: The values of `training` for which the probe held.
         joined: The layers that run as one GEMM.
     """
 
-    def __init__(
-        self,
-        owner: torch.nn.Module,
-        skipped: Collection[str],
-        modes: Collection[bool],
-        joined: Sequence[Linear] = (),
-    ) -> None:
+    def __init__(self, owner: torch.nn.Module, modes: Modes, joined: Sequence[Linear] = ()) -> None:
         super().__init__()
         self.owner = weakref.ref(owner)  # A cycle would keep a deleted model on the GPU.
-        self.modes, self.joined, self.training = tuple(modes), tuple(joined), owner.training
+        self.joined, self.training = tuple(joined), owner.training
+        self.premises = [tuple(modes[x]) if x in modes else None for x in (False, True)]
         self.width = joined[0].in_features if joined else None
-        self.skipped = tuple((name, owner.get_submodule(name)) for name in skipped)
-        self.settings = _settings(owner)
-        self.child_settings = tuple(
-            (child, _settings(child)) for _, child in self.skipped if not isinstance(child, Linear)
+        self.skipped = tuple(dict.fromkeys(x.name for x in modes[False] if x.skipped))
+        self.layers = tuple(
+            (name, x) for name in self.skipped if isinstance(x := owner._modules[name], Linear)
         )
         self._settle()
 
+    def take_over(self) -> None:
+        vars(self.owner()).update(forward=self.forward, __getstate__=self.state_of_owner)
+
+    def state_of_owner(self) -> dict[str, Any]:
+        """Without our methods, through which a shallow copy would run the original.
+
+        A deep copy has a child of its own, which takes over again.
+        """
+        owner: Any = self.owner()
+        ours = {"forward": self.forward, "__getstate__": self.state_of_owner}
+        kind: Any = type(owner)
+        state = kind.__getstate__(owner)
+        return {name: x for name, x in state.items() if name not in ours or x != ours[name]}
+
     def applies(self, owner: Any, x: object) -> bool:
         """Whether the fused pass computes what the owner's own forward would for this input."""
-        if not (isinstance(x, Tensor) and self.alike and owner.training in self.modes):
+        premises = self.premises[1 if owner.training else 0]
+        if not isinstance(x, Tensor) or premises is None or not hold(premises, owner):
             return False
-        for name, child in self.skipped:
-            if owner._modules.get(name) is not child or not is_plain(child):
+        for name, layer in self.layers:
+            if owner._modules[name] is not layer:
                 return False
-        for module, settings in ((owner, self.settings), *self.child_settings):
-            for name, value in settings:
-                now = getattr(module, name, None)
-                if now is not value if callable(value) else now != value:
-                    return False
+        if not self._still_alike():
+            return False
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *owner.parameters())):
             return False
         device = "cpu" if x.is_cpu else "cuda"
@@ -76,10 +82,25 @@ class Fused(torch.nn.Module):
             return False
         return self.width is None or x.shape[-1] == self.width
 
+    def _still_alike(self) -> bool:
+        """Whether no joined layer has gained or lost a bias, or has another static scale."""
+        for layer, unbiased, dynamic, seen in self.compared:
+            scale = layer._buffers["input_scale"]
+            if (layer._parameters["bias"] is None) != unbiased or (scale is None) != dynamic:
+                return False
+            if not (dynamic or torch.compiler.is_compiling()):
+                if scale is not seen[0] or _version(scale) != seen[1]:
+                    return False
+        return self.alike
+
     @torch.no_grad()
     def _settle(self) -> None:
         """Runs whenever torch may have replaced the layers' tensors."""
         self.alike = difference(self.joined) is None
+        self.compared: Any = tuple(
+            (x, x.bias is None, x.input_scale is None, (x.input_scale, _version(x.input_scale)))
+            for x in (self.joined if len(self.joined) > 1 else ())
+        )
         for name in ("weight", "weight_scale", "bias") if self.alike else ():
             parts = [x for layer in self.joined if (x := getattr(layer, name)) is not None]
             if len(parts) > 1 and not parts[0].is_meta:
@@ -98,19 +119,18 @@ class Fused(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, owner=weakref.ref(state["owner"]))
+        self.take_over()
         self._settle()
 
     def extra_repr(self) -> str:
-        return ", ".join(name for name, _ in self.skipped)
+        return ", ".join(self.skipped)
 
 
 class FusedMlp(Fused):
     """Two GEMMs. The first applies the gate, and quantises its result where the recipe allows."""
 
-    def __init__(self, owner: Any, form: MlpForm, modes: Collection[bool]) -> None:
-        super().__init__(
-            owner, list(owner._modules), modes, [owner._modules[x] for x in form.inputs]
-        )
+    def __init__(self, owner: Any, form: MlpForm, modes: Modes) -> None:
+        super().__init__(owner, modes, [owner._modules[x] for x in form.inputs])
         self.down = (owner._modules[form.down],)  # A tuple, so that it is no child of ours too.
         activation, _, *constants = form.gating
         self.gate = activation, *constants
@@ -131,11 +151,9 @@ class FusedMlp(Fused):
 class FusedAttention(Fused):
     """One GEMM for q, k and v. The attention's own code then runs, and is handed its slices."""
 
-    def __init__(self, owner: Any, form: AttentionForm) -> None:
-        super().__init__(
-            owner, form.inputs, (False, True), [owner._modules[x] for x in form.inputs]
-        )
-        self.settings = ()  # Its own code reads them.
+    def __init__(self, owner: Any, form: AttentionForm, premises: Sequence[Premise]) -> None:
+        modes = dict.fromkeys((False, True), premises)
+        super().__init__(owner, modes, [owner._modules[x] for x in form.inputs])
         self.argument, self.inputs, self.exclusive, self.takes_views = form
         self.widths = [layer.out_features for layer in self.joined]
 
@@ -148,7 +166,8 @@ class FusedAttention(Fused):
         (joint,) = norm_linear(None, *self.arguments(x, twofold_norm or NO_NORM))
         results = {}
         for name, part in zip(self.inputs, joint.split_with_sizes(self.widths, -1), strict=True):
-            results[name] = _Result(part if self.takes_views else part.contiguous())
+            value = part if self.takes_views else part.contiguous()
+            results[name] = _Result(owner._modules[name], x, value)
         return type(owner).forward(_Overlay(owner, results), *args, **kwargs)
 
     def arguments(self, x: Any, norm: Norm) -> Any:
@@ -164,12 +183,9 @@ class FusedLayer(Fused):
     """
 
     def __init__(
-        self, owner: Any, form: LayerForm, modes: Collection[bool], norms: Sequence[NormForm | None]
+        self, owner: Any, form: LayerForm, modes: Modes, norms: Sequence[NormForm | None]
     ) -> None:
-        called = {*form[:6], NAME} - {
-            name for name, norm in zip((form.norm, form.mlp_norm), norms, strict=True) if norm
-        }
-        super().__init__(owner, [name for name in owner._modules if name not in called], modes)
+        super().__init__(owner, modes)
         self.roles = tuple(form[:6])
         self.norms: Any = tuple(norm and tuple(norm) for norm in norms)
         self.names, self.unused, self.defaults = form[6:]
@@ -180,14 +196,20 @@ class FusedLayer(Fused):
         x = given.pop(self.names[0], None)
         if len(args) > len(self.names) or not self.applies(owner, x):
             return type(owner).forward(owner, *args, **kwargs)
+        norm, attention, post_attention, mlp_norm, mlp, post_mlp = self.children_of(owner)
+        # A user's code around the attention must get its arguments as the layer spells them.
+        if has_hooks(attention, True) or (
+            "forward" in attention.__dict__ and _pass(attention) is None
+        ):
+            return type(owner).forward(owner, *args, **kwargs)
         for name in self.unused:
             given.pop(name, None)
-        norm, attention, post_attention, mlp_norm, mlp, post_mlp = self.children_of(owner)
 
         if self.part(attention, 0, norm, x):
-            y = attention(x, twofold_norm=self.norm(0, norm), **given)[0]
+            y = attention(x, twofold_norm=self.norm(0, norm), **given)
         else:
-            y = attention(norm(x), **given)[0]
+            y = attention(norm(x), **given)
+        y = y if isinstance(y, Tensor) else y[0]
         y = y if post_attention is None else post_attention(y)
 
         if y.dtype == x.dtype and y.shape == x.shape and (fused := self.part(mlp, 1, mlp_norm, y)):
@@ -210,16 +232,25 @@ class FusedLayer(Fused):
 
     def part(self, module: Any, half: int, norm: Any, x: Tensor) -> Any:
         """The fused pass of the attention or MLP, if it can take this half's norm in."""
-        fused = module._modules.get(NAME)
-        if fused is None or self.norms[half] is None or norm._parameters["weight"].dtype != x.dtype:
+        weight = norm._parameters.get("weight")
+        if self.norms[half] is None or weight is None or weight.dtype != x.dtype:
             return None
-        # Not by getattr, in which torch 2.11's compiler takes the default.
-        ours = isinstance(module.forward, MethodType) and module.forward.__self__ is fused
-        return (
-            fused
-            if ours and not has_hooks(module, half == 0) and fused.applies(module, x)
-            else None
-        )
+        if (fused := _pass(module)) is None or (half == 1 and has_hooks(module)):
+            return None
+        return fused if fused.applies(module, x) else None
+
+
+def _pass(module: Any) -> Any:
+    """The module's fused pass, if that is its forward."""
+    fused = module._modules.get(NAME)
+    # Not by getattr, in which torch 2.11's compiler takes the default.
+    ours = isinstance(module.forward, MethodType) and module.forward.__self__ is fused
+    return fused if ours else None
+
+
+def _version(x: Tensor | None) -> int | None:
+    """How often it has been written to, which an inference tensor does not count."""
+    return None if x is None or x.is_inference() else x._version
 
 
 def has_hooks(module: torch.nn.Module, but_for_recorders: bool = False) -> bool:
@@ -246,23 +277,46 @@ def difference(layers: Sequence[Linear]) -> str | None:
 
 
 class _Result:
-    """Stands for a layer that has run already."""
+    """Stands for a layer that has run already on that input."""
 
-    def __init__(self, value: Tensor) -> None:
-        self.value = value
+    def __init__(self, layer: Any, given: Any, value: Tensor) -> None:
+        self._layer, self._given, self._value = layer, given, value
 
-    def __call__(self, _: Tensor) -> Tensor:
-        return self.value
+    def __call__(self, x: Tensor) -> Any:
+        return self._value if x is self._given else self._layer(x)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
 
 
 class _Overlay:
-    """A module as its forward sees it, with some children replaced. The module is not touched."""
+    """A module as its forward sees it, with some children replaced, for this call only.
+
+    The forward may hand it to a user's attention function, which must find the module in it.
+    """
+
+    _module: Any = None  # torch's compiler inspects an instance that has no attributes.
+    _children: Mapping[str, _Result] = {}
 
     def __init__(self, module: torch.nn.Module, children: dict[str, _Result]) -> None:
-        self._module, self._children = module, children
+        object.__setattr__(self, "_module", module)
+        object.__setattr__(self, "_children", children)
 
     def __getattr__(self, name: str) -> Any:
         return self._children[name] if name in self._children else getattr(self._module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._module, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(other == self._module)
+
+    def __hash__(self) -> int:
+        return hash(self._module)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return _Overlay if self._module is None else type(self._module)
 
 
 def _projection(layers: Sequence[Any]) -> tuple[Any, ...]:
@@ -275,17 +329,6 @@ def _projection(layers: Sequence[Any]) -> tuple[Any, ...]:
         static,
         [] if biases[0] is None else biases,
         RECIPES[layers[0].recipe][0] if static is None else "tensor",
-    )
-
-
-def _settings(module: torch.nn.Module) -> tuple[tuple[str, Any], ...]:
-    """The plain attributes that the module's forward may depend on."""
-    return tuple(
-        (name, x)
-        for name, x in vars(module).items()
-        if isinstance(x, int | float | str | FunctionType | BuiltinFunctionType)
-        and not name.startswith("_")
-        and name not in ("training", "forward", "gradient_checkpointing")
     )
 
 

@@ -5,9 +5,9 @@ rounding is involved, so even a small difference shows: a scaled residual, a cla
 """
 
 import ast
-import copy
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,15 +15,17 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.nn.gating import Gating, recognise
+from twofold.nn.layer import Layer
 from twofold.nn.linear import Linear
-from twofold.nn.readers import syntax_of
+from twofold.nn.premises import Mismatch, Premise, premises_of, source_of, twin_of, unchanged
 
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 _METADATA = ("shape", "size", "dtype", "device")
-
-
-class Mismatch(Exception):  # noqa: N818
-    """Why a module is left unfused."""
+# Code in these may run later, or again, than its place in the source says.
+_REPEATED = (
+    ast.For, ast.While, ast.Lambda, ast.FunctionDef,
+    ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp,
+)  # fmt: skip
 
 
 class NormForm(NamedTuple):
@@ -59,10 +61,11 @@ class LayerForm(NamedTuple):
 
 
 def _values(*shape: int, dtype: torch.dtype = torch.float64, seed: int = 0) -> torch.Tensor:
-    """Random values of all sizes, out to the largest of fp16, so that any clamp is met."""
+    """Random values of all sizes, far beyond those of fp16, so that any clamp is met."""
     rng = torch.Generator().manual_seed(seed)
     x, wide = (torch.randn(shape, generator=rng, dtype=torch.float64, device="cpu") for _ in "xw")
-    return (x * (5 * wide).exp()).clamp(-65504, 65504).to(dtype)
+    most = min(torch.finfo(dtype).max, 1e12)
+    return (x * (8 * wide).exp()).clamp(-most, most).to(dtype)
 
 
 def _same(x: object, y: torch.Tensor) -> bool:
@@ -72,45 +75,50 @@ def _same(x: object, y: torch.Tensor) -> bool:
 
 def _forward_of(module: Any, training: bool, stubs: Mapping[str, Any]) -> Callable[..., Any]:
     """The forward of a copy of the module, in that mode, with those stubs and no hooks."""
-    twin = copy.copy(module)
-    twin._modules = {name: copy.copy(child) for name, child in module._modules.items()}
-    for each in (x for x in (twin, *twin._modules.values()) if x is not None):
-        vars(each).update(training=training, _forward_hooks={}, _forward_pre_hooks={})
+    twin = twin_of(module, training)
     twin._modules |= stubs
     return partial(type(module).forward, twin)
 
 
-def norm_form(norm: torch.nn.Module) -> NormForm | None:
-    """How the module is an RMSNorm, if it is one."""
-    eps_name = next((x for x in _EPS_NAMES if isinstance(getattr(norm, x, None), float)), None)
+def norm_form(name: str, norm: torch.nn.Module) -> tuple[NormForm, list[Premise]]:
+    """How the layer's child of that name is an RMSNorm."""
+    other = Mismatch(f"on a probe, {name} is not an RMSNorm")
     tensors = dict(itertools.chain(norm.named_parameters(), norm.named_buffers()))
-    if eps_name is None or list(tensors) != ["weight"] or tensors["weight"].dim() != 1:
-        return None
-    width = len(tensors["weight"])
-    sizes = torch.logspace(-5, 3, 8, device="cpu")[:, None]  # Small rows show where eps goes.
-    x = (_values(1, 8, width).clamp(-9, 9) + 0.5).float() * sizes
-    twin, weight = copy.copy(norm), _values(width, seed=1).clamp(-9, 9).float()
-    twin._parameters = {**norm._parameters, "weight": weight}  # type: ignore[dict-item]
+    if list(tensors) != ["weight"] or norm._buffers or tensors["weight"].dim() != 1:
+        raise other
+    twin, width = twin_of(norm, False), len(tensors["weight"])
+    premises = premises_of(twin, "forward", ["weight"], name)
+    settings = dict(premises[0].settings)
+    eps_name = next((x for x in _EPS_NAMES if isinstance(settings.get((x,)), float)), None)
+    if eps_name is None:
+        raise other
+    sizes = torch.logspace(-5, 12, 18, device="cpu")[:, None]  # Small rows show where eps goes.
+    x = (_values(1, 18, width).clamp(-9, 9) + 0.5).float() * sizes
+    x[0, 8, 0] = 1e9  # which makes the largest value that a norm can give
+    weight = _values(width, seed=1).float()
+    twin._parameters = {**norm._parameters, "weight": weight}
     try:
         found = type(norm).forward(twin, x.clone())
     except Exception:
-        return None
+        raise other from None
     unit = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + getattr(norm, eps_name))
     for offset in (0.0, 1.0):
         alike = isinstance(found, torch.Tensor) and found.shape == x.shape
         if alike and torch.allclose(found.float(), unit * (weight + offset), 1e-4, 1e-7):
-            return NormForm(eps_name, offset)
-    return None
+            return NormForm(eps_name, offset), premises
+    raise other
 
 
-def mlp_form(mlp: torch.nn.Module, training: bool) -> MlpForm:
+def mlp_form(mlp: torch.nn.Module, training: bool) -> tuple[MlpForm, list[Premise]]:
     """How the module is down(activation(gate(x)) * up(x))."""
-    layers = {name: x for name, x in mlp._modules.items() if isinstance(x, Linear)}
+    layers = {name: x for name, x in mlp._modules.items() if type(x) is Linear}
     held = {id(x) for layer in layers.values() for x in layer.parameters()}
     if len(layers) not in (2, 3) or any(id(x) not in held for x in mlp.parameters()):
         raise Mismatch("its weights are not those of two or three FP8 layers, with no adapter")
     if len(inspect.signature(type(mlp).forward).parameters) != 2:
         raise Mismatch("it takes more than one input")
+    premises = premises_of(twin_of(mlp, training), "forward", layers)
+    premises += [unchanged(name, layer, skipped=True) for name, layer in layers.items()]
     constants = torch.nn.Module()
     vars(constants).update({k: x for k, x in vars(mlp).items() if isinstance(x, int | float)})
     for *inputs, down in itertools.permutations(layers):
@@ -119,8 +127,13 @@ def mlp_form(mlp: torch.nn.Module, training: bool) -> MlpForm:
             function = partial(_between, mlp, training, inputs, down, hidden)
             gating = recognise(function, constants, width)
             if gating and gating.gate == "stacked" and gating.activation != "relu2":
-                return MlpForm(tuple(inputs), down, gating)
+                return MlpForm(tuple(inputs), down, gating), premises
     raise Mismatch("on a probe, it is not down(activation(gate) * up) with a known activation")
+
+
+def is_linear(module: object) -> bool:
+    """Also one in float, or one that an adapter wraps."""
+    return isinstance(getattr(module, "base_layer", module), Layer | torch.nn.Linear)
 
 
 def _between(
@@ -145,18 +158,21 @@ def _between(
     return seen[0]
 
 
-def attention_form(attention: torch.nn.Module) -> AttentionForm:
+def attention_form(attention: torch.nn.Module) -> tuple[AttentionForm, list[Premise]]:
     """Which FP8 layers the module's input goes to.
 
     Attention is not replaced, only handed those layers' results. So what must hold is a fact about
-    its source, on every branch: that each is called on the input, and on nothing else.
+    its source, on every branch: that each is called once, on the input, before anything that
+    could change the input.
     """
-    function = inspect.unwrap(type(attention).forward)
-    if (tree := syntax_of(function)) is None or function.__code__.co_argcount < 2:
-        raise Mismatch("the source of its forward cannot be read")
+    function, tree = source_of(type(attention).forward)
+    if function.__code__.co_argcount < 2:
+        raise Mismatch("its forward names no input")
     this, argument = function.__code__.co_varnames[:2]
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    fed, otherwise_used, exclusive, takes_views = {}, set(), True, True
+    fed: dict[str, Any] = {}  # the calls of children on the input
+    readers: list[ast.AST] = []  # the other uses of the input's values
+    otherwise_used, takes_views = set(), True
     for node, parent in parents.items():
         match node, parent:
             case ast.Name("super"), _:
@@ -168,30 +184,46 @@ def attention_form(attention: torch.nn.Module) -> AttentionForm:
             case ast.Attribute(ast.Name(name), child), ast.Call(called, [ast.Name(given)], []) if (
                 name == this and called is node and given == argument
             ):
-                fed[child] = node.lineno, node.col_offset
+                repeated = any(isinstance(x, _REPEATED) for x in _around(node, parents)[:-1])
+                otherwise_used |= {child} if repeated or child in fed else set()
+                fed[child] = node
+                found = getattr(attention, child, None)
+                readers += [] if found is None or is_linear(found) else [node]
             case ast.Attribute(ast.Name(name), child), _ if name == this:
                 otherwise_used |= set() if isinstance(parent, ast.Compare) else {child}
             case ast.Name(name), ast.Attribute(_, use) if name == argument:
-                if use.endswith("_"):
-                    raise Mismatch("it changes its input")
-                exclusive &= use in _METADATA
+                readers += [] if use in _METADATA else [node]
             case ast.Name(name), ast.Call(ast.Attribute(ast.Name(owner)), [_], []) if (
                 name == argument and owner == this
             ):
                 pass  # The call is in `fed`.
             case ast.Name(name), _ if name == argument:
-                exclusive = False
+                readers.append(node)
             case ast.Call(ast.Attribute(_, "view"), [ast.UnaryOp() | ast.BinOp(), *_]), _:
                 takes_views = False  # as in view(-1, head_dim), which merges rows with heads
-    present = [name for name in sorted(fed, key=fed.__getitem__) if getattr(attention, name, None)]
+    statements = (next(x for x in _around(y, parents) if isinstance(x, ast.stmt)) for y in readers)
+    first_read = min((x.lineno for x in statements), default=math.inf)
+    order = sorted(fed, key=lambda name: (fed[name].lineno, fed[name].col_offset))
+    present = [name for name in order if getattr(attention, name, None) is not None]
     inputs = tuple(
         name
         for name in present
-        if isinstance(getattr(attention, name), Linear) and name not in otherwise_used
+        if type(attention._modules.get(name)) is Linear
+        and name not in otherwise_used
+        and fed[name].lineno < first_read
     )
     if not inputs:
         raise Mismatch("its input goes straight to no FP8 layer that is free of an adapter")
-    return AttentionForm(argument, inputs, exclusive and len(inputs) == len(present), takes_views)
+    own = unchanged("", attention, skipped=False)
+    own.settings = tuple(((name,), None) for name in fed if name not in present)
+    layers = (unchanged(name, getattr(attention, name), skipped=True) for name in inputs)
+    exclusive = not readers and len(inputs) == len(present)
+    return AttentionForm(argument, inputs, exclusive, takes_views), [own, *layers]
+
+
+def _around(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> list[ast.AST]:
+    """The nodes that hold this one, from the inside out."""
+    return [parents[node], *_around(parents[node], parents)] if node in parents else []
 
 
 class _Token:
@@ -201,14 +233,23 @@ class _Token:
         raise Mismatch
 
 
-def layer_form(layer: torch.nn.Module, training: bool, dtype: torch.dtype) -> LayerForm:
+def layer_form(layer: Any, training: bool, dtype: torch.dtype) -> tuple[LayerForm, list[Premise]]:
     """How the module is a pre-norm decoder layer, which hands its arguments to its attention."""
+    premises = premises_of(twin_of(layer, training), "forward", _active(layer))
     for mlp_gives_tuple in (False, True):
         try:
-            return _layer_form(layer, training, dtype, mlp_gives_tuple)
+            form = _layer_form(layer, training, dtype, mlp_gives_tuple)
         except Exception:  # Its code may meet the stubs in any way.
             continue
+        attention = unchanged(form.attention, layer._modules[form.attention], skipped=False)
+        return form, [*premises, attention]
     raise Mismatch("on a probe, it is not x += attention(norm(x)) and then x += mlp(norm(x))")
+
+
+def _active(layer: torch.nn.Module) -> list[str]:
+    """The children that get stubs."""
+    passive = torch.nn.Dropout | torch.nn.Identity | None
+    return [name for name, child in layer._modules.items() if not isinstance(child, passive)]
 
 
 def _layer_form(layer: Any, training: bool, dtype: torch.dtype, mlp_gives_tuple: bool) -> LayerForm:
@@ -246,17 +287,16 @@ def _run_layer(
         if is_attention := len(calls) == 1:
             names = list(inspect.signature(type(layer._modules[name]).forward).parameters)[1:]
             received.update(zip(names, args, strict=False), **kwargs)
-        (source,) = [received.pop(names[0])] if is_attention else [*args, *kwargs.values()]
+        elif kwargs:
+            raise Mismatch  # A fused layer passes no keyword, and a hook would notice.
+        (source,) = [received.pop(names[0])] if is_attention else args
         calls.append((name, source.clone(), y))
         is_mlp = bool(layer._modules[name]._modules)  # A norm has no children.
         return (y.clone(), None) if is_attention or (is_mlp and mlp_gives_tuple) else y.clone()
 
     x = _values(3, 5, 64, dtype=dtypes[0])
-    passive = torch.nn.Dropout | torch.nn.Identity | None
-    active = (name for name, child in layer._modules.items() if not isinstance(child, passive))
-    result = _forward_of(layer, training, {name: partial(stub, name) for name in active})(
-        x.clone(), **given
-    )
+    stubs = {name: partial(stub, name) for name in _active(layer)}
+    result = _forward_of(layer, training, stubs)(x.clone(), **given)
     if len(calls) not in (4, 6):
         raise Mismatch
     order: list[str | None] = []
