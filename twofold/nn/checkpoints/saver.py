@@ -7,6 +7,7 @@ transformers then writes them, with the config and the index.
 import contextlib
 import copy
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -137,10 +138,7 @@ def _entries(model: Any, skeleton: Any) -> Iterator[Entry]:
 
 def _places(skeleton: Any, original: Any, key: str, shape: torch.Size) -> dict[str, slice]:
     """The names on disk of a linear layer, or of each expert, found by saving row numbers."""
-    if is_batched(original):  # transformers reads these one by one, from compressed-tensors alone.
-        more = expert_converters(original, transposing=False)
-        skeleton = copy.copy(skeleton)
-        skeleton._weight_conversions = skeleton._weight_conversions + more
+    skeleton = _unstacking(skeleton, original, transposing=False)
     converters = (x for x in skeleton._weight_conversions if isinstance(x, WeightConverter))
     reverse = (each.reverse_transform() for each in converters)
     steps: Any = next((x.operations for x in reverse if x.rename_source_key(key)[1]), [])
@@ -158,6 +156,15 @@ def _places(skeleton: Any, original: Any, key: str, shape: torch.Size) -> dict[s
         name.removesuffix(".weight"): slice(int(rows[0]), int(rows[-1]) + 1)
         for name, rows in saved.items()
     }
+
+
+def _unstacking(skeleton: Any, module: Any, transposing: bool) -> Any:
+    """Llama-4's experts, FP8 or not, are read one by one from compressed-tensors alone."""
+    if not (experts := next(filter(is_batched, module.modules()), None)):
+        return skeleton
+    more, skeleton = expert_converters(experts, transposing), copy.copy(skeleton)
+    skeleton._weight_conversions = skeleton._weight_conversions + more
+    return skeleton
 
 
 def _renamed(skeleton: Any, key: str) -> str:
@@ -217,8 +224,10 @@ def _checkpoint(
             weight = widened.widen(entry.layer, model.dtype)
             floats[entry.key] = weight.mT.contiguous() if entry.transposed else weight
     own_names = _matrix_modules(floats)
+    if write is writing.compressed_tensors:
+        skeleton = _unstacking(skeleton, skeleton, transposing=True)
     state = revert_weight_conversion(skeleton, remove_tied_weights_from_state_dict(floats, model))
-    ignored = _ignored(skeleton, own_names | _matrix_modules(state), held)
+    ignored = _ignored(skeleton, own_names, _matrix_modules(state), held)
     if write is writing.fine_grained and _misread_as_fp8(
         held, (*ignored, *(skeleton._keep_in_fp32_modules or ())), state.keys() - floats.keys()
     ):
@@ -235,13 +244,18 @@ def _checkpoint(
     return state, settings, wide
 
 
-def _ignored(skeleton: Any, floats: set[str], held: list[Entry]) -> list[str]:
+def _ignored(skeleton: Any, own: set[str], on_disk: set[str], held: list[Entry]) -> list[str]:
     """The float modules to list, by the model's names for transformers and those on disk for vLLM.
 
     transformers also skips all that lies inside a listed module, so none may hold an FP8 layer.
     """
-    holders = {x for each in held for name in (each.module, *each.places) for x in _parents(name)}
-    return sorted(x for x in floats if not {x, _renamed(skeleton, f"{x}.")[:-1]} & holders)
+    holders = {x for each in held for name in (each.module, *each.places) for x in _path(name)}
+    own, prefix = own - holders, f"{skeleton.base_model_prefix}."
+    if skeleton.base_model is not skeleton:  # A reader may take the head off,
+        own = own | {name.removeprefix(prefix) for name in own}
+    elif skeleton.base_model_prefix:  # or put one on.
+        own = own | {prefix + name for name in own} | {"lm_head"}
+    return sorted(x for x in own | on_disk if not {x, _renamed(skeleton, f"{x}.")[:-1]} & holders)
 
 
 def _misread_as_fp8(held: list[Entry], skipped: tuple[str, ...], renamed: set[str]) -> bool:
@@ -256,9 +270,9 @@ def _misread_as_fp8(held: list[Entry], skipped: tuple[str, ...], renamed: set[st
     )
 
 
-def _parents(name: str) -> Iterator[str]:
-    while name := name.rpartition(".")[0]:
-        yield name
+def _path(name: str) -> Iterator[str]:
+    """The module, and those that hold it."""
+    return itertools.accumulate(name.split("."), "{}.{}".format)
 
 
 def _float_state(model: Any, entries: list[Entry]) -> dict[str, torch.Tensor]:

@@ -202,6 +202,24 @@ def test_transformers_own_fp8_layers_get_every_scale(convert, tmp_path, make, me
     assert not any(report.values())
 
 
+@pytest.mark.parametrize("recipe", ["row", "block"])
+def test_transformers_may_take_the_head_off_or_put_it_on(convert, tmp_path, recipe):
+    pytest.importorskip("compressed_tensors")
+    model = convert(tiny("qwen2"), recipe, skip="q_proj")
+    for saved, read in ((model, model.model), (model.model, model)):
+        saved.save_pretrained(tmp_path)
+        with as_with_a_gpu():
+            _, report = type(read).from_pretrained(tmp_path, output_loading_info=True)
+        assert not any(report.values())
+
+
+@pytest.mark.filterwarnings("ignore:transformers cannot read")
+@pytest.mark.parametrize(("recipe", "skip"), [("row", "experts"), ("block", ())])
+def test_llama4s_float_and_widened_experts(convert, tmp_path, recipe, skip):
+    source = tiny("llama4_text", intermediate_size=192)
+    assert_comes_back(convert(source, recipe, skip=skip), source, tmp_path)
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
