@@ -86,10 +86,13 @@ class Source:
                 f"{self.name} has no tensor for {lacking[0]}{more}, which would be left random"
             )
         names, kind = self.config.architectures or [], type(model).__name__
-        if kind not in names and report["unexpected_keys"]:
+        tasks = {name.rpartition("For")[2] for name in names}  # such as "CausalLM"
+        inside = f"{model.base_model_prefix}."
+        heads = [key for key in report["unexpected_keys"] if not key.startswith(inside)]
+        if heads and kind.rpartition("For")[2] not in tasks:
             raise ValueError(
                 f"the config of {self.name} gives the architectures {names}, and the {kind} that "
-                f"stands in has no place for {min(report['unexpected_keys'])}: set architectures "
+                f"stands in has no place for {min(heads)}: set architectures "
                 "to the class to load, or trust the model's own code"
             )
         return (model, report) if self._keywords.get("output_loading_info") else model

@@ -80,8 +80,10 @@ def test_llm_compressors_old_key(tmp_path):
     assert "compression_config" not in (tmp_path / "config.json").read_text()
 
 
-def test_another_class_stands_in_only_if_it_holds_every_tensor(tmp_path):
-    publish(source := tiny("qwen2"), tmp_path, "fp8")
+def test_another_class_stands_in_only_if_it_drops_no_head(tmp_path):
+    publish(source := tiny("qwen2"), tmp_path, "fp8", {"mtp.norm.weight": torch.ones(256)})
+    assert_loads(tmp_path, source, architectures=["OwnForCausalLM"])
+    publish(source, tmp_path, "fp8", {"model.layers.9.norm.weight": torch.ones(256)})
     assert_loads(tmp_path, source, architectures=["Own"])
     publish(source, tmp_path, "fp8", {"score.weight": torch.ones(2, 256)})
     with pytest.raises(ValueError, match=r"Qwen2ForCausalLM .* no place for score\.weight"):
