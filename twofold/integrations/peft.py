@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from peft.tuners import lora
+from peft.tuners import AdaptionPromptModel, lora
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 
@@ -40,24 +40,47 @@ def _obstacles(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
     return found
 
 
-class _StandIn(torch.nn.Linear):
-    """Takes an FP8 layer's place while peft picks and wraps its targets. It has no memory."""
+class _StandIn(torch.nn.Module):
+    """Takes an FP8 module's place while peft picks and wraps its targets. It has no memory.
 
-    def __init__(self, layer: Linear, dtype: torch.dtype) -> None:
-        super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
-        nan = torch.full((), torch.nan, dtype=dtype, device=layer.weight.device)
-        self.weight = torch.nn.Parameter(nan.expand(layer.weight.shape), requires_grad=False)
-        self.register_parameter("bias", layer.bias)
-        vars(self)["layer"] = layer  # and not as a submodule, which peft would find
+    peft goes by classes and by the names of parameters, so those are the float module's.
+    """
+
+    def __init__(self, held: torch.nn.Module, layers: dict[str, Layer], dtype: torch.dtype) -> None:
+        torch.nn.Module.__init__(self)
+        vars(self)["held"] = held  # and not as a submodule, which peft would find
+        for name, layer in layers.items():
+            nan = torch.full((), torch.nan, dtype=dtype, device=layer.weight.device)
+            self.register_parameter(name, torch.nn.Parameter(nan.expand(layer.weight.shape), False))
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         raise ValueError(
-            "modules_to_save names an FP8 layer, which cannot be trained: pass it in "
-            "twofold.convert's skip"
+            "modules_to_save or layer_replication names an FP8 layer, which peft cannot copy: pass "
+            f"it in twofold.convert's skip, or {_ADAPT_FIRST}"
         )
 
 
-def _exchange(model: torch.nn.Module, kind: type, other: Callable[[Any], torch.nn.Module]) -> None:
+class _LinearStandIn(_StandIn, torch.nn.Linear):
+    def __init__(self, layer: Linear, dtype: torch.dtype) -> None:
+        super().__init__(layer, {"weight": layer}, dtype)
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.register_parameter("bias", layer.bias)
+
+
+def _stand_in(module: Linear | Experts, dtype: torch.dtype) -> _StandIn:
+    if isinstance(module, Linear):
+        return _LinearStandIn(module, dtype)
+    first = "gate_up_proj" if getattr(module.rest, "has_gate", True) else "up_proj"
+    layers = {first: module.up, "down_proj": module.down}
+    stand_in = _StandIn(module, layers, dtype)
+    # peft freezes these, or trains them.
+    biases = {f"{name}_bias": layer.bias for name, layer in layers.items()}
+    stand_in._parameters |= biases | module.rest._parameters
+    stand_in._modules = module.rest._modules
+    return stand_in
+
+
+def _exchange(model: torch.nn.Module, kind: Any, other: Callable[[Any], torch.nn.Module]) -> None:
     other = functools.cache(other)  # A layer with two names must stay one layer.
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if isinstance(module, kind):
@@ -92,36 +115,40 @@ def _inject(original: Any, tuner: Any, model: Any, adapter_name: str, *args: Any
     create, dtype = tuner._create_and_replace, float_dtype(model)
 
     def checked(config: Any, adapter: str, target: Any, *args: Any, **kw: Any) -> Any:
-        in_fp8 = any(isinstance(module, _StandIn | Layer) for module in target.modules())
-        if in_fp8 and (kw.get("parameter_name") or not _is_plain_lora(config)):
+        name = kw.get("current_key")
+        if type(target) is _StandIn:
             raise ValueError(
-                f"{kw.get('current_key')} is FP8, and takes only plain LoRA, which does not read "
-                f"the weight: {_ADAPT_FIRST}"
+                f"the adapter targets {name}, but those experts are FP8 and take no adapter: "
+                f"target other layers, or {_ADAPT_FIRST}"
             )
+        if kw.get("parameter_name") or not _is_plain_lora(config):
+            _refuse_fp8(name, target)
         return create(config, adapter, target, *args, **kw)
 
-    _exchange(model, Linear, lambda layer: _StandIn(layer, dtype))
+    _exchange(model, Linear | Experts, lambda module: _stand_in(module, dtype))
     tuner._create_and_replace = checked
     try:
-        result = original(tuner, model, adapter_name, *args, **kw)
+        return original(tuner, model, adapter_name, *args, **kw)
     finally:
         del tuner._create_and_replace
-        _exchange(model, _StandIn, lambda stand_in: stand_in.layer)
-    _refuse_expert_targets(model, tuner.peft_config[adapter_name])
-    return result
+        _exchange(model, _StandIn, lambda stand_in: stand_in.held)
 
 
-def _refuse_expert_targets(model: torch.nn.Module, config: Any) -> None:
-    """peft finds no parameter of that name in FP8 experts, and would go on without it."""
-    for name, module in model.named_modules():
-        if isinstance(module, Experts):
-            stacks = [f".{name}.{stack}" for stack in ("gate_up_proj", "up_proj", "down_proj")]
-            for target in getattr(config, "target_parameters", None) or ():
-                if any(stack.endswith(f".{target}") for stack in stacks):
-                    raise ValueError(
-                        f"the adapter targets {target}, but the experts {name} are FP8 and take "
-                        f"no adapter: target other layers, or {_ADAPT_FIRST}"
-                    )
+@_extends(AdaptionPromptModel, "add_adapter")
+def _add_prompt(original: Any, tuner: Any, *args: Any, **kw: Any) -> Any:
+    """It gives its prompt the dtype of q_proj's weight."""
+    for name, module in tuner.model.named_modules():
+        if name.endswith((".q_proj", ".c_proj")):
+            _refuse_fp8(name, module)
+    return original(tuner, *args, **kw)
+
+
+def _refuse_fp8(name: str | None, target: torch.nn.Module) -> None:
+    if any(isinstance(module, _StandIn | Layer) for module in target.modules()):
+        raise ValueError(
+            f"{name} is FP8, and takes only plain LoRA, which does not read the weight: "
+            f"{_ADAPT_FIRST}"
+        )
 
 
 @_extends(BaseTunerLayer, "_get_base_layer_device_and_dtype")

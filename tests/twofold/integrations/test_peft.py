@@ -8,6 +8,7 @@ import twofold
 from tests.support import python
 from tests.twofold.nn.models import small, tokens, typical_error
 from twofold.nn import Linear
+from twofold.nn.layer import Layer
 
 
 def lora(**options):
@@ -53,6 +54,13 @@ def test_a_new_adapter_is_float_and_alone_is_trained():
     assert sum(isinstance(x, Linear) for x in model.unload().modules()) == 7
 
 
+def test_what_experts_keep_in_float_is_frozen():
+    rest = (model := converted("qwen3_moe")).model.layers[0].mlp.experts.rest
+    rest.act_fn, rest.gain = torch.nn.PReLU(), torch.nn.Parameter(torch.ones(1))
+    peft.get_peft_model(model, lora(target_modules=["q_proj"]))
+    assert [x.requires_grad for x in rest.parameters()] == [False, False]
+
+
 @pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
 @pytest.mark.parametrize("peft_first", [False, True])
 def test_merging_says_what_to_do(merge, peft_first):
@@ -76,14 +84,19 @@ def test_merging_says_what_to_do(merge, peft_first):
             "are FP8 and take no adapter",
         ),
         ("qwen3_moe", lora(target_modules=["q_proj", "down_proj"]), "are FP8 and take no adapter"),
+        ("qwen3_moe", lora(target_modules=r".*\.(q|down)_proj"), "are FP8 and take no adapter"),
+        ("qwen2_moe", lora(target_modules=["down_proj"]), "are FP8 and take no adapter"),
+        ("qwen3_moe", lora(target_modules=["q_proj"], modules_to_save=["experts"]), "names an FP8"),
+        ("llama", lora(layer_replication=[[0, 1], [0, 1]]), "layer_replication"),
+        ("llama", peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1), "only plain LoRA"),
     ],
 )
 def test_what_would_read_an_fp8_weight_is_refused(kind, config, words):
     model = converted(kind)
-    layers = [x for x in model.modules() if isinstance(x, Linear)]
+    layers = [x for x in model.modules() if isinstance(x, Layer)]
     with pytest.raises(ValueError, match=words):
         peft.get_peft_model(model, config)
-    assert [x for x in model.modules() if isinstance(x, Linear)] == layers
+    assert [x for x in model.modules() if isinstance(x, Layer)] == layers
 
 
 def test_a_base_that_its_adapter_reads_is_left():
