@@ -72,7 +72,8 @@ class Experts(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         """A setting of the float module, such as `limit` or `act_fn`, goes to where it is read."""
         rest = self._modules.get("rest")
-        if rest is not None and not hasattr(self, name) and hasattr(rest, name):
+        is_setting = name == "_apply_gate" or not name.startswith("_")  # and no library's mark
+        if is_setting and rest is not None and hasattr(rest, name) and not hasattr(self, name):
             setattr(rest, name, value)
         else:
             super().__setattr__(name, value)

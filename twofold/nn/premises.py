@@ -163,8 +163,9 @@ class _Reader:
         is_child = isinstance(value, torch.nn.Module) and len(path) == 1 and not own.name
         if is_child and in_test:
             self.found.append(Premise(name, type(value), skipped=False))
-        elif name in self.opaque or (path[0] in self.opaque and path[-1] in _ARITHMETIC):
-            pass
+        elif path[0] in self.opaque and (len(path) == 1 or path[-1] in _ARITHMETIC):
+            if in_test:  # The probe has its own, and might take the other branch.
+                raise Mismatch(f"it branches on self.{name}")
         elif is_child:
             self.found += premises_of(value, "forward", name=name)
         elif isinstance(method := inspect.getattr_static(self.module, name, None), FunctionType):
@@ -199,7 +200,11 @@ class _Reader:
             case ast.If(test, taken, other) | ast.IfExp(test, taken, other):
                 self._visit(test, function, in_test=True)
                 code = compile(ast.Expression(test), "<test>", "eval")
-                branch = taken if eval(code, function.__globals__, {this: self.module}) else other
+                try:
+                    holds = eval(code, function.__globals__, {this: self.module})
+                except (AttributeError, TypeError):  # in a mode that the model is never run in
+                    raise _refusal(test, function) from None
+                branch = taken if holds else other
                 children = branch if isinstance(branch, list) else [branch]
             case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
                 raise _refusal(node, function)
