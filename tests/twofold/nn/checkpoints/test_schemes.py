@@ -81,10 +81,11 @@ def test_llm_compressors_old_key(tmp_path):
 
 
 def test_another_class_stands_in_only_if_it_drops_no_head(tmp_path):
-    publish(source := tiny("qwen2"), tmp_path, "fp8", {"mtp.norm.weight": torch.ones(256)})
-    assert_loads(tmp_path, source, architectures=["OwnForCausalLM"])
-    publish(source, tmp_path, "fp8", {"model.layers.9.norm.weight": torch.ones(256)})
+    publish(source := tiny("qwen2"), tmp_path, "fp8")
     assert_loads(tmp_path, source, architectures=["Own"])
+    for name, spare in (("OwnForCausalLM", "mtp.weight"), ("Own", "model.layers.9.norm.weight")):
+        publish(source, tmp_path, "fp8", {spare: torch.ones(256)})
+        assert type(twofold.from_pretrained(tmp_path, architectures=[name])) is type(source)
     publish(source, tmp_path, "fp8", {"score.weight": torch.ones(2, 256)})
     with pytest.raises(ValueError, match=r"Qwen2ForCausalLM .* no place for score\.weight"):
         twofold.from_pretrained(tmp_path, architectures=["Own"])
