@@ -110,7 +110,7 @@ def _obstacle(module: torch.nn.Module, parent: torch.nn.Module, hooked: bool) ->
     if not (found := projections(module)):
         return f"what a {float_class(module).__name__} does with its weight is not known"
     if _has_users_forward(module):
-        return "its forward has been replaced"
+        return "its forward method has been replaced"
     for weight in (each.parameter for each in found):
         if type(weight) is not torch.nn.Parameter:
             return f"its weight is a {type(weight).__name__}, not a plain parameter"
