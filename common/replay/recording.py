@@ -145,6 +145,7 @@ class Recording(torch.overrides.TorchFunctionMode):
         has_memory = f"{address.name} > {_LARGEST_OFFSET} or {address.name} != {start}"
         self.guards.require(f"{has_memory} or not {name}.numel()")
         storage = Storage(self, name, Shape(layout[0]), (*layout[1],), x.dtype, x.device, address)
+        storage.offset = define(f"{name}.storage_offset()", x.storage_offset())
         return SymbolicTensor.of(storage, storage.shape, storage.strides, 0, True)
 
     def allocate(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> Any:

@@ -32,6 +32,7 @@ class Storage:
     dtype: torch.dtype
     device: torch.device
     address: Symbol
+    offset: Any = 0  # the real tensor's `storage_offset()`
 
 
 def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
@@ -83,6 +84,9 @@ class View:
 
     def data_ptr(self) -> Any:
         return self._storage.address + self._offset * self.element_size()
+
+    def storage_offset(self) -> Any:
+        return self._storage.offset + self._offset
 
     def get_device(self) -> int:
         return int(self._storage.recording.device_index())

@@ -68,11 +68,12 @@ class Projection(NamedTuple):
 
 
 def end_to_end(parts: Sequence[Tensor]) -> bool:
-    """Whether each tensor starts where the one before it ends."""
+    """Whether each tensor starts where the one before it ends, in the same storage."""
     if len(parts) == 1 or parts[0].is_meta:
         return True
     return all(x.is_contiguous() for x in parts) and all(
         y.data_ptr() - x.data_ptr() == x.numel() * x.element_size()
+        and y.storage_offset() - x.storage_offset() == x.numel()
         for x, y in itertools.pairwise(parts)
     )
 

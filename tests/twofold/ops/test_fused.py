@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -5,6 +6,7 @@ import twofold
 from tests.support import RECIPES, randn, same_bits
 from twofold.common.device import CARDS
 from twofold.common.dtypes import E4M3
+from twofold.common.gemm import scales
 from twofold.nn.weights import scale_shape
 from twofold.ops.fused import Projection, gated_mlp, norm_linear
 
@@ -51,6 +53,20 @@ def test_both_trace_with_any_m(fake_gpu, with_residual):
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
     for x in (torch.ones(5, 256), torch.ones(9, 256)):
         assert [y.shape for y in compiled(x)] == [y.shape for y in call(x)]
+
+
+def test_weights_that_are_neighbours_by_chance_are_not_read_as_one(fake_gpu, monkeypatch):
+    """With this K they are copied, and no view can span two storages."""
+    monkeypatch.setattr(scales, "_warned", set())
+    memory, x = np.zeros((2, 64, 40), np.uint8), torch.ones(4, 40)
+
+    def call(weights):
+        layer = Projection(weights, torch.ones(128, 1).split(64), None, [], "row")
+        return norm_linear(None, x, None, None, 0.0, 0.0, *layer, False)[0]
+
+    assert call(torch.from_numpy(memory).view(E4M3).unbind()).shape == (4, 128)
+    with pytest.warns(UserWarning, match="each call now copies them"):
+        assert call(tuple(torch.from_numpy(each).view(E4M3) for each in memory)).shape == (4, 128)
 
 
 @pytest.mark.L1

@@ -334,7 +334,7 @@ def _projection(layers: Sequence[Any]) -> tuple[Any, ...]:
 
 def _place_end_to_end(parts: Sequence[Tensor]) -> None:
     """Moves the tensors into one buffer. Each stays the same object, and none is held twice."""
-    if len({x.untyped_storage().data_ptr() for x in parts}) == 1 and end_to_end(parts):
+    if end_to_end(parts):
         return
     with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
         views = torch.cat(list(parts)).split([len(x) for x in parts])
