@@ -61,7 +61,7 @@ def finetune(
         logging_steps=1,
         save_strategy="no",
     )
-    # One GPU a process: given more, Trainer takes DataParallel, and FP8 weights fail in it.
+    # One GPU a process: given more, Trainer takes DataParallel, which is untried with FP8.
     settings._n_gpu = min(settings.n_gpu, 1)
     dataset = [{"input_ids": each, "labels": each} for each in ids.unfold(0, length, length)]
     trainer = Trainer(load(name, recipe, lora_rank), settings, train_dataset=dataset)

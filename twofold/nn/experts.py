@@ -10,12 +10,12 @@ import torch
 from twofold.common.gemm.scales import RECIPES
 from twofold.common.kernel.moe.arguments import X_TYPES, is_supported
 from twofold.common.kernel.moe.routing import ID_TYPES
-from twofold.nn.gating import recognise, settings_of
+from twofold.nn.gating import recognise
 from twofold.nn.layer import Layer
 from twofold.nn.premises import Mismatch, Premise, hold, is_plain, premises_of, twin_of
 from twofold.nn.weights import Weights
 from twofold.ops.base import is_replaced
-from twofold.ops.moe import moe
+from twofold.ops.moe import layer_moe as moe
 from twofold.ops.quantize import QuantizeOp
 from twofold.ops.scaled_grouped_mm import ScaledGroupedMmOp
 
@@ -82,7 +82,7 @@ class Experts(torch.nn.Module):
         rest, (experts, hidden, inner) = self.rest, self.down.weight.shape
         fits = is_supported(experts, hidden, inner) and not is_batched(rest)
         fits &= not getattr(rest, "has_post_expert_norm", False)
-        self._gating, self._settings = None, settings_of(rest)  # Training follows the second.
+        self._gating = None
         self._premises: tuple[Premise, ...] = ()
         if fits:
             with contextlib.suppress(Mismatch):

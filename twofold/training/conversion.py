@@ -46,13 +46,8 @@ def convert_for_training(
     chosen, skipped = select(model, skip, include)
     converted: list[str] = []
     for names in chosen:
-        module = model.get_submodule(names[0])
-        own = vars(module).get(_forward_name(module))
-        if own is not None and own != MethodType(type(module).forward, module):
-            skipped |= dict.fromkeys(names, "its forward method has been replaced")
-        else:
-            _convert(module, recipe, bool(batch_invariant))
-            converted += names
+        _convert(model.get_submodule(names[0]), recipe, bool(batch_invariant))
+        converted += names
     earlier = [name for name in skipped if isinstance(model.get_submodule(name), Fp8Module)]
     skipped |= dict.fromkeys(earlier, "it trains in FP8 already")
     if skipped and not converted and not earlier:
@@ -72,11 +67,8 @@ def _convert(module: Any, recipe: str, batch_invariant: bool) -> None:
         ]
     module.recipe, module.batch_invariant = recipe, batch_invariant
     if batch_invariant and mixin is Fp8Experts:
-        module._served = [served_twin(module, recipe)]  # In a list, it is no submodule.
-    if (name := _forward_name(module)) in vars(module):
+        module._served = served_twin(module, recipe)  # In a tuple, it is no submodule.
+    # accelerate's hook binds the class's method as `_old_forward`, and leaves it as `forward`.
+    name = "_old_forward" if "_old_forward" in vars(module) else "forward"
+    if name in vars(module):
         setattr(module, name, MethodType(type(module).forward, module))
-
-
-def _forward_name(module: torch.nn.Module) -> str:
-    """accelerate's hook binds the class's method as `_old_forward`, and leaves it as `forward`."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"

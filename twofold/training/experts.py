@@ -59,8 +59,11 @@ def batched_experts(module: Any, x: Tensor, options: Options) -> Tensor:
     return grouped_linear(rows, down, routing, options)
 
 
-def served_twin(module: Any, recipe: str) -> Experts:
-    """What `convert(..., batch_invariant=True)` would make of the module, with no weights."""
+def served_twin(module: Any, recipe: str) -> tuple[Experts, tuple[object, ...]]:
+    """What `convert(..., batch_invariant=True)` would make of the module, with no weights.
+
+    The settings of its activation follow, so that a later change to them shows.
+    """
 
     def on_meta(x: Any) -> Any:
         return None if x is None else x.detach().to("meta")
@@ -69,7 +72,7 @@ def served_twin(module: Any, recipe: str) -> Experts:
         quantized(recipe, on_meta(each.weight), on_meta(each.bias), None)
         for each in _layers(module)
     )
-    return Experts(module, up, down, batch_invariant=True)
+    return Experts(module, up, down, batch_invariant=True), settings_of(module)
 
 
 def served_experts(module: Any, x: Tensor, ids: Tensor, shares: Tensor, options: Options) -> Tensor:
@@ -77,8 +80,8 @@ def served_experts(module: Any, x: Tensor, ids: Tensor, shares: Tensor, options:
 
     Those kernels keep nothing for a backward pass, so with gradients both forward passes run.
     """
-    if settings_of(module) != module._served[0]._settings:  # Its activation is a copy.
-        module._served = [served_twin(module, options.recipe)]
+    if settings_of(module) != module._served[1]:
+        module._served = served_twin(module, options.recipe)
     twin, layers = module._served[0], _layers(module)
     _check(x, ids, shares, layers[0].weight)
     with torch.no_grad():
