@@ -14,7 +14,7 @@ from peft.tuners import AdaptionPromptModel, lora
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 
-from twofold.nn.experts import Experts
+from twofold.nn.experts import Experts, usual_stack_names
 from twofold.nn.layer import Layer
 from twofold.nn.linear import Linear
 from twofold.nn.selection import OBSTACLES
@@ -70,8 +70,8 @@ class _LinearStandIn(_StandIn, torch.nn.Linear):
 def _stand_in(module: Linear | Experts, dtype: torch.dtype) -> _StandIn:
     if isinstance(module, Linear):
         return _LinearStandIn(module, dtype)
-    first = "gate_up_proj" if getattr(module.rest, "has_gate", True) else "up_proj"
-    layers = {first: module.up, "down_proj": module.down}
+    up, down = usual_stack_names(module.rest)
+    layers = {up: module.up, down: module.down}
     stand_in = _StandIn(module, layers, dtype)
     # peft freezes these, or trains them.
     biases = {f"{name}_bias": layer.bias for name, layer in layers.items()}

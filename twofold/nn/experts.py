@@ -28,11 +28,16 @@ def is_batched(module: torch.nn.Module) -> bool:
     return getattr(module, "float_class", type(module)).__name__ == "Llama4TextExperts"
 
 
+def usual_stack_names(experts: torch.nn.Module) -> tuple[str, str]:
+    """What transformers calls the two stacks of weights, whether or not they are still there."""
+    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
+
+
 def stack_names(module: torch.nn.Module) -> tuple[str, ...]:
     """The names of the two stacks of weights, or none if `module` is not transformers' experts."""
     if not (is_batched(module) or all(hasattr(module, mark) for mark in _MARKS)):
         return ()
-    names = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+    names = usual_stack_names(module)
     stacks = (module._parameters.get(name) for name in names)
     return names if all(x is not None and x.dim() == 3 for x in stacks) else ()
 
