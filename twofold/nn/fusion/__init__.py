@@ -11,7 +11,6 @@ from twofold.common.device import HOPPER, card_of
 from twofold.nn.fusion import probes
 from twofold.nn.fusion.modules import (
     NAME,
-    TAKEN_OVER,
     Fused,
     FusedAttention,
     FusedLayer,
@@ -69,7 +68,7 @@ def _unfuse(module: torch.nn.Module) -> None:
     if isinstance(fused, Fused) and vars(module).get("forward") in (fused.forward, None):
         # A new dict, as a shallow copy of the module shares the old one.
         module._modules = {name: x for name, x in module._modules.items() if name != NAME}
-        for name in TAKEN_OVER:
+        for name in fused.overrides():
             vars(module).pop(name, None)
 
 
@@ -147,7 +146,8 @@ def _in_each_mode(
     modes = {False: premises}
     with contextlib.suppress(Mismatch):
         again, premises = probe(True)
-        modes |= {True: premises} if again == form else {}
+        if again == form:
+            modes[True] = premises
     return form, modes
 
 

@@ -26,7 +26,6 @@ Norm = tuple[Tensor | None, float, float]  # its weight, eps, and what is added 
 Modes = Mapping[bool, Sequence[Premise]]  # for each value of `training` for which a probe held
 
 NAME = "twofold_fused"  # of the child
-TAKEN_OVER = "forward", "__getstate__"  # the owner's methods that the child replaces
 NO_NORM: Norm = None, 0.0, 0.0
 
 
@@ -49,8 +48,12 @@ class Fused(torch.nn.Module):
         )
         self._settle()
 
+    def overrides(self) -> dict[str, Callable[..., Any]]:
+        """Our methods, by the names of the owner's that they replace."""
+        return {"forward": self.forward, "__getstate__": self.state_of_owner}
+
     def take_over(self) -> None:
-        vars(self.owner()).update(forward=self.forward, __getstate__=self.state_of_owner)
+        vars(self.owner()).update(self.overrides())
 
     def state_of_owner(self) -> dict[str, Any]:
         """Without our methods, through which a shallow copy would run the original.
@@ -58,7 +61,7 @@ class Fused(torch.nn.Module):
         A deep copy has a child of its own, which takes over again.
         """
         owner: Any = self.owner()
-        ours = {"forward": self.forward, "__getstate__": self.state_of_owner}
+        ours = self.overrides()
         kind: Any = type(owner)
         state = kind.__getstate__(owner)
         return {name: x for name, x in state.items() if name not in ours or x != ours[name]}

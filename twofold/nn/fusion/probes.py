@@ -185,14 +185,18 @@ def attention_form(attention: torch.nn.Module) -> tuple[AttentionForm, list[Prem
                 name == this and called is node and given == argument
             ):
                 repeated = any(isinstance(x, _REPEATED) for x in _around(node, parents)[:-1])
-                otherwise_used |= {child} if repeated or child in fed else set()
+                if repeated or child in fed:
+                    otherwise_used.add(child)
                 fed[child] = node
                 found = getattr(attention, child, None)
-                readers += [] if found is None or is_linear(found) else [node]
+                if found is not None and not is_linear(found):
+                    readers.append(node)
             case ast.Attribute(ast.Name(name), child), _ if name == this:
-                otherwise_used |= set() if isinstance(parent, ast.Compare) else {child}
+                if not isinstance(parent, ast.Compare):
+                    otherwise_used.add(child)
             case ast.Name(name), ast.Attribute(_, use) if name == argument:
-                readers += [] if use in _METADATA else [node]
+                if use not in _METADATA:
+                    readers.append(node)
             case ast.Name(name), ast.Call(ast.Attribute(ast.Name(owner)), [_], []) if (
                 name == argument and owner == this
             ):
