@@ -50,6 +50,18 @@ def activate(experts: Any, x: torch.Tensor) -> Any:
     return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
 
 
+def equal_runs(x: torch.Tensor, experts: int, hidden: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """x as rows, and where each expert's end, for experts that share them out evenly."""
+    if x.shape[-1:] != (hidden,) or x.shape[:-1].numel() % experts:
+        raise ValueError(
+            f"hidden_states must have rows of {hidden}, and as many for each of the {experts} "
+            f"experts; got shape {tuple(x.shape)}"
+        )
+    rows = x.reshape(-1, hidden)
+    ends = torch.arange(1, experts + 1, dtype=torch.int32, device=x.device)
+    return rows, ends * (rows.shape[0] // experts)
+
+
 class Experts(torch.nn.Module):
     """Routed FP8 experts. They run as `twofold.moe` where they can, and else step by step.
 
@@ -96,13 +108,17 @@ class Experts(torch.nn.Module):
                 found = recognise(partial(activate, twin), rest, self.up.out_features)
                 self._gating, self._premises = found and found._asdict(), tuple(premises)
 
-    def moe_arguments(self) -> dict[str, Any] | None:
+    def is_current(self, rest: torch.nn.Module) -> bool:
+        """Whether the activation of `rest` is still the one that was examined."""
+        return hold(self._premises, rest)
+
+    def moe_arguments(self, rest: Any = None) -> dict[str, Any] | None:
         """Those that describe these experts to `twofold.moe`, or None if it cannot run them."""
         parts: Any = self._modules  # Attributes of a module are slow to look up.
-        up, down, rest = parts["up"], parts["down"], parts["rest"]
+        up, down = parts["up"], parts["down"]
         if not (self._gating and type(up) is type(down) is Layer and up.recipe == down.recipe):
             return None
-        if not hold(self._premises, rest):
+        if not self.is_current(parts["rest"] if rest is None else rest):
             return None
         return self._gating | {
             "w_up": up._parameters["weight"],
@@ -118,14 +134,20 @@ class Experts(torch.nn.Module):
         }
 
     def forward(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        *,
+        _rest: Any = None,  # in place of our own, for a module that is still in training
     ) -> torch.Tensor:
         """A slot whose id is outside the experts is dropped: it adds 0, whatever its weight."""
-        x, ids, arguments = hidden_states, top_k_index, self.moe_arguments()
+        rest = self._modules["rest"] if _rest is None else _rest
+        x, ids, arguments = hidden_states, top_k_index, self.moe_arguments(rest)
         if torch.is_autocast_enabled(device := "cpu" if x.is_cpu else "cuda"):
             x = x.to(torch.get_autocast_dtype(device))
         if arguments is None or not self._may_fuse(x, ids, top_k_weights, *arguments.values()):
-            return self._step_by_step(hidden_states, ids, top_k_weights)
+            return self._step_by_step(rest, hidden_states, ids, top_k_weights)
         if arguments["granularity"] == "tensor" and arguments["input_scale_up"] is None:
             # A token that no expert takes must not reach the scale of the others.
             x = x.where(((ids >= 0) & (ids < self.num_experts)).any(1, keepdim=True), 0)
@@ -144,7 +166,11 @@ class Experts(torch.nn.Module):
         return plain and x.dtype in X_TYPES and ids.dtype in ID_TYPES
 
     def _step_by_step(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self,
+        rest: Any,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
     ) -> torch.Tensor:
         tokens, top_k = top_k_index.shape
         ids = top_k_index.clamp(-1, self.num_experts) % (self.num_experts + 1)  # -1 sorts last too
@@ -154,10 +180,10 @@ class Experts(torch.nn.Module):
         # The GEMMs leave dropped rows unwritten, and no such row may reach a shared scale.
         dropped = (experts == self.num_experts).unsqueeze(1)
         rows = hidden_states.index_select(0, order // top_k).masked_fill(dropped, 0)
-        rows = activate(self.rest, self.up(rows, offs).masked_fill(dropped, 0))
+        rows = activate(rest, self.up(rows, offs).masked_fill(dropped, 0))
         rows = self.down(rows, offs)
-        if getattr(self.rest, "has_post_expert_norm", False):
-            rows = self.rest._apply_post_expert_norm(rows, experts.clamp(max=self.num_experts - 1))
+        if getattr(rest, "has_post_expert_norm", False):
+            rows = rest._apply_post_expert_norm(rows, experts.clamp(max=self.num_experts - 1))
         weights = top_k_weights.flatten().index_select(0, order).unsqueeze(1)
         rows = rows.masked_fill(dropped, 0) * weights.masked_fill(dropped, 0)
         rows = torch.empty_like(rows).index_copy_(0, order, rows)
@@ -168,7 +194,5 @@ class BatchedExperts(Experts):
     """FP8 experts that each take an equal run of the rows, as Llama-4's do."""
 
     def forward(self, hidden_states: torch.Tensor) -> Any:  # type: ignore[override]
-        rows = hidden_states.reshape(-1, self.up.in_features)
-        ends = torch.arange(1, self.num_experts + 1, dtype=torch.int32, device=rows.device)
-        offs = ends * (rows.shape[0] // self.num_experts)
+        rows, offs = equal_runs(hidden_states, self.num_experts, self.up.in_features)
         return self.down(activate(self.rest, self.up(rows, offs)), offs)

@@ -71,9 +71,3 @@ def _candidates(owner: torch.nn.Module, gated: bool) -> Iterator[Gating]:
     limits, alphas = [None, *constants(_LIMITS)], [1.0, *constants(_ALPHAS), _QUICK_GELU_ALPHA]
     forms = itertools.product((0.0, 1.0), alphas, limits, ("stacked", "interleaved"), ACTIVATIONS)
     return (Gating(name, gate, limit, alpha, offset) for offset, alpha, limit, gate, name in forms)
-
-
-def settings_of(owner: torch.nn.Module) -> tuple[object, ...]:
-    """The attributes in which models keep an activation and its constants."""
-    own, parts = owner.__dict__, owner._modules
-    return parts.get("act_fn"), *(own.get(x) for x in ("act_fn", "_apply_gate", *_LIMITS, *_ALPHAS))

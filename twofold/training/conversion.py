@@ -67,7 +67,7 @@ def _convert(module: Any, recipe: str, batch_invariant: bool) -> None:
         ]
     module.recipe, module.batch_invariant = recipe, batch_invariant
     if batch_invariant and mixin is Fp8Experts:
-        module._served = served_twin(module, recipe)  # In a tuple, it is no submodule.
+        module._served = served_twin(module, recipe)
     # accelerate's hook binds the class's method as `_old_forward`, and leaves it as `forward`.
     name = "_old_forward" if "_old_forward" in vars(module) else "forward"
     if name in vars(module):

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from twofold.common.dtypes import FLOATS, require_tensor
-from twofold.nn.experts import Experts, activate
-from twofold.nn.gating import settings_of
+from twofold.nn.experts import Experts, activate, equal_runs
 from twofold.nn.swapping import Projection
 from twofold.nn.weights import quantized
 from twofold.training.grouped_linear import grouped_linear
@@ -47,22 +46,16 @@ def batched_experts(module: Any, x: Tensor, options: Options) -> Tensor:
     up, down = _layers(module)
     groups, _, hidden = up.weight.shape
     require_operands("hidden_states", x, up.parameter)
-    if x.shape[-1:] != (hidden,) or x.shape[:-1].numel() % groups:
-        raise ValueError(
-            f"hidden_states must have rows of {hidden}, and as many for each of the {groups} "
-            f"experts; got shape {tuple(x.shape)}"
-        )
-    rows = x.reshape(-1, hidden)
-    ends = torch.arange(1, groups + 1, dtype=torch.int32, device=x.device)
-    routing = Routing(ends * (rows.shape[0] // groups))
+    rows, offs = equal_runs(x, groups, hidden)
+    routing = Routing(offs)
     rows = activate(module, grouped_linear(rows, up, routing, options))
     return grouped_linear(rows, down, routing, options)
 
 
-def served_twin(module: Any, recipe: str) -> tuple[Experts, tuple[object, ...]]:
+def served_twin(module: Any, recipe: str) -> tuple[Experts]:
     """What `convert(..., batch_invariant=True)` would make of the module, with no weights.
 
-    The settings of its activation follow, so that a later change to them shows.
+    In a tuple, it is no submodule.
     """
 
     def on_meta(x: Any) -> Any:
@@ -72,7 +65,7 @@ def served_twin(module: Any, recipe: str) -> tuple[Experts, tuple[object, ...]]:
         quantized(recipe, on_meta(each.weight), on_meta(each.bias), None)
         for each in _layers(module)
     )
-    return Experts(module, up, down, batch_invariant=True), settings_of(module)
+    return (Experts(module, up, down, batch_invariant=True),)
 
 
 def served_experts(module: Any, x: Tensor, ids: Tensor, shares: Tensor, options: Options) -> Tensor:
@@ -80,17 +73,17 @@ def served_experts(module: Any, x: Tensor, ids: Tensor, shares: Tensor, options:
 
     Those kernels keep nothing for a backward pass, so with gradients both forward passes run.
     """
-    if settings_of(module) != module._served[1]:
+    if not module._served[0].is_current(module):
         module._served = served_twin(module, options.recipe)
     twin, layers = module._served[0], _layers(module)
     _check(x, ids, shares, layers[0].weight)
     with torch.no_grad():
-        state = {f"rest.{name}": getattr(module, name) for name in twin.rest._parameters}
+        state: dict[str, Tensor] = {}
         for name, layer in zip(("up", "down"), layers, strict=True):
             (data, scale), _ = weight_for_y(layer.parameter, options)
             state |= {f"{name}.weight": data.mT, f"{name}.weight_scale": scale.mT}
             state |= {} if layer.bias is None else {f"{name}.bias": layer.bias}
-        y: Tensor = torch.func.functional_call(twin, state, (x, ids, shares))
+        y: Tensor = torch.func.functional_call(twin, state, (x, ids, shares), {"_rest": module})
     if torch.is_grad_enabled():
         y = _WithValue.apply(experts(module, x, ids, shares, options), y)  # type: ignore[no-untyped-call]
     return y

@@ -116,6 +116,27 @@ def test_the_served_models_bits_for_an_fp32_input_under_autocast(case, device):
         assert torch.equal(module(*inputs), served.experts(*inputs))
 
 
+def scaled_gate(self, x):
+    gate, up = x.chunk(2, -1)
+    return torch.nn.functional.silu(gate) * up * self.scale
+
+
+def opaque_gate(self, x):
+    return scaled_gate(self, x) if len(x) else x
+
+
+@pytest.mark.parametrize("gate", [scaled_gate, opaque_gate])
+@torch.no_grad()
+def test_the_served_forward_pass_follows_a_users_own_setting(gate, device):
+    module = experts_of("qwen3_moe", device)[1].bfloat16()
+    module.__class__ = type("Scaled", (type(module),), {"_apply_gate": gate})
+    module.scale = 1.0
+    convert_for_training(module, batch_invariant=True)
+    inputs = batch(module, 9, device)[:3]
+    before, module.scale = module(*inputs), 2.0
+    assert relative_error(module(*inputs), 2 * before.double()) < 0.03
+
+
 @pytest.mark.filterwarnings("error")
 def test_as_many_blocks_of_tokens_as_experts_cause_no_warning(device, monkeypatch):
     monkeypatch.setattr("twofold.common.gemm.scales._warned", set())
@@ -134,10 +155,11 @@ def llama_4s(device):
 
 
 @pytest.mark.parametrize("shape", [(10, 256), (6, 128)])
-def test_llama_4s_experts_refuse_rows_that_they_cannot_share_out(shape):
-    convert_for_training(module := llama_4s("cpu"))
+@pytest.mark.parametrize("convert", [convert_for_training, twofold.convert])
+def test_llama_4s_experts_refuse_rows_that_they_cannot_share_out(shape, convert):
+    convert(model := torch.nn.ModuleDict({"experts": llama_4s("meta")}))
     with pytest.raises(ValueError, match="rows of 256, and as many for each of the 3 experts"):
-        module(torch.ones(shape))
+        model.experts(torch.ones(shape, device="meta"))
 
 
 def test_llama_4s_experts(device):
