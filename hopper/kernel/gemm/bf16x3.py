@@ -49,7 +49,8 @@ class Bf16x3Loader(Loader):
 
     @classmethod
     def storage(cls, traits: KernelTraits) -> list[Buffer]:
-        return Stages.storage("raw", traits, (torch.float32,) * 2, cls.extra_stages)
+        raw = Stages.storage("raw", traits, (torch.float32,) * 2, cls.extra_stages)
+        return [*super().storage(traits), *raw]
 
     @classmethod
     def check(cls, traits: KernelTraits) -> None:
@@ -61,7 +62,9 @@ class Bf16x3Loader(Loader):
 
     def prepare(self, smem: SharedStorage) -> Self:
         stages = Stages.of("stages", self.traits, smem, by_tma=False)
-        return replace(self, stages=stages, raw=Stages.of("raw", self.traits, smem))
+        return replace(
+            super().prepare(smem), stages=stages, raw=Stages.of("raw", self.traits, smem)
+        )
 
     def initialize(self) -> None:
         self.raw.initialize(1, WARPGROUP // WARP_SIZE)

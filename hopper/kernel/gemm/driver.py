@@ -36,7 +36,6 @@ from twofold.hopper.kernel.gemm.config import WARP_ROWS
 from twofold.hopper.kernel.gemm.loader import EPILOGUE_LOAD_WARP, TMA_WARP, Loader
 from twofold.hopper.kernel.gemm.mainloop import mainloop, warp_row
 from twofold.hopper.kernel.gemm.split_k import ClusterSplitK
-from twofold.hopper.kernel.gemm.stages import Stages
 from twofold.hopper.kernel.gemm.store import Store
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 from twofold.hopper.kernel.gemm.wgmma import Wgmma
@@ -130,23 +129,23 @@ class Gemm(Program):
         else:
             if const_expr(traits.moves_registers):
                 cute.arch.setmaxregister_increase(traits.consumer_registers)
-            self.consume(warp, scheduler, loader.stages, reduction, epilogue, store, stamps)
+            self.consume(warp, scheduler, loader, reduction, epilogue, store, stamps)
 
     @cute.jit
     def consume(
         self,
         warp: Int32,
         scheduler: TileScheduler,
-        stages: Stages,
+        loader: Loader,
         reduction: ClusterSplitK,
         epilogue: Epilogue,
         store: Store,
         stamps: Any,
     ) -> None:
-        traits, consumer = self.traits, warp // 4
+        traits, consumer, stages, queue = self.traits, warp // 4, loader.stages, loader.queue
         mma = Wgmma.create(stages, consumer)
         acc = cute.make_rmem_tensor(((2, 2, traits.mma_n // 8), len(traits.mma_tiles)), Float32)
-        state, vectors = stages.pipeline.start(), epilogue.start()
+        state, vectors, queued = stages.pipeline.start(), epilogue.start(), queue.pipeline.start()
         cute.arch.griddepcontrol_wait()
         self.mark(stamps, 1)
         if const_expr(self.stamped):
@@ -154,7 +153,7 @@ class Gemm(Program):
         self.mark(stamps, 2)
         first, stop, stride = scheduler.steps()
         for step in cutlass.range(first, stop, stride, unroll=1):
-            tile = scheduler.tile(step)
+            tile, queued = queue.pop(queued), queued.next()
             if self.first_row(4 * consumer) < tile.valid_m:
                 state = mainloop(mma, acc, state, tile.k_tiles, warp)
                 self.mark(stamps, 3, step == first)

@@ -21,6 +21,7 @@ from twofold.common.gemm.scale_loader import load_block_scales
 from twofold.common.gemm.schedulers.base import TileScheduler, WorkTile
 from twofold.hopper.kernel.gemm.config import WGMMA_M
 from twofold.hopper.kernel.gemm.stages import Stages
+from twofold.hopper.kernel.gemm.tile_queue import TileQueue
 from twofold.hopper.kernel.gemm.tma_load import TileSlice, TmaLoad
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -43,6 +44,7 @@ class Loader(Part):
     scale_a: Scale
     scale_b: Scale
     stages: Stages = UNPREPARED  # that the MMAs read
+    queue: TileQueue = UNPREPARED
 
     warpgroups: ClassVar[int] = 1
     planes: ClassVar[int] = 1  # of each operand in a stage
@@ -58,6 +60,10 @@ class Loader(Part):
     def registers(traits: KernelTraits) -> int:
         """The fewest that a producer thread can do with."""
         return 32 if traits.consumers == 3 else 40
+
+    @classmethod
+    def storage(cls, traits: KernelTraits) -> list[Buffer]:
+        return TileQueue.storage()
 
     @classmethod
     def stage_storage(cls, traits: KernelTraits, stages: int) -> list[Buffer]:
@@ -87,10 +93,13 @@ class Loader(Part):
         return TmaLoad.create(mA, v.a_dtype, rows, sharers, v.a_transposed)
 
     def prepare(self, smem: SharedStorage) -> Self:
-        return replace(self, stages=Stages.of("stages", self.traits, smem))
+        return replace(
+            self, stages=Stages.of("stages", self.traits, smem), queue=TileQueue.of(smem)
+        )
 
     def initialize(self) -> None:
         self.stages.initialize(self._fills(), self.traits.consumer_warps)
+        self.queue.initialize(self.traits.consumer_warps)
 
     def _fills(self) -> int:
         """The arrivals that fill a stage: the TMA warp's, and one for each lane of cp.async."""
@@ -98,7 +107,8 @@ class Loader(Part):
 
     def prefetch_descriptors(self) -> None:
         loads = [each for each in (self.b, self.a) if isinstance(each, TmaLoad)]
-        for box in [each.boxes for each in loads] + [each.tails for each in reversed(loads)]:
+        tails = [tail for each in reversed(loads) for tail in each.tails]
+        for box in [each.boxes for each in loads] + tails:
             cpasync.prefetch_descriptor(box.atom)
 
     @cute.jit
@@ -113,11 +123,12 @@ class Loader(Part):
     @cute.jit
     def _load_by_tma(self, stages: Stages, scheduler: TileScheduler) -> None:
         pipeline = stages.pipeline
-        state = pipeline.start()
+        state, queued = pipeline.start(), self.queue.pipeline.start()
         first, stop, stride = scheduler.steps()
         for step in cutlass.range(first, stop, stride, unroll=1):
             tile = scheduler.tile(step)
-            slices = self._slices(stages, tile)
+            self.queue.push(tile, queued)
+            slices, queued = self._slices(stages, tile), queued.next()
             if step == first:
                 cute.arch.griddepcontrol_wait()
                 cute.arch.griddepcontrol_launch_dependents()
@@ -143,14 +154,14 @@ class Loader(Part):
             # A weight that is read just once should not push a model's activations out of L2.
             policy = evict_first_if(self.m <= config.tile[0])
         row = tile.n // 2 if gated else tile.n
-        of_b = row, *self.b.cover(cutlass.min(self.b.boxes.mX.shape[0] - row, width)), *b_sharers
+        of_b = row, self.b.cover(cutlass.min(self.b.boxes.mX.shape[0] - row, width)), *b_sharers
         batches = [(half, tile.b_batch) for half in range(2)] if gated else [tile.b_batch]
         slices = [
             TileSlice(self.b, stages.sB, i * width, width, batch, *of_b, policy)
             for i, batch in enumerate(batches)
         ]
         if isinstance(self.a, TmaLoad):
-            of_a = tile.a_batch, tile.m, *self.a.cover(tile.valid_m), *a_sharers
+            of_a = tile.a_batch, tile.m, self.a.cover(tile.valid_m), *a_sharers
             slices.append(TileSlice(self.a, stages.sA, 0, config.tile[0], *of_a, None))
         return slices
 

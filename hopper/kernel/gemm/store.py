@@ -12,12 +12,10 @@ from cutlass.cute.nvgpu.warp import StMatrix8x8x16bOp
 from twofold.common.arith import ceil_div
 from twofold.common.dsl import tma
 from twofold.common.dsl.smem import SWIZZLE_ALIGNMENT, Buffer, SharedStorage
-from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.dtypes import FP8
 from twofold.common.gemm.epilogue import Chunk, Epilogue, Fragment
 from twofold.common.gemm.part import UNPREPARED, Part
 from twofold.common.gemm.schedulers.base import WorkTile
-from twofold.common.memory import ALIGNMENT
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M
 from twofold.hopper.kernel.gemm.fragments import (
     fragment,
@@ -64,11 +62,16 @@ class Store(Part):
     def create(cls, traits: KernelTraits, mD: cute.Tensor) -> Self:
         variant, chunk = traits.variant, cls.box(traits)
         op, layout = tma.store_op(variant.reduce_add), swizzled(variant.d_dtype, chunk)
-        atom, coordinates = cpasync.make_tiled_tma_atom(op, mD, layout, chunk)
+        atom, coordinates = cpasync.make_tiled_tma_atom(op, cls._as_stored(mD), layout, chunk)
         # An output that L2 cannot keep for the next kernel should not push out our operands.
         m, n, batches = mD.shape
         large = Int64(m) * n * batches > _LARGE_BYTES // variant.d_dtype.itemsize
         return cls(traits, atom, mD, coordinates, tma.evict_first_if(large))
+
+    @staticmethod
+    def _as_stored(mD: cute.Tensor) -> cute.Tensor:
+        """D as TMA's descriptor has it."""
+        return mD
 
     def prepare(self, smem: SharedStorage) -> Self:
         return replace(self, sD=swizzled_view(smem["sD"]))
@@ -76,11 +79,16 @@ class Store(Part):
     def write(self, acc: cute.Tensor, epilogue: Epilogue, tile: WorkTile, warp: Int32) -> None:
         """Runs the epilogue on a warp's accumulators, and stores the result chunk by chunk."""
         buffers, (places, chunks) = self.traits.output_chunks[1], self._chunks(acc, warp)
+        lane = cute.arch.lane_idx()
+        if self.traits.holds_column_scales:
+            # That mainloop has no registers for our addresses. Adding a zero that depends on the
+            # tile stops the compiler from computing them ahead of it.
+            lane += tile.n >> 31
         for i, values in enumerate(epilogue.finish(tile, chunks, run=1 if self.swapped else 2)):
             if i == 0 or i >= buffers:  # TMA must have read what the buffer held.
                 tma.store_wait(keep=buffers - 1 if i else 0)
             sChunk = self.sD[None, None, i % buffers, warp]
-            _write_chunk(values, sChunk, self.swapped)
+            _write_chunk(values, sChunk, lane, self.swapped)
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
             self._send(sChunk, epilogue.origin(tile), places[i], tile.valid_m)
@@ -113,31 +121,21 @@ class Store(Part):
 class RaggedStore(Store):
     """Stores only a tile's valid rows, as the next belong to another group.
 
-    TMA cannot stop inside the matrix, so the warp that holds the last row stores lane by lane.
+    TMA clips a box only at a matrix's edge. So its descriptor has a matrix for every row of D: the
+    16 rows before that one. A box goes to the matrix that ends where its valid rows do.
     """
 
-    @classmethod
-    def check(cls, traits: KernelTraits) -> None:
-        super().check(traits)
-        if traits.variant.reduce_add:
-            raise ValueError("a GEMM whose groups cut M cannot add into an fp32 output")
+    @staticmethod
+    def _as_stored(mD: cute.Tensor) -> cute.Tensor:
+        (m, n, batches), (row, _, batch) = mD.shape, mD.stride
+        layout = cute.make_layout((WARP_ROWS, n, (m + 1, batches)), stride=(row, 1, (row, batch)))
+        return cute.make_tensor(mD.iterator - row * WARP_ROWS, layout)
 
-    @cute.jit
     def _send(self, sChunk: cute.Tensor, origin: tma.Origin, place: tma.Place, rows: Int32) -> None:
-        left = rows - place[0] * WARP_ROWS
-        if left >= WARP_ROWS:
-            Store._send(self, sChunk, origin, place, rows)
-        else:
-            width = ALIGNMENT // self.traits.variant.d_dtype.itemsize
-            columns = self.traits.output_chunks[0]
-            across = columns // width
-            for i in cutlass.range(cute.arch.lane_idx(), left * across, WARP_SIZE, unroll=1):
-                row = origin[0] + place[0] * WARP_ROWS + i // across
-                column = origin[1] + place[1] * columns + i % across * width
-                if column < self.mD.shape[1]:
-                    start = self.mD[row, None, origin[2]].iterator + Int64(column)
-                    source = cute.local_tile(sChunk[i // across, None], (width,), (i % across,))
-                    cute.autovec_copy(source, cute.make_tensor(start.align(ALIGNMENT), width))
+        top = place[0] * WARP_ROWS
+        valid = cutlass.min(cutlass.max(rows - top, 0), WARP_ROWS)
+        matrix = origin[0] + top + valid, origin[2]
+        super()._send(sChunk, (WARP_ROWS - valid, origin[1], matrix), (0, place[1]), rows)
 
 
 @dataclass(frozen=True)
@@ -157,7 +155,7 @@ class TransposingStore(Store):
             )
 
 
-def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor, swapped: bool) -> None:
+def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor, lane: Int32, swapped: bool) -> None:
     dtype = sChunk.element_type
     registers = cute.make_rmem_tensor(values.shape, dtype)
     registers.store(values)
@@ -170,7 +168,5 @@ def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor, swapped: bool) -> 
             num_bits_per_copy=(1 if swapped else 2) * dtype.width,
         )
     copy = cute.make_tiled_copy(atom, warp_layout(16), (WARP_ROWS, 16))
-    tDsD = copy.get_slice(cute.arch.lane_idx()).partition_D(
-        transpose(sChunk) if swapped else sChunk
-    )
+    tDsD = copy.get_slice(lane).partition_D(transpose(sChunk) if swapped else sChunk)
     cute.copy(copy, cute.make_tensor(registers.iterator, tDsD.shape), tDsD)

@@ -1,29 +1,20 @@
 """TMA loads of one operand into a pipeline stage."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import cutlass
 import torch
 from cutlass import Boolean, Constexpr, Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
-from twofold.common.arith import ceil_div
+from twofold.common.arith import ceil_div, round_up
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.gemm.problem import STAGE_K_BYTES
 from twofold.hopper.kernel.gemm.config import WGMMA_M
 from twofold.hopper.kernel.gemm.fragments import staged, swizzled
 
-_ROWS_PER_COPY = 4  # Starting a copy takes about as long as filling this many rows.
-
-
-def tail_rows(box: int) -> int:
-    return 8 if box <= WGMMA_M else 16 if box <= 2 * WGMMA_M else 32
-
-
-def tails_pay(tails: Any, tail: Any, box: Any) -> Any:
-    """Whether that many tail boxes beat one whole box. The cost model asks too, with arrays."""
-    return tails * (tail + _ROWS_PER_COPY) <= box
+_SWIZZLE_ROWS = 8  # The swizzle repeats after these, so a box may start at any multiple.
 
 
 @dataclass(frozen=True)
@@ -68,32 +59,56 @@ class TmaBox:
 
 
 @dataclass(frozen=True)
-class TmaLoad:
-    """An operand's descriptors. TMA fills rows past the edge more slowly than it loads real ones.
+class Cover:
+    """The copies that load a count of real rows: whole boxes, and then up to two tail boxes."""
 
-    So where a box would be mostly padding, tail boxes fetch just its real rows. What the rest of
-    the stage then holds reaches only rows and columns that are never stored.
+    boxes: Int32
+    tails: tuple[Int32, ...]  # how many of each size; only one size is used
+    end: Int32  # where a second tail box ends, from the start of the first. They may overlap.
+
+
+@dataclass(frozen=True)
+class TmaLoad:
+    """An operand's descriptors.
+
+    Two things slow TMA in a ragged tile: rows past the edge, which it fills far more slowly than it
+    loads real ones, and many small copies. So the last real rows come in at most two tail boxes,
+    of a small size or of half a box. What the rest of the stage then holds reaches only rows and
+    columns that are never stored.
     """
 
     boxes: TmaBox
-    tails: TmaBox
+    tails: tuple[TmaBox, ...]  # the smaller first
 
     @staticmethod
     def create(
         mX: cute.Tensor, dtype: torch.dtype, rows: int, sharers: int, transposed: bool
     ) -> "TmaLoad":
-        tail = tail_rows(rows)
-        if transposed:  # A box's side is then the swizzle's, and tail boxes are never worthwhile.
-            rows = tail = STAGE_K_BYTES // dtype.itemsize
-        boxes = TmaBox.create(mX, dtype, rows, sharers, transposed)
-        return TmaLoad(boxes, TmaBox.create(mX, dtype, tail, 1, transposed))
+        if transposed:  # A box's side is then the swizzle's.
+            side = STAGE_K_BYTES // dtype.itemsize
+            return TmaLoad(TmaBox.create(mX, dtype, side, sharers, True), ())
+        tails = (TmaBox.create(mX, dtype, size, 1, False) for size in tail_sizes(rows))
+        return TmaLoad(TmaBox.create(mX, dtype, rows, sharers, False), tuple(tails))
 
-    def cover(self, rows: Int32) -> tuple[Int32, Int32]:
-        """How many boxes and tail boxes to load for that many real rows."""
-        box, tail, rows = self.boxes.rows, self.tails.rows, cutlass.max(rows, 0)
-        boxes, tails = rows // box, ceil_div(rows % box, tail)
-        worthwhile = Int32(tails_pay(tails, tail, box))
-        return boxes + 1 - worthwhile, tails * worthwhile
+    def cover(self, rows: Int32) -> Cover:
+        return cover(cutlass.max(rows, 0), self.boxes.rows, [tail.rows for tail in self.tails])
+
+
+def tail_sizes(box: int) -> tuple[int, ...]:
+    small = _SWIZZLE_ROWS * (1 if box <= WGMMA_M else 2 if box <= 2 * WGMMA_M else 4)
+    half = round_up(box // 2, _SWIZZLE_ROWS)
+    return (small, half) if half > 2 * small else (small,)
+
+
+def cover(rows: Int32, box: int, sizes: Sequence[int]) -> Cover:
+    """Takes the smallest tail boxes of which two will do, or else one more whole box."""
+    rest = round_up(rows % box, _SWIZZLE_ROWS)
+    tails, covered = [], 0
+    for size in sizes:
+        limit = min(2 * size, box - _SWIZZLE_ROWS)
+        tails.append(ceil_div(rest, size) * Int32((covered < rest) & (rest <= limit)))
+        covered = limit
+    return Cover(rows // box + Int32(rest > covered), tuple(tails), rest)
 
 
 @dataclass(frozen=True)
@@ -106,8 +121,7 @@ class TileSlice:
     lines: Constexpr[int]
     batch: Int32 | tuple[int, Int32]
     row: Int32
-    boxes: Int32
-    tails: Int32  # after the boxes
+    cover: Cover
     share: Int32  # our place among the CTAs in `mask`
     mask: Int16
     l2_policy: Int64 | None
@@ -118,22 +132,28 @@ class TileSlice:
 
     @property
     def is_whole(self) -> Boolean:
-        return self.boxes == self.most_boxes
+        return self.cover.boxes == self.most_boxes
 
     def whole(self) -> "TileSlice":
         """The same slice, of which the compiler knows that it is whole."""
-        return replace(self, boxes=Int32(self.most_boxes), tails=Int32(0))
+        none = tuple(Int32(0) for _ in self.load.tails)
+        return replace(self, cover=Cover(Int32(self.most_boxes), none, Int32(0)))
 
     @property
     def bytes(self) -> Int32:
-        rows = self.boxes * self.load.boxes.rows + self.tails * self.load.tails.rows
-        return rows * STAGE_K_BYTES
+        counts, sizes = (self.cover.boxes, *self.cover.tails), (self.load.boxes, *self.load.tails)
+        return sum(n * box.rows for n, box in zip(counts, sizes, strict=True)) * STAGE_K_BYTES
 
     @cute.jit
     def copy(self, k: Int32, state: PipelineState, barrier: cute.Pointer) -> None:
-        boxes, tails = self.load.boxes, self.load.tails
+        boxes, cover = self.load.boxes, self.cover
         for box in cutlass.range_constexpr(self.most_boxes):
-            if box < self.boxes:
+            if box < cover.boxes:
                 boxes.copy(self, box * boxes.rows, k, state, barrier)
-        for tail in cutlass.range(self.tails, unroll=1):
-            tails.copy(self, self.boxes * boxes.rows + tail * tails.rows, k, state, barrier)
+        top = cover.boxes * boxes.rows
+        for size in cutlass.range_constexpr(len(cover.tails)):
+            tail = self.load.tails[size]
+            if cover.tails[size] > 0:
+                tail.copy(self, top, k, state, barrier)
+                if cover.tails[size] > 1:
+                    tail.copy(self, top + cover.end - tail.rows, k, state, barrier)

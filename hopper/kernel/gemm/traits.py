@@ -168,8 +168,8 @@ class KernelTraits:
     def holds_column_scales(self) -> bool:
         """Whether two MMA tiles of a plain 1x128 by 1x128 product share their columns' scales."""
         v = self.variant
-        extras = v.fused or v.bias_dtype or v.k_grouped or self.config.swap_ab
-        plain = v.d_dtype.itemsize == 2 and not extras
+        extras = v.fused or v.bias_dtype or self.config.swap_ab
+        plain = not extras and (v.d_dtype.itemsize == 2 or v.reduce_add)
         return plain and v.a_blocks and v.b_blocks and v.b_columns and self.consumer_rows > WGMMA_M
 
     @property
@@ -229,18 +229,26 @@ class KernelTraits:
         by_registers = 64 if self._input_bytes <= 2 else 32 if self._input_bytes <= 4 else 16
         return min(by_registers, 128 // self.variant.d_dtype.itemsize)
 
+    @property
+    def _stored_across(self) -> int:
+        return self.config.tile[0] if self.config.swap_ab else self.output_n
+
+    @property
+    def warp_columns(self) -> int:
+        """What a warp stores of a tile, with its patches of 16 rows laid end to end."""
+        return ceil_div(self.consumer_rows, WGMMA_M) * self._stored_across
+
     @cached_property
     def output_chunks(self) -> tuple[int, int]:
         """The width of the chunks in which a warp stores its share, and how many it can buffer."""
         room = self._flexible_bytes - self.stages * self.stage_bytes
         column_bytes = self.storing_warps * WARP_ROWS * self.variant.d_dtype.itemsize
-        across = self.config.tile[0] if self.config.swap_ab else self.output_n
+        across = self._stored_across
         widths = [each for each in self.parts.store.chunk_widths if each <= self._widest_chunk]
         columns = max(
             each for each in widths if across % each == 0 and 2 * each * column_bytes <= room
         )
-        in_tile = ceil_div(self.consumer_rows, WGMMA_M) * across // columns
-        return columns, min(room // (columns * column_bytes), in_tile, 8)
+        return columns, min(room // (columns * column_bytes), self.warp_columns // columns, 8)
 
     # Shared memory
 
@@ -264,12 +272,15 @@ class KernelTraits:
 
     @cached_property
     def stages(self) -> int:
-        """Four hide the loads' latency. Beyond that, wide output buffers come first."""
+        """Four hide the loads' latency. Beyond that, wide output buffers come first.
+
+        Groups along K are short, so there the store matters more than a fourth stage.
+        """
         tight, roomy = (
             (self._flexible_bytes - self.storing_warps * output) // self.stage_bytes
             for output in (2048, 4096)
         )
-        return min(max(roomy, min(tight, 4)), MAX_STAGES)
+        return min(max(roomy, min(tight, 3 if self.variant.k_grouped else 4)), MAX_STAGES)
 
     @property
     def storage(self) -> list[Buffer]:

@@ -44,7 +44,8 @@ def test_bad_arguments(arguments, words):
 @pytest.mark.parametrize("name", TRAITS)
 def test_compiles_cleanly(name):
     sass = clean_gemm_sass(Gemm(TRAITS[name]))
-    assert all(instruction in sass for instruction in ("QGMMA", "UTMASTG", "STG.E.128"))
+    assert all(instruction in sass for instruction in ("QGMMA", "UTMASTG.4D"))
+    assert "STG.E" not in sass  # A group's last rows go by TMA too.
 
 
 @pytest.mark.L1
