@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import warpgroup
 
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.gemm.epilogue import Partition
+from twofold.hopper.kernel.gemm.block_scales import BlockScales
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WARPGROUP, WGMMA_M
 from twofold.hopper.kernel.gemm.fragments import fragment
 from twofold.hopper.kernel.gemm.stages import Stages
@@ -75,9 +76,17 @@ def _promote_every_stage(
     """
     stages, mma_tiles = mma.stages, len(mma.traits.mma_tiles)
     acc_partial = cute.make_rmem_tensor_like(acc[None, 0])
+    loaded = BlockScales.create(stages, [_partition(mma.traits, warp, i) for i in range(mma_tiles)])
+    # Beside MMAs a load takes so long that it would hold one up. So scales come a stage ahead,
+    # unless they are too many to hold twice.
+    ahead = not mma.traits.column_scales
     stages.pipeline.consumer_wait(state)
+    if const_expr(ahead):
+        loaded.load(state)
     for k_tile in cutlass.range(k_tiles, unroll=1):
-        following, loaded = state.next(), _BlockScales(stages, state, warp)
+        following = state.next()
+        if const_expr(not ahead):
+            loaded.load(state)
         for mma_tile in cutlass.range_constexpr(mma_tiles):
             mma.issue({mma_tile: acc_partial}, state, overwrite=True)
             scales = loaded.of(mma_tile)
@@ -85,6 +94,8 @@ def _promote_every_stage(
                 if k_tile < k_tiles - 1:
                     stages.pipeline.consumer_wait(following)
                 _sync_readers(stages)
+                if const_expr(ahead):
+                    loaded.load(following)  # After the last K tile, these go unused.
             warpgroup.wait_group(0)
             if const_expr(mma_tile == mma_tiles - 1):
                 stages.consumer_release(state)
@@ -102,11 +113,14 @@ def _promote_thin(
     rows, mma_tiles = traits.config.tile[0], traits.thin_mma_tiles
     total = cute.make_rmem_tensor(((2, 2, rows // 8), mma_tiles), Float32)
     acc_partial, last = cute.make_rmem_tensor_like(total), state
+    loaded = BlockScales.create(
+        stages, [_partition_thin(traits, warp, i) for i in range(mma_tiles)]
+    )
     total.fill(0.0)
     stages.pipeline.consumer_wait(state)
     for k_tile in cutlass.range(k_tiles, unroll=1):
         mma.issue({i: acc_partial[None, i] for i in range(mma_tiles)}, state, overwrite=True)
-        loaded = _BlockScales(stages, state, warp)
+        loaded.load(state)
         scales = [loaded.of(i) for i in range(mma_tiles)]
         last, state = state, state.next()
         if k_tile < k_tiles - 1:
@@ -163,46 +177,6 @@ def _sync_readers(stages: Stages) -> None:
     """Orders every lane's reads of the block scales before one lane releases their stage."""
     if stages.traits.variant.block_scaled:
         cute.arch.sync_warp()
-
-
-class _BlockScales:
-    """A stage's block scales in registers. MMA tiles that share some load them once.
-
-    Shared memory's bandwidth goes to the MMAs, so every load here slows them.
-    """
-
-    def __init__(self, stages: Stages, state: PipelineState, warp: Int32) -> None:
-        self.stages, self.state, self.warp = stages, state, warp
-        self.loaded: dict[tuple[int, object], cute.TensorSSA] = {}
-
-    def of(self, mma_tile: int) -> list[cute.TensorSSA]:
-        """The factors of each value's scale. The compiler folds the repeats."""
-        traits = self.stages.traits
-        buffers = enumerate((self.stages.sScaleA, self.stages.sScaleB))
-        factors = [self._side(side, each, mma_tile) for side, each in buffers if each is not None]
-        # With a scale for each row and each column, their products would fill the registers.
-        if len(factors) < 2 or traits.variant.b_columns:
-            return factors
-        return [factors[0] * factors[1]]
-
-    def _side(self, side: int, sScale: cute.Tensor, mma_tile: int) -> cute.TensorSSA:
-        traits = self.stages.traits
-        rows, columns = traits.config.tile
-        group = traits.scale_b_columns
-        if traits.thin:
-            key, partition = side * mma_tile, _partition_thin(traits, self.warp, mma_tile)
-        else:
-            key = traits.mma_tiles[mma_tile][side ^ traits.config.swap_ab]
-            partition = _partition(traits, self.warp, mma_tile)
-            if side and traits.config.swap_ab and group % traits.consumer_rows == 0:
-                key = 0  # All of this consumer's weights are in one block.
-        if (side, key) not in self.loaded:
-            layout = cute.make_layout((rows, columns), stride=(1, 0))
-            if side:
-                layout = cute.make_layout((rows, (group, columns // group)), stride=(0, (0, 1)))
-            ours = partition(cute.make_tensor(sScale[None, self.state.index].iterator, layout))
-            self.loaded[side, key] = ours.load().reshape((cute.size(ours),))
-        return self.loaded[side, key]
 
 
 def _partition(traits: KernelTraits, warp: Int32, mma_tile: int) -> Partition:
