@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from cutlass import Int64, cute
+from cutlass import Int32, Int64, cute
 
 from twofold.common.dtypes import DSL_TYPE
 
@@ -27,3 +27,9 @@ def pdl_wait_and_launch() -> None:
     """Waits for the previous kernel in the stream to end, and lets the next one start early."""
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
+
+
+def prefetch_l2(address: Int64, size: Int32) -> None:
+    """Has L2 fetch that many bytes; both are multiples of 16. It may come before the PDL wait."""
+    ptx = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"
+    cute.arch.inline_ptx(ptx, read_only_args=[address, size])

@@ -15,7 +15,13 @@ from twofold.common.arith import ceil_div
 from twofold.common.device import ARCHS, card_of, current_stream
 from twofold.common.dsl.amax import amax, amax_across, nan_max
 from twofold.common.dsl.math import reciprocal
-from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import (
+    WARP_SIZE,
+    global_pointer,
+    pdl_wait_and_launch,
+    prefetch_l2,
+    symbolic,
+)
 from twofold.common.dtypes import DSL_TYPE, E4M3
 from twofold.common.gemm.problem import SCALE_BLOCK, SCALE_BLOCK_SHIFT
 from twofold.common.kernel.quantize.arithmetic import TINY, VECTOR, divide_by_given, float_at, widen
@@ -132,6 +138,10 @@ class RmsNormQuantizeProgram(Program):
         warp, lane = thread >> 5, thread & (WARP_SIZE - 1)
         column = warp * _WARP_COLUMNS + (lane + (lane & -lanes)) * VECTOR
         tile = RowTile(lanes, self.aligned, cute.arch.block_idx()[0], column, p.width)
+        if const_expr(self.aligned):
+            if thread == 0:  # This keeps HBM busy while the previous kernel ends.
+                size = min(p.width, _MAX_HELD) * self.x_dtype.itemsize
+                prefetch_l2(p.x + tile.row * p.x_stride * self.x_dtype.itemsize, size)
         pdl_wait_and_launch()
 
         if const_expr(self.wide):

@@ -9,7 +9,7 @@ import torch
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import round_up
-from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.dsl.utils import WARP_SIZE, prefetch_l2
 from twofold.common.kernel.stream.exchange import INBOX_BYTES
 from twofold.common.kernel.stream.summaries import SUMMARIES, Summary
 from twofold.common.kernel.stream.task import CHANNEL, ELEMENT, FACTOR, Addresses, Geometry, Split
@@ -189,8 +189,7 @@ class Share:
         """Brings the start of a whole CTA's part of a row into L2."""
         size = min(_PREFETCH, (self.steps - 1) * self.variant.threads * self.variant.vector.size)
         if (self.team.lane == 0) & (size > 0):
-            ptx = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"
-            cute.arch.inline_ptx(ptx, read_only_args=[self._address(x, 0) & -16, size])
+            prefetch_l2(self._address(x, 0) & -16, size)
 
     @cute.jit
     def measure(self, at: Addresses, stash: Int32 | None, pending: Constexpr[int] = 0) -> States:
