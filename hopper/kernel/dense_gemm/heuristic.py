@@ -53,22 +53,26 @@ def menu(p: Problem, card: DeviceInfo) -> CostModel:
 def configs(variant: Variant) -> tuple[KernelTraits, ...]:
     """All that the heuristic chooses from."""
     product, alone, pairs = itertools.product, [(1, 1)], [(2, 1), (1, 2)]
-    narrow, wide = range(32, 129, 16), (*range(64, 209, 16), 256)
+    narrow, wide = range(32, 129, 16), (*range(128, 209, 16), 256)
+    # Narrow tiles that share A often run far slower than their estimate, so none is on offer.
     families = (  # tiles, clusters, splits of K, CTAs on an SM
         # Half an SM holds enough 16-row stages, and lets the next kernel start early.
         product(product([16], narrow), alone, (1, 2, 4, 8), [2]),
         product(product((32, 64), narrow), alone, (1, 2, 4, 8), (1, 2)),
-        product(product([64], (*narrow, 144, 160)), [(1, 1), (1, 2)], [1], (1, 2)),
+        product(product([64], (144, 160)), alone, [1], (1, 2)),
         product(product([128], (*narrow, 144, 160)), alone, (1, 2, 4), [1]),
-        product(product((128, 256), wide), alone + pairs, [1], [1]),
+        product([(128, 192), (192, 96)], alone, [2], [1]),
+        product(product((128, 192, 256), range(64, 113, 16)), [(1, 1), (2, 1)], [1], [1]),
+        product(product((128, 192, 256), wide), alone + pairs, [1], [1]),
         product(product([128], wide), [(4, 1)], [1], [1]),
-        # With three consumers, narrower tiles run up to a tenth slower than their estimate.
-        product(product([192], range(128, 209, 16)), alone + pairs, [1], [1]),
     )
     ragged = [rows for rows in range(80, 209, 16) if rows % 64]
     swapped = (
-        product(product(ragged, (128, 192, 256)), alone + pairs, [1], [1], [True]),
-        product(product(ragged, [128]), alone, (2, 4), [1], [True]),
+        product(product(ragged, (128, 192, 256)), [(1, 1), (2, 1)], [1], [1], [True]),
+        product(product(ragged, (192, 256)), [(1, 2)], [1], [1], [True]),
+        product(product((48, *ragged), [128]), alone, (1, 2, 4), [1], [True]),
+        product(product((32, 48), [64]), alone, (1, 2), [2], [True]),
+        product(product((80, 96), [64]), alone, [2], [1], [True]),
     )
     every: list[Any] = list(itertools.chain(*families, *swapped))
     if variant.d_granularity == "1x128":  # A tile then holds whole blocks of the output.

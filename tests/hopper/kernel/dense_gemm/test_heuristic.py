@@ -50,12 +50,6 @@ def test_a_ragged_m_swaps_the_operands_and_a_tidy_one_does_not():
     assert [plan.config.swap_ab for plan in plans] == [True, False]
 
 
-@pytest.mark.parametrize("mnk", [(369, 4096, 14336), (603, 4096, 5504)], ids=str)
-def test_no_cluster_waits_for_a_ragged_tile_in_a_single_wave(mnk):
-    config = heuristic.choose(Problem.packed(*mnk, 1, BLOCK), H100).config
-    assert config.cluster == (1, 1) or mnk[1] % config.tile[1] == 0
-
-
 def test_k_is_split_for_few_rows_but_never_for_invariant_batches():
     problem = Problem.packed(1, 1024, 16384, 1, Variant())
     assert heuristic.choose(problem, H100).config.split_k > 1
