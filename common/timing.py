@@ -26,6 +26,7 @@ _COLD_BYTES = 128 << 20  # well over any L2
 _SPIN_NS = 5000
 _TICK_US = 0.032  # the events' resolution
 _GRAPH_US = 2000
+_WARM_UP_MS = 300
 _MAX_GRAPH_CALLS = 512
 
 
@@ -125,6 +126,8 @@ def sustained(
     """
     graphs = {name: _Graph(calls) for name, calls in contenders.items()}
     times: dict[Name, list[float]] = {name: [] for name in graphs}
+    for graph in graphs.values():  # A rested card runs faster, which would flatter the first.
+        graph.time(min(2 * window_ms, _WARM_UP_MS / 2) / len(graphs))
     for round_ in range(rounds):
         for name in reversed(graphs) if round_ % 2 else graphs:
             times[name].append(graphs[name].time(window_ms))
