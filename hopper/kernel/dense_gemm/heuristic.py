@@ -61,7 +61,7 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
         product(product((32, 64), narrow), alone, (1, 2, 4, 8), (1, 2)),
         product(product([64], (144, 160)), alone, [1], (1, 2)),
         product(product([128], (*narrow, 144, 160)), alone, (1, 2, 4), [1]),
-        product([(128, 192), (192, 96)], alone, [2], [1]),
+        product([(192, 96)], alone, [2], [1]),
         product(product((128, 192, 256), range(64, 113, 16)), [(1, 1), (2, 1)], [1], [1]),
         product(product((128, 192, 256), wide), alone + pairs, [1], [1]),
         product(product([128], wide), [(4, 1)], [1], [1]),
