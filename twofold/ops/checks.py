@@ -41,3 +41,8 @@ def refuse_freed(tensors: Mapping[str, torch.Tensor]) -> None:
                 f"{name} has shape {tuple(x.shape)}, but its storage has been freed, as FSDP does "
                 "with a parameter that is not gathered"
             )
+
+
+def version_of(x: torch.Tensor | None) -> int | None:
+    """How often it has been written to, which an inference tensor does not count."""
+    return None if x is None or x.is_inference() else x._version

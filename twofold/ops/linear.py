@@ -105,6 +105,7 @@ class _Frozen(torch.autograd.Function):
         weight, scale, input_scale, bias, offs = others[:5]
         # Not saved for backward: hooks would copy them, and inference tensors would be refused.
         ctx.weight, ctx.scale, ctx.input_scale, ctx.offs = weight, scale, input_scale, offs
+        ctx.version = None if torch.compiler.is_compiling() else checks.version_of(weight)
         ctx.bias_dtype = None if bias is None else bias.dtype
         return _linear(None, x, *others)
 
@@ -112,6 +113,10 @@ class _Frozen(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         refuse_double_backward()
         weight, scale, input_scale, offs = ctx.weight, ctx.scale, ctx.input_scale, ctx.offs
+        if ctx.version is not None and ctx.version != weight._version:
+            raise RuntimeError(
+                "an FP8 layer's weight was changed in place between its forward and backward passes"
+            )
         frozen = {"weight": weight, "weight_scale": scale, "input_scale": input_scale}
         refusals = [
             no_gradient(None, dy, x, name) if wanted else None

@@ -77,6 +77,14 @@ def test_a_frozen_tensor_that_needs_a_gradient_is_an_error(name, device):  # noq
         y.sum().backward()
 
 
+def test_a_weight_that_changes_before_the_backward_pass_is_an_error(device):  # noqa: F811
+    layer, _ = frozen(384, 256, "128x128", device)
+    y = layer(torch.randn(129, 384, device=device).bfloat16().requires_grad_())
+    layer.load_state_dict(frozen(384, 256, "128x128", device)[0].state_dict())
+    with pytest.raises(RuntimeError, match="weight was changed in place"):
+        y.sum().backward()
+
+
 def test_a_layer_that_was_made_in_inference_mode(device):  # noqa: F811
     with torch.inference_mode():
         layer, weight = frozen(384, 256, "row", device)

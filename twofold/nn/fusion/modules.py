@@ -17,6 +17,7 @@ from twofold.nn.fusion.probes import AttentionForm, LayerForm, MlpForm, NormForm
 from twofold.nn.linear import Linear
 from twofold.nn.premises import Premise, hold
 from twofold.ops.base import is_replaced
+from twofold.ops.checks import version_of
 from twofold.ops.fused import end_to_end, gated_mlp, norm_linear
 from twofold.ops.quantize import QuantizeOp
 from twofold.ops.scaled_mm import ScaledMmOp
@@ -92,7 +93,7 @@ class Fused(torch.nn.Module):
             if (layer._parameters["bias"] is None) != unbiased or (scale is None) != dynamic:
                 return False
             if not (dynamic or torch.compiler.is_compiling()):
-                if scale is not seen[0] or _version(scale) != seen[1]:
+                if scale is not seen[0] or version_of(scale) != seen[1]:
                     return False
         return self.alike
 
@@ -101,7 +102,7 @@ class Fused(torch.nn.Module):
         """Runs whenever torch may have replaced the layers' tensors."""
         self.alike = difference(self.joined) is None
         self.compared: Any = tuple(
-            (x, x.bias is None, x.input_scale is None, (x.input_scale, _version(x.input_scale)))
+            (x, x.bias is None, x.input_scale is None, (x.input_scale, version_of(x.input_scale)))
             for x in (self.joined if len(self.joined) > 1 else ())
         )
         for name in ("weight", "weight_scale", "bias") if self.alike else ():
@@ -249,11 +250,6 @@ def _pass(module: Any) -> Any:
     # Not by getattr, in which torch 2.11's compiler takes the default.
     ours = isinstance(module.forward, MethodType) and module.forward.__self__ is fused
     return fused if ours else None
-
-
-def _version(x: Tensor | None) -> int | None:
-    """How often it has been written to, which an inference tensor does not count."""
-    return None if x is None or x.is_inference() else x._version
 
 
 def has_hooks(module: torch.nn.Module, but_for_recorders: bool = False) -> bool:
