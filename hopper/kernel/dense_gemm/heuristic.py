@@ -90,7 +90,9 @@ def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[KernelTrait
             deep_enough = traits.stages + traits.parts.loader.extra_stages >= 3
             # With no register to spare, cluster split-K's addresses may spill.
             spare = traits.consumer_registers - traits.register_need
-            spills = config.split_k > 1 and spare <= 8 * config.swap_ab
+            spills = config.split_k > 1 and spare <= 8 * (
+                config.swap_ab or traits.column_scales > 0
+            )
             if traits.config == config and deep_enough and not spills:
                 all_traits.append(traits)
     return tuple(all_traits)

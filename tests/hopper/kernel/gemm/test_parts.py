@@ -1,5 +1,6 @@
 """Schedulers, loaders, epilogues and stores, in combination."""
 
+import re
 from dataclasses import dataclass, replace
 
 import pytest
@@ -68,6 +69,18 @@ def test_compiles_cleanly(config, options):
     sass = clean_gemm_sass(Plan(config).program(case_of(variant, 512, 512, 512).problem))
     assert ("UTMAREDG" in sass, "UTMASTG" in sass) == (variant.reduce_add, not variant.reduce_add)
     assert ("LDGSTS.E.BYPASS" in sass) == variant.gather_a
+
+
+@pytest.mark.L0
+@pytest.mark.parametrize("config", [Config((128, 64)), Config((256, 128), (1, 2))], ids=str)
+def test_block_scales_stay_out_of_the_mmas_way(config):
+    sass = clean_gemm_sass(Plan(config).program(case_of(Variant(**BLOCK), 512, 512, 512).problem))
+    runs = re.findall(r"WARPGROUP\.ARRIVE.*?QGMMA[^;]*gsb0", sass, re.DOTALL)
+    assert runs
+    assert not any("LDS" in run for run in runs)
+    loops = [x for x in re.split(r"SYNCS\.PHASECHK", sass) if "ARRIVES.LDGSTSBAR" in x]
+    assert len(loops) == 2  # for contiguous scales, and for any others
+    assert not any("IMAD.WIDE" in x.partition("ARRIVES.LDGSTSBAR")[0] for x in loops)
 
 
 def case_of(variant, m, n, k):
