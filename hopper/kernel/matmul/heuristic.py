@@ -13,7 +13,7 @@ from twofold.common.gemm.buckets import bucketed, row_buckets, table_limit
 from twofold.common.gemm.problem import MMAS_PER_STAGE, STAGE_K_BYTES, Problem, Variant, interval_of
 from twofold.hopper.kernel.dense_gemm.heuristic import fitting, tile_order
 from twofold.hopper.kernel.gemm.config import Config
-from twofold.hopper.kernel.gemm.cost import Array, CostModel, resident_clusters
+from twofold.hopper.kernel.gemm.cost import RATES, Array, CostModel, resident_clusters
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 from twofold.hopper.kernel.matmul.plan import MatmulPlan
 
@@ -24,6 +24,8 @@ _LEAST_SLICE = 8  # K tiles
 # Adding up slices: a launch, and then their sums out of L2.
 _ADD_US, _ADD_BYTES_PER_US = 2.0, 3e6
 _CONTENDERS = 8
+# Here a short K is bound by HBM's writes, and a tile that is buffered whole gains nothing.
+_RATES = replace(RATES, unbuffered_per_kib=0)
 
 
 def choose(problem: Problem, card: DeviceInfo) -> MatmulPlan:
@@ -75,7 +77,8 @@ def _estimate_us(model: CostModel, m: Array, p: Problem, slices: Array) -> Array
     # An MMA takes as long in any type, so this is the K of an FP8 GEMM with as many.
     k = p.k_tiles * STAGE_K_BYTES * len(model.all_traits[0].parts.loader.mmas) / MMAS_PER_STAGE
     add_us = _ADD_US + 4.0 * slices * p.batches * m * p.n / _ADD_BYTES_PER_US
-    return model.estimate_us(m, p.n, k / slices, p.batches * slices) + (slices > 1) * add_us
+    multiply_us = model.estimate_us(m, p.n, k / slices, p.batches * slices, _RATES)
+    return multiply_us + (slices > 1) * add_us
 
 
 @functools.cache
