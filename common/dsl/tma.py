@@ -4,6 +4,8 @@ from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
+from cutlass._mlir.dialects import cute as cute_ir
+from cutlass._mlir.dialects import cute_nvgpu
 from cutlass.cute.nvgpu import cpasync
 
 Origin = tuple[Int32, Int32, Int32]  # a tile's first row, column and batch
@@ -12,10 +14,28 @@ Place = tuple[Int32, Int32]  # of a box in its tile, counted in boxes: down, the
 
 # What PTX's createpolicy gives for these two priorities.
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+_DESCRIPTOR_ALIGNMENT = 64
 
 
 def evict_first_if(condition: Boolean) -> Int64:
     return Int64(cutlass.select_(condition, Int64(_EVICT_FIRST), Int64(_EVICT_NORMAL)))
+
+
+def descriptor_address(atom: cute.CopyAtom) -> Int64:
+    """Where a load's descriptor lies among the kernel's arguments. The DSL has no public way."""
+    executable = cute_nvgpu.atom_make_exec_tma(atom._trait.value)
+    return cute_nvgpu.get_tma_desc_addr(_descriptor_pointer_type(), executable).toint()
+
+
+def descriptor_at(address: Int64) -> cute.Pointer:
+    """What a copy takes as `tma_desc_ptr`, to use another descriptor than its atom's."""
+    aligned = cute_ir.ConstrainedIntType.get(_DESCRIPTOR_ALIGNMENT, Int64.width)
+    return cute_ir.inttoptr(_descriptor_pointer_type(), cute_ir.assume(aligned, address.ir_value()))
+
+
+def _descriptor_pointer_type() -> Any:
+    descriptor = cute_nvgpu.TmaDescriptorTiledType.get()
+    return cute_ir.PtrType.get(descriptor, cute.AddressSpace.generic, _DESCRIPTOR_ALIGNMENT)
 
 
 def store_op(reduce_add: bool) -> Any:

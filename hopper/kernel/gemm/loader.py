@@ -1,19 +1,18 @@
 """The loader: the producer warps that fill the mainloop pipeline from global memory."""
 
-import functools
-import operator
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import cutlass
 import torch
-from cutlass import Constexpr, Int32, const_expr, cute
+from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
-from twofold.common.dsl.pipeline import Pipeline, PipelineState
+from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.smem import Buffer, SharedStorage
 from twofold.common.dsl.tma import evict_first_if
-from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch
 from twofold.common.gemm.params import GemmTensors, Scale
 from twofold.common.gemm.part import UNPREPARED, Part
 from twofold.common.gemm.problem import MMAS_PER_STAGE, Variant
@@ -22,20 +21,18 @@ from twofold.common.gemm.schedulers.base import TileScheduler, WorkTile
 from twofold.hopper.kernel.gemm.config import WGMMA_M
 from twofold.hopper.kernel.gemm.stages import Stages
 from twofold.hopper.kernel.gemm.tile_queue import TileQueue
-from twofold.hopper.kernel.gemm.tma_load import TileSlice, TmaLoad
+from twofold.hopper.kernel.gemm.tma_load import Box, TileSlice, TmaLoad
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 # The producer warpgroup's warps.
 TMA_WARP, SCALE_WARP, EPILOGUE_LOAD_WARP, SPARE_WARP = range(4)
+# Clearing a ragged tile's spare rows delays its start, so it takes many laps of the stages to pay.
+_LAPS_TO_CLEAR = 6
 
 
 @dataclass(frozen=True)
 class Loader(Part):
-    """Loads A and B by TMA, and block scales by cp.async.
-
-    Unless the operands are swapped, A comes as one box for each consumer, so that a consumer with
-    no rows costs no traffic.
-    """
+    """Loads A and B by TMA, and block scales by cp.async."""
 
     traits: Constexpr[KernelTraits]
     a: Any  # a `TmaLoad`, or the tensor itself in a loader that does not use TMA for it
@@ -89,8 +86,7 @@ class Loader(Part):
     @staticmethod
     def _create_a(traits: KernelTraits, mA: cute.Tensor) -> Any:
         v, sharers = traits.variant, traits.config.cluster[1]
-        rows = traits.config.tile[0] if traits.config.swap_ab else traits.consumer_rows
-        return TmaLoad.create(mA, v.a_dtype, rows, sharers, v.a_transposed)
+        return TmaLoad.create(mA, v.a_dtype, traits.config.tile[0], sharers, v.a_transposed)
 
     def prepare(self, smem: SharedStorage) -> Self:
         return replace(
@@ -107,9 +103,9 @@ class Loader(Part):
 
     def prefetch_descriptors(self) -> None:
         loads = [each for each in (self.b, self.a) if isinstance(each, TmaLoad)]
-        tails = [tail for each in reversed(loads) for tail in each.tails]
-        for box in [each.boxes for each in loads] + tails:
-            cpasync.prefetch_descriptor(box.atom)
+        for atoms in itertools.zip_longest(*(each.atoms for each in loads)):
+            for atom in filter(None, atoms):
+                cpasync.prefetch_descriptor(atom)
 
     @cute.jit
     def run(self, warp: Int32, scheduler: TileScheduler) -> None:
@@ -122,26 +118,28 @@ class Loader(Part):
 
     @cute.jit
     def _load_by_tma(self, stages: Stages, scheduler: TileScheduler) -> None:
-        pipeline = stages.pipeline
+        pipeline, halves = stages.pipeline, self.traits.variant.n_per_output
         state, queued = pipeline.start(), self.queue.pipeline.start()
         first, stop, stride = scheduler.steps()
         for step in cutlass.range(first, stop, stride, unroll=1):
             tile = scheduler.tile(step)
             self.queue.push(tile, queued)
             slices, queued = self._slices(stages, tile), queued.next()
-            if step == first:
-                cute.arch.griddepcontrol_wait()
-                cute.arch.griddepcontrol_launch_dependents()
-            # Each instruction here delays a consumer, so whole tiles get a loop with no branches.
-            if functools.reduce(operator.and_, [each.is_whole for each in slices]):
-                state = _load_tile(pipeline, state, tile, [each.whole() for each in slices])
+            # Each instruction here delays a consumer, so there is a loop for each usual case: all
+            # is whole, only A is ragged, or B may be too.
+            is_first = step == first
+            if slices[0].is_whole & slices[-1].is_whole:
+                state = _load_tile(stages, state, tile, slices, len(slices), is_first)
+            elif slices[0].is_whole:
+                state = _load_tile(stages, state, tile, slices, halves, is_first)
             else:
-                state = _load_tile(pipeline, state, tile, slices)
+                state = _load_tile(stages, state, tile, slices, 0, is_first)
         if const_expr(self.traits.config.cluster != (1, 1)):
             # Our barriers must outlive the other CTAs' last arrivals on them.
             pipeline.producer_tail(state)
 
     def _slices(self, stages: Stages, tile: WorkTile) -> list[TileSlice]:
+        """Of B, or of its gate and up halves, and then of A."""
         config, gated, width = self.traits.config, self.traits.variant.gate, self.traits.output_n
         # We share A with the CTAs along N in the cluster, and B with those along M.
         cluster = cute.make_layout((*config.cluster, config.split_k))
@@ -154,29 +152,57 @@ class Loader(Part):
             # A weight that is read just once should not push a model's activations out of L2.
             policy = evict_first_if(self.m <= config.tile[0])
         row = tile.n // 2 if gated else tile.n
-        of_b = row, self.b.cover(cutlass.min(self.b.boxes.mX.shape[0] - row, width)), *b_sharers
-        batches = [(half, tile.b_batch) for half in range(2)] if gated else [tile.b_batch]
+        of_b = row, cutlass.min(self.b.mX.shape[0] - row, width), *b_sharers
+        b_batch = cute.arch.make_warp_uniform(tile.b_batch)  # as in `Box.pinned`
+        batches = [(half, b_batch) for half in range(2)] if gated else [b_batch]
         slices = [
-            TileSlice(self.b, stages.sB, i * width, width, batch, *of_b, policy)
+            TileSlice(self.b, stages.sB, i * width, batch, *of_b, policy)
             for i, batch in enumerate(batches)
         ]
         if isinstance(self.a, TmaLoad):
-            of_a = tile.a_batch, tile.m, self.a.cover(tile.valid_m), *a_sharers
-            slices.append(TileSlice(self.a, stages.sA, 0, config.tile[0], *of_a, None))
+            of_a = tile.a_batch, tile.m, tile.valid_m, *a_sharers
+            slices.append(TileSlice(self.a, stages.sA, 0, *of_a, None))
         return slices
 
 
 @cute.jit
 def _load_tile(
-    pipeline: Pipeline, state: PipelineState, tile: WorkTile, slices: list[TileSlice]
+    stages: Stages,
+    state: PipelineState,
+    tile: WorkTile,
+    slices: list[TileSlice],
+    whole: Constexpr[int],
+    is_first: Boolean,
 ) -> PipelineState:
-    stage_bytes = sum([each.bytes for each in slices])
+    """The first `whole` slices are known to be whole."""
+    copies = [(each, box) for i, each in enumerate(slices) for box in each.boxes(i < whole)]
+    pipeline, stage_bytes = stages.pipeline, sum([box.bytes for _, box in copies])
     k_start, k_stop, k_step = tile.k_range
+    cleared = pipeline.stages * Int32(tile.k_tiles >= _LAPS_TO_CLEAR * pipeline.stages)
+    if is_first:
+        pdl_wait_and_launch()
     for k in cutlass.range(k_start, k_stop, k_step, unroll=1):
         pipeline.producer_acquire(state)
+        _copy(copies, k, state, pipeline.full(state))
+        if const_expr(whole < len(slices) and stages.traits.consumers > 1):
+            if k < k_start + cleared * k_step:
+                _clear(slices[whole:], state)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(pipeline.full(state), stage_bytes)
-        for i in cutlass.range_constexpr(len(slices)):
-            slices[i].copy(k, state, pipeline.full(state))
         state = state.next()
     return state
+
+
+def _copy(
+    copies: list[tuple[TileSlice, Box]], k: Int32, state: PipelineState, barrier: cute.Pointer
+) -> None:
+    for each, box in copies:
+        each.copy(box, k, state, barrier)
+
+
+def _clear(slices: list[TileSlice], state: PipelineState) -> None:
+    """Multiplying zeros takes less power than multiplying what the last tile left."""
+    for each in slices:
+        each.clear_rest(state)
+    cute.arch.fence_proxy("async.shared", space="cta")  # TMA writes there for the next tile.
+    cute.arch.sync_warp()

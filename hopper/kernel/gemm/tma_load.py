@@ -1,7 +1,13 @@
-"""TMA loads of one operand into a pipeline stage."""
+"""TMA loads of one operand into a pipeline stage.
 
+Two things slow a ragged tile: rows past the matrix's edge, which TMA fills far more slowly than it
+loads real ones, and branches in the TMA warp's loop. So any count of rows comes in just two boxes,
+which may overlap, and whose descriptors are chosen before the loop.
+"""
+
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cutlass
 import torch
@@ -9,106 +15,91 @@ from cutlass import Boolean, Constexpr, Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from twofold.common.arith import ceil_div, round_up
+from twofold.common.dsl import tma
 from twofold.common.dsl.pipeline import PipelineState
+from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.gemm.problem import STAGE_K_BYTES
-from twofold.hopper.kernel.gemm.config import WGMMA_M
 from twofold.hopper.kernel.gemm.fragments import staged, swizzled
 
-_SWIZZLE_ROWS = 8  # The swizzle repeats after these, so a box may start at any multiple.
+_VECTOR = 16  # bytes that a lane clears at once
+_CLEARED = WARP_SIZE * _VECTOR  # and a warp
+_RUN = 8  # stores in one turn of that loop
+
+
+def box_sizes(rows: int) -> tuple[int, ...]:
+    """All of those rows, then the fractions that a ragged tile chooses from."""
+    return tuple(ceil_div(rows, part) for part in (1, 2, 4, 16))
+
+
+def cover(
+    rows: Int32, sizes: Sequence[int], share: Int32, sharers: int
+) -> list[tuple[Int32, Int32]]:
+    """The first row and the size of two boxes that hold one CTA's share of `rows`.
+
+    A whole tile is shared out as in one box, since a CTA's partner may load it that way.
+    """
+    ours = ceil_div(cutlass.max(rows, 0), sharers)
+    start = cutlass.max(cutlass.min(share * ours, rows - ours), 0)
+    # The first is the largest that leaves rows for the second, which is the smallest that will do.
+    steps = list(itertools.pairwise(sizes[1:]))
+    first = sizes[-1] + sum((big - small) * Int32(big < ours) for big, small in steps)
+    second = sizes[-1] + sum((big - small) * Int32(small < ours - first) for big, small in steps)
+    return [(start, first), (start + cutlass.max(ours - second, 0), second)]
 
 
 @dataclass(frozen=True)
-class TmaBox:
-    """A TMA descriptor for boxes of one K tile. CTAs that share a box each load a part of it."""
+class TmaLoad:
+    """An operand's descriptors. CTAs that share the operand each load a part of it for all."""
 
-    atom: cute.CopyAtom
+    atoms: tuple[cute.CopyAtom, ...]  # one for each size of box
     mX: cute.Tensor  # (rows, K, L) of coordinates
-    rows: Constexpr[int]
+    rows: Constexpr[int]  # of a tile
+    sizes: Constexpr[tuple[int, ...]]  # of one CTA's part, in lines of a stage
     sharers: Constexpr[int]
     transposed: Constexpr[bool]
 
     @staticmethod
     def create(
         mX: cute.Tensor, dtype: torch.dtype, rows: int, sharers: int, transposed: bool
-    ) -> "TmaBox":
+    ) -> "TmaLoad":
         multicast = cpasync.CopyBulkTensorTileG2SMulticastOp
         op = multicast() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
-        box = rows, STAGE_K_BYTES // dtype.itemsize
-        layout = cute.make_composed_layout(swizzled(dtype, box).inner, 0, staged(*box, transposed))
-        atom, coordinates = cpasync.make_tiled_tma_atom(op, mX, layout, box, sharers)
-        return TmaBox(atom, coordinates, rows, sharers, transposed)
+        tile_k, atoms = STAGE_K_BYTES // dtype.itemsize, []
+        swizzle = swizzled(dtype, (rows, tile_k)).inner
+        # A transposed box is a square, whose side is the swizzle's.
+        sizes = (tile_k // sharers,) if transposed else box_sizes(rows // sharers)
+        for size in sizes:
+            box = size * sharers, tile_k
+            layout = cute.make_composed_layout(swizzle, 0, staged(*box, transposed))
+            atom, coordinates = cpasync.make_tiled_tma_atom(op, mX, layout, box, sharers)
+            atoms.append(atom)
+        return TmaLoad(tuple(atoms), coordinates, rows, sizes, sharers, transposed)
 
-    def copy(
-        self, region: "TileSlice", top: Int32, k: Int32, state: PipelineState, barrier: cute.Pointer
-    ) -> None:
-        """Starts our share of the box that begins `top` rows into a slice."""
-        mX = cute.domain_offset((region.row + top, 0), self.mX[None, None, region.batch])
-        lines, tile_k, _ = cute.product_each(region.sX.shape)
-        gBox = cute.local_tile(mX, (self.rows, tile_k), (0, k))
-        offset = cute.assume(state.index * lines + region.line + top, divby=8) * tile_k
-        sBox = cute.make_tensor(
-            region.sX.iterator + offset, staged(self.rows, tile_k, self.transposed)
-        )
-        share, options = (
-            (region.share, {"mcast_mask": region.mask}) if self.sharers > 1 else (0, {})
-        )
-        options |= {} if region.l2_policy is None else {"cache_policy": region.l2_policy}
-        boxes = cute.group_modes(sBox, 0, 2), cute.group_modes(gBox, 0, 2)
-        tXsX, tXgX = cpasync.tma_partition(self.atom, share, cute.make_layout(self.sharers), *boxes)
-        cute.copy(self.atom, tXgX, tXsX, tma_bar_ptr=barrier, **options)
+    @property
+    def side(self) -> int:
+        """The rows of the largest box, with all CTAs' parts."""
+        return self.sizes[0] * self.sharers
 
-
-@dataclass(frozen=True)
-class Cover:
-    """The copies that load a count of real rows: whole boxes, and then up to two tail boxes."""
-
-    boxes: Int32
-    tails: tuple[Int32, ...]  # how many of each size; only one size is used
-    end: Int32  # where a second tail box ends, from the start of the first. They may overlap.
+    def descriptor(self, size: Int32) -> Int64:
+        """The address of the one for that size."""
+        found = Int64(0)
+        for each, atom in zip(self.sizes, self.atoms, strict=True):
+            found = Int64(cutlass.select_(size == each, tma.descriptor_address(atom), found))
+        return found
 
 
 @dataclass(frozen=True)
-class TmaLoad:
-    """An operand's descriptors.
+class Box:
+    """One copy in each K tile."""
 
-    Two things slow TMA in a ragged tile: rows past the edge, which it fills far more slowly than it
-    loads real ones, and many small copies. So the last real rows come in at most two tail boxes,
-    of a small size or of half a box. What the rest of the stage then holds reaches only rows and
-    columns that are never stored.
-    """
+    line: Int32  # its first in the tile
+    row: Int32  # and in the matrix
+    bytes: Int32  # that it brings to a stage, with the other CTAs' parts
+    descriptor: Int64
 
-    boxes: TmaBox
-    tails: tuple[TmaBox, ...]  # the smaller first
-
-    @staticmethod
-    def create(
-        mX: cute.Tensor, dtype: torch.dtype, rows: int, sharers: int, transposed: bool
-    ) -> "TmaLoad":
-        if transposed:  # A box's side is then the swizzle's.
-            side = STAGE_K_BYTES // dtype.itemsize
-            return TmaLoad(TmaBox.create(mX, dtype, side, sharers, True), ())
-        tails = (TmaBox.create(mX, dtype, size, 1, False) for size in tail_sizes(rows))
-        return TmaLoad(TmaBox.create(mX, dtype, rows, sharers, False), tuple(tails))
-
-    def cover(self, rows: Int32) -> Cover:
-        return cover(cutlass.max(rows, 0), self.boxes.rows, [tail.rows for tail in self.tails])
-
-
-def tail_sizes(box: int) -> tuple[int, ...]:
-    small = _SWIZZLE_ROWS * (1 if box <= WGMMA_M else 2 if box <= 2 * WGMMA_M else 4)
-    half = round_up(box // 2, _SWIZZLE_ROWS)
-    return (small, half) if half > 2 * small else (small,)
-
-
-def cover(rows: Int32, box: int, sizes: Sequence[int]) -> Cover:
-    """Takes the smallest tail boxes of which two will do, or else one more whole box."""
-    rest = round_up(rows % box, _SWIZZLE_ROWS)
-    tails, covered = [], 0
-    for size in sizes:
-        limit = min(2 * size, box - _SWIZZLE_ROWS)
-        tails.append(ceil_div(rest, size) * Int32((covered < rest) & (rest <= limit)))
-        covered = limit
-    return Cover(rows // box + Int32(rest > covered), tuple(tails), rest)
+    def pinned(self) -> "Box":
+        """Through a shuffle, or the compiler would find each value anew for every K tile."""
+        return Box(*(cute.arch.shuffle_sync(value, 0) for value in vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -118,42 +109,63 @@ class TileSlice:
     load: TmaLoad
     sX: cute.Tensor
     line: Constexpr[int]  # its first in sX
-    lines: Constexpr[int]
     batch: Int32 | tuple[int, Int32]
     row: Int32
-    cover: Cover
+    rows: Int32  # the real ones; 0 or less, if the cluster overhangs the matrix
     share: Int32  # our place among the CTAs in `mask`
     mask: Int16
     l2_policy: Int64 | None
 
     @property
-    def most_boxes(self) -> int:
-        return self.lines // self.load.boxes.rows
-
-    @property
     def is_whole(self) -> Boolean:
-        return self.cover.boxes == self.most_boxes
+        return self.rows == self.load.rows
 
-    def whole(self) -> "TileSlice":
-        """The same slice, of which the compiler knows that it is whole."""
-        none = tuple(Int32(0) for _ in self.load.tails)
-        return replace(self, cover=Cover(Int32(self.most_boxes), none, Int32(0)))
+    def boxes(self, whole: bool) -> list[Box]:
+        """The copies of one K tile, for a slice that is known to be whole, or for any."""
+        load, size, side = self.load, self.load.sizes[0], self.load.side
+        if load.transposed:  # Where a square would have no rows, the last one comes again.
+            last = load.rows if whole else cutlass.max(self.rows - 1, 0) // side * side
+            spans = [(cutlass.min(top, last), size) for top in range(0, load.rows, side)]
+        elif whole:
+            spans = [(self.share * size, size)]
+        else:
+            spans = cover(self.rows, load.sizes, self.share, load.sharers)
+        boxes = [self._box(Int32(top), Int32(size)) for top, size in spans]
+        return boxes if whole else [box.pinned() for box in boxes]
 
-    @property
-    def bytes(self) -> Int32:
-        counts, sizes = (self.cover.boxes, *self.cover.tails), (self.load.boxes, *self.load.tails)
-        return sum(n * box.rows for n, box in zip(counts, sizes, strict=True)) * STAGE_K_BYTES
+    def _box(self, top: Int32, size: Int32) -> Box:
+        load = self.load
+        return Box(top, self.row + top, size * load.sharers * STAGE_K_BYTES, load.descriptor(size))
+
+    def copy(self, box: Box, k: Int32, state: PipelineState, barrier: cute.Pointer) -> None:
+        load, tile_k = self.load, cute.size(self.sX, mode=[1])
+        shape = load.side, tile_k  # The descriptor alone sets the true one.
+        mX = cute.domain_offset((box.row, 0), load.mX[None, None, self.batch])
+        # The swizzle follows the address in shared memory, so a box may start on any line.
+        start = self.sX.iterator + self._line(state, box.line) * tile_k
+        sBox = cute.make_tensor(start, staged(*shape, load.transposed))
+        ends = (cute.group_modes(x, 0, 2) for x in (sBox, cute.local_tile(mX, shape, (0, k))))
+        # A square is shared out along K. Any other box is already our part.
+        share, sharers = self.share if load.transposed else 0, cute.make_layout(load.sharers)
+        tXsX, tXgX = cpasync.tma_partition(load.atoms[0], share, sharers, *ends)
+        options = {"tma_bar_ptr": barrier, "tma_desc_ptr": tma.descriptor_at(box.descriptor)}
+        options |= {"mcast_mask": self.mask} if load.sharers > 1 else {}
+        options |= {} if self.l2_policy is None else {"cache_policy": self.l2_policy}
+        cute.copy(load.atoms[0], tXgX, tXsX, **options)
 
     @cute.jit
-    def copy(self, k: Int32, state: PipelineState, barrier: cute.Pointer) -> None:
-        boxes, cover = self.load.boxes, self.cover
-        for box in cutlass.range_constexpr(self.most_boxes):
-            if box < cover.boxes:
-                boxes.copy(self, box * boxes.rows, k, state, barrier)
-        top = cover.boxes * boxes.rows
-        for size in cutlass.range_constexpr(len(cover.tails)):
-            tail = self.load.tails[size]
-            if cover.tails[size] > 0:
-                tail.copy(self, top, k, state, barrier)
-                if cover.tails[size] > 1:
-                    tail.copy(self, top + cover.end - tail.rows, k, state, barrier)
+    def clear_rest(self, state: PipelineState) -> None:
+        """Zeroes the lines of a stage past the real rows, which are multiplied but never stored."""
+        start = Int32(self.sX.iterator.toint()) + self._line(state, 0) * STAGE_K_BYTES
+        offset, stop = cute.arch.lane_idx() * _VECTOR, self.load.rows * STAGE_K_BYTES
+        filled = round_up(max(self.rows, 0), self.load.side if self.load.transposed else 1)
+        for at in cutlass.range(filled * STAGE_K_BYTES, stop, _RUN * _CLEARED, unroll=1):
+            for i in cutlass.range_constexpr(_RUN):
+                cute.arch.inline_ptx(
+                    f"st.shared.v4.b32 [{{$r0}}+{i * _CLEARED}], {{0, 0, 0, 0}};",
+                    read_only_args=[start + at + offset],
+                    predicate=stop - at - offset > i * _CLEARED,
+                )
+
+    def _line(self, state: PipelineState, top: Int32) -> Int32:
+        return state.index * cute.size(self.sX, mode=[0]) + self.line + top

@@ -103,7 +103,7 @@ class ExpertLoader(Loader):
         # An expert's last tile of rows is the last to read its weights. But beside a large output,
         # the hint only slows them.
         is_last = tile.valid_m < self.traits.config.tile[0]
-        outputs = Int64(self.m) * self.b.boxes.mX.shape[0]
+        outputs = Int64(self.m) * self.b.mX.shape[0]
         small = outputs <= _KEPT_OUTPUT_BYTES // self.traits.variant.d_dtype.itemsize
         policy = evict_first_if(is_last & small)
         slices = super()._slices(stages, tile)
@@ -138,11 +138,11 @@ class PrefetchingGatherLoader(PrefetchingLoader, GatherLoader):
 
 
 def _prefetch(region: TileSlice, k: Int32) -> None:
-    box, shape = region.load.boxes, (region.lines, STAGE_K_BYTES)
-    mX = cute.domain_offset((region.row, 0), box.mX[None, None, region.batch])
+    atom, shape = region.load.atoms[0], (region.load.rows, STAGE_K_BYTES)
+    mX = cute.domain_offset((region.row, 0), region.load.mX[None, None, region.batch])
     ends = (
         cute.make_tensor(region.sX.iterator, staged(*shape, False)),
         cute.local_tile(mX, shape, (0, k)),
     )
     boxes = (cute.group_modes(x, 0, 2) for x in ends)
-    cute.prefetch(box.atom, cpasync.tma_partition(box.atom, 0, cute.make_layout(1), *boxes)[1])
+    cute.prefetch(atom, cpasync.tma_partition(atom, 0, cute.make_layout(1), *boxes)[1])

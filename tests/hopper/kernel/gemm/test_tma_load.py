@@ -1,23 +1,29 @@
 import pytest
 
-from twofold.hopper.kernel.gemm.tma_load import cover, tail_sizes
+from twofold.hopper.kernel.gemm.tma_load import box_sizes, cover
 
 
-@pytest.mark.parametrize("box", range(16, 257, 8))
-def test_few_copies_reach_every_real_row_and_stay_in_the_stage(box):
-    sizes = tail_sizes(box)
-    for rows in range(2 * box + 1):
-        found = cover(rows, box, sizes)
-        top = int(found.boxes) * box
-        loaded, counts = set(range(top)), [int(count) for count in found.tails]
-        for size, count in zip(sizes, counts, strict=True):
-            for start in (top, top + found.end - size)[:count]:
-                assert start % 8 == 0
-                loaded |= set(range(start, start + size))
-        assert set(range(rows)) <= loaded <= set(range(2 * box))
-        assert sum(counts) <= 2
-        assert len(loaded) - rows < max(box // 2, 16)
+def rows_of(rows, tile, share, sharers):
+    boxes = cover(rows, box_sizes(tile // sharers), share, sharers)
+    return [range(int(top), int(top) + int(size)) for top, size in boxes]
 
 
-def test_without_tail_boxes_it_rounds_up():
-    assert [int(cover(rows, 64, ()).boxes) for rows in (0, 1, 64, 65)] == [0, 1, 1, 2]
+@pytest.mark.parametrize("sharers", [1, 2, 4])
+@pytest.mark.parametrize("tile", range(16, 257, 16))
+def test_two_boxes_from_each_cta_reach_every_real_row_and_stay_in_the_stage(tile, sharers):
+    for rows in range(-2, tile + 1):
+        shares = [rows_of(rows, tile, share, sharers) for share in range(sharers)]
+        loaded = {row for boxes in shares for box in boxes for row in box}
+        assert set(range(rows)) <= loaded <= set(range(tile))
+        # Each CTA expects its own bytes once for each sharer.
+        assert len({sum(map(len, boxes)) for boxes in shares}) == 1
+        assert max(loaded) < rows or rows <= tile // 4, "it reads past the edge"
+
+
+@pytest.mark.parametrize("sharers", [1, 2, 4])
+@pytest.mark.parametrize("tile", range(16, 257, 16))
+def test_a_whole_tile_is_shared_out_as_a_partner_with_one_box_expects(tile, sharers):
+    part = tile // sharers
+    for share in range(sharers):
+        first, second = rows_of(tile, tile, share, sharers)
+        assert [*first, *second] == list(range(share * part, (share + 1) * part))
