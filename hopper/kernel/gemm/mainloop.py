@@ -46,6 +46,8 @@ def _multiply(
         return _promote_thin(mma, acc, state, k_tiles, warp)
     if traits.interval_stages > 1:
         return _promote_by_interval(mma, acc, state, k_tiles)
+    if traits.double_buffers:
+        return _promote_behind(mma, acc, state, k_tiles, warp)
     return _promote_every_stage(mma, acc, state, k_tiles, warp)
 
 
@@ -102,6 +104,52 @@ def _promote_every_stage(
             _promote(acc[None, mma_tile], acc_partial, scales)
         state = following
     return state
+
+
+@cute.jit
+def _promote_behind(
+    mma: Wgmma, acc: cute.Tensor, state: PipelineState, k_tiles: Int32, warp: Int32
+) -> PipelineState:
+    """Two partial accumulators in turn: one is promoted while the next stage's MMAs fill the other.
+
+    Narrow MMAs end too soon to cover another consumer's promotion, so each covers its own.
+    """
+    total = acc[None, 0]
+    even, odd = cute.make_rmem_tensor_like(total), cute.make_rmem_tensor_like(total)
+    loaded = BlockScales.create(mma.stages, [_partition(mma.traits, warp, 0)])
+    mma.stages.pipeline.consumer_wait(state)
+    mma.issue({0: even}, state, overwrite=True)
+    for _ in cutlass.range((k_tiles - 1) // 2, unroll=1):
+        state = _finish_stage(mma, loaded, total, even, odd, state)
+        state = _finish_stage(mma, loaded, total, odd, even, state)
+    if k_tiles % 2 == 0:
+        state = _finish_stage(mma, loaded, total, even, odd, state)
+        state = _finish_stage(mma, loaded, total, odd, None, state)
+    else:
+        state = _finish_stage(mma, loaded, total, even, None, state)
+    return state
+
+
+def _finish_stage(
+    mma: Wgmma,
+    loaded: BlockScales,
+    total: cute.Tensor,
+    in_flight: cute.Tensor,
+    spare: cute.Tensor | None,
+    state: PipelineState,
+) -> PipelineState:
+    """Starts the next stage's MMAs into `spare`, if there is one, and then promotes this stage."""
+    stages, following = mma.stages, state.next()
+    loaded.load(state)
+    if spare is not None:
+        stages.pipeline.consumer_wait(following)
+        mma.issue({0: spare}, following, overwrite=True)
+    scales = loaded.of(0)
+    _sync_readers(stages)
+    warpgroup.wait_group(0 if spare is None else 1)
+    stages.consumer_release(state)
+    _promote(total, in_flight, scales)
+    return following
 
 
 @cute.jit

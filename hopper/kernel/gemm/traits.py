@@ -153,6 +153,13 @@ class KernelTraits:
         return self.promotes and len(self.mma_tiles) > 1
 
     @property
+    def double_buffers(self) -> bool:
+        """Whether an MMA tile has two partial accumulators. Three consumers need no such help."""
+        suits = self.interval_stages == 1 and not (self.thin or self.takes_turns)
+        spare = self.consumer_registers - self.register_need
+        return suits and self.consumers < 3 and spare > self.mma_tile_registers
+
+    @property
     def mma_tile_registers(self) -> int:
         return WGMMA_M * self.mma_n // WARPGROUP
 

@@ -96,9 +96,34 @@ def case_of(variant, m, n, k):
 @pytest.mark.L1
 @every_case
 def test_ragged(config, options):
-    for mnk in ((5, 160, 1040), (700, 608, 520), (2500, 4128, 640)):
+    """The last K is long enough for the loader to clear the rows that a tile lacks."""
+    for mnk in ((5, 160, 1040), (700, 608, 520), (2500, 4128, 640), (1100, 4128, 5200)):
         case = case_of(Variant(**options), *mnk)
         case.check(bind(case.problem, Plan(config), 0), tolerance=0)
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize("name", ["swapped", "swapped-block", "residual", "residual-split"])
+def test_every_ragged_count_of_rows(name):
+    config, options = CASES[name]
+    for rows in range(1, 2 * config.tile[0] + 1, 1 + config.tile[0] // 100 * 2):
+        case = case_of(Variant(**options), rows, 8 * (1 + rows % 61), 640)
+        case.check(bind(case.problem, Plan(config), 0), tolerance=0)
+
+
+@pytest.mark.L0
+@pytest.mark.parametrize("options", [ROW, BLOCK], ids=["row", "block"])
+def test_narrow_tiles_promote_beside_their_own_mmas(options):
+    program = Plan(Config((128, 112))).program(case_of(Variant(**options), 512, 512, 512).problem)
+    assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in clean_gemm_sass(program)
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize("options", [ROW, BLOCK], ids=["row", "block"])
+def test_two_partial_accumulators_take_any_count_of_k_tiles(options):
+    for k_tiles in range(1, 16):
+        case = case_of(Variant(**options), 300, 6000, 128 * k_tiles)
+        case.check(bind(case.problem, Plan(Config((128, 112))), 0), tolerance=0)
 
 
 @pytest.mark.L1
