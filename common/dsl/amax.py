@@ -6,6 +6,8 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, cute
 
+MAX_WARPS = 16  # of a CTA whose size is chosen at run time
+
 
 def nan_max(a: Float32, b: Float32) -> Float32:
     return cute.arch.fmax(a, b, nan=True)  # A NaN must reach the scale.
@@ -41,3 +43,18 @@ def amax_across(value: Float32, threads: int) -> Float32:
     sLargest[cute.arch.warp_idx()] = value
     cute.arch.sync_threads()
     return amax(sLargest)
+
+
+def warp_amax(value: Float32) -> Float32:
+    """In one instruction. Magnitudes order as their bits do, with NaN last."""
+    return cute.arch.warp_redux_sync(value.bitcast(Int32), "max").bitcast(Float32)
+
+
+def amax_across_cta(value: Float32) -> Float32:
+    """The maximum over a CTA of up to `MAX_WARPS`."""
+    layout = cute.make_layout(MAX_WARPS)
+    sLargest = cutlass.memory.SmemAllocator().allocate_tensor(Float32, layout, 16)
+    sLargest[cute.arch.warp_idx()] = warp_amax(value)
+    cute.arch.sync_threads()
+    last = cute.arch.block_dim()[0] // 32 - 1
+    return warp_amax(sLargest[cutlass.min(cute.arch.lane_idx(), last)])

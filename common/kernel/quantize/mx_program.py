@@ -27,10 +27,9 @@ class QuantizeMxProgram(QuantizeProgram):
     def shape(self) -> tuple[int, int, int]:
         return SCALE_BLOCK // VECTOR, 4, 1
 
-    def _tile_counts(self, layout: QuantizeParams) -> tuple[Int32, Int32]:
-        return round_up(layout.rows, SCALE_BLOCK) // self.tile_size[0], ceil_div(
-            layout.width, SCALE_BLOCK
-        )
+    def _tile_counts(self, layout: QuantizeParams, threads: Int32) -> tuple[Int32, Int32]:
+        rows, columns = self.tile_size(threads)
+        return round_up(layout.rows, SCALE_BLOCK) // rows, ceil_div(layout.width, columns)
 
     @cute.kernel
     def cast(self, x: Int64, data: Int64, scale: Int64, layout: QuantizeParams) -> None:

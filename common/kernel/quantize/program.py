@@ -13,8 +13,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.dsl.amax import amax, amax_across, nan_max
-from twofold.common.dsl.utils import pdl_wait_and_launch, symbolic
+from twofold.common.dsl.amax import MAX_WARPS, amax, amax_across, amax_across_cta, nan_max
+from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.kernel.quantize.arithmetic import (
@@ -104,11 +104,17 @@ class QuantizeProgram(Program):
             return SCALE_BLOCK // VECTOR, 8, 1
         if self.granularity == "1x128":
             return 8, 2, 2
-        return 32 if self.narrow else THREADS, 1, 4
+        return WARP_SIZE, 1, 4
 
     @property
-    def tile_size(self) -> tuple[int, int]:
+    def spans_warps(self) -> bool:
+        """Whether a CTA's warps lie side by side in one row, and are only as many as that takes."""
+        return self.granularity in ("tensor", "row") and not self.narrow
+
+    def tile_size(self, threads: Int32) -> tuple[int, Int32]:
         lanes, down, across = self.shape
+        if self.spans_warps:
+            return 1, threads * across * VECTOR
         return THREADS // lanes * down, lanes * across * VECTOR
 
     def arguments(self) -> tuple[Any, ...]:
@@ -128,19 +134,25 @@ class QuantizeProgram(Program):
         layout: QuantizeParams,
         stream: CUstream,
     ) -> None:
-        down, across = self._tile_counts(layout)
+        threads, options = THREADS, {"use_pdl": True, "stream": stream}
+        if const_expr(self.spans_warps):
+            warps = ceil_div(layout.width, self.tile_size(WARP_SIZE)[1])
+            threads = WARP_SIZE * ceil_div(warps, ceil_div(warps, MAX_WARPS))  # in equal tiles
+            options["max_number_threads"] = MAX_WARPS * WARP_SIZE, 1, 1
+        down, across = self._tile_counts(layout, threads)
         tiles = layout.batches * down * across
         partial_ctas = min(tiles, MAX_PARTIALS)
-        options = {"block": (THREADS, 1, 1), "use_pdl": True, "stream": stream}
         if const_expr(self.granularity == "tensor" and not self.given_scale):
             self.amax_partial(x, partials, layout, tiles).launch(
-                grid=(partial_ctas, 1, 1), **options
+                grid=(partial_ctas, 1, 1), block=(threads, 1, 1), **options
             )
-            self.amax_final(partials, partial_ctas, scale).launch(grid=(1, 1, 1), **options)
+            self.amax_final(partials, partial_ctas, scale).launch(
+                grid=(1, 1, 1), block=(THREADS, 1, 1), **options
+            )
         # Element by element it needs more registers than ptxas would allow itself unasked.
         least = int(not self.aligned)
         self.cast(x, data, scale, layout).launch(
-            grid=(tiles, 1, 1), min_blocks_per_mp=least, **options
+            grid=(tiles, 1, 1), block=(threads, 1, 1), min_blocks_per_mp=least, **options
         )
 
     @cute.kernel
@@ -149,7 +161,7 @@ class QuantizeProgram(Program):
         cta, largest = cute.arch.block_idx()[0], Float32(0)
         for index in cutlass.range(cta, tiles, cute.arch.grid_dim()[0], unroll=1):
             largest = nan_max(largest, amax(self._tile(layout, index).load(x)))
-        largest = amax_across(largest, THREADS)
+        largest = amax_across_cta(largest)
         if cute.arch.thread_idx()[0] == 0:
             float_at(partials, cta)[0] = largest
 
@@ -179,25 +191,32 @@ class QuantizeProgram(Program):
             scales = [self._settle(amax(values), THREADS, scale, tile, 0)] * down
         else:
             # What a row has beyond one tile is read twice, the second time from a cache.
-            largest, step = amax(values), self.tile_size[1]
+            largest, step = amax(values), self.tile_size(cute.arch.block_dim()[0])[1]
             for column in cutlass.range(step, layout.width, step, unroll=1):
                 largest = nan_max(largest, amax(tile.shifted(column).load(x)))
-            scales = [self._settle(largest, lanes, scale, tile, 0)] * across
+            sharers = None if const_expr(self.spans_warps) else lanes
+            scales = [self._settle(largest, sharers, scale, tile, 0)] * across
             for column in cutlass.range(step, layout.width, step, unroll=1):
                 further = tile.shifted(column)
                 self._write(further, data, further.load(x), scales)
         self._write(tile, data, values, scales)
 
-    def _tile_counts(self, layout: QuantizeParams) -> tuple[Int32, Int32]:
-        rows, columns = self.tile_size
+    def _tile_counts(self, layout: QuantizeParams, threads: Int32) -> tuple[Int32, Int32]:
+        rows, columns = self.tile_size(threads)
         whole_rows = self.granularity == "row" and not self.given_scale
         return ceil_div(layout.rows, rows), 1 if whole_rows else ceil_div(layout.width, columns)
 
     def _tile(self, layout: QuantizeParams, index: Int32) -> ThreadTile:
-        (rows, columns), (down, across) = self.tile_size, self._tile_counts(layout)
-        thread, lanes = cute.arch.thread_idx()[0], self.shape[0]
-        row = index // across % down * rows + thread // lanes
+        threads = cute.arch.block_dim()[0]
+        rows, columns = self.tile_size(threads)
+        down, across = self._tile_counts(layout, threads)
+        thread, (lanes, _, vectors) = cute.arch.thread_idx()[0], self.shape
+        row = index // across % down * rows
         column = index % across * columns + thread % lanes * VECTOR
+        if self.spans_warps:
+            column += thread // lanes * (lanes * vectors * VECTOR)
+        else:
+            row += thread // lanes
         return ThreadTile(self, layout, index // across // down, row, column)
 
     def _scale_at(self, scale: Int64, tile: ThreadTile, vector: int) -> cute.Tensor:
@@ -213,14 +232,18 @@ class QuantizeProgram(Program):
     def _settle(
         self,
         largest: Float32,
-        threads: Constexpr[int],
+        threads: Constexpr[int | None],
         scale: Int64,
         tile: ThreadTile,
         vector: Constexpr[int],
     ) -> Float32:
-        """The scale that `threads` neighbours share. The first of them saves it."""
-        value = scale_for(amax_across(largest, threads), self.dtype)
-        first = cute.arch.thread_idx()[0] % threads == 0
+        """The scale that `threads` neighbours share, or with None the CTA. The first saves it."""
+        thread = cute.arch.thread_idx()[0]
+        if const_expr(threads is None):
+            largest, first = amax_across_cta(largest), thread == 0
+        else:
+            largest, first = amax_across(largest, threads), thread % threads == 0
+        value = scale_for(largest, self.dtype)
         if first & (tile.place(vector)[0] < tile.layout.rows):
             self._scale_at(scale, tile, vector)[0] = value
         return value

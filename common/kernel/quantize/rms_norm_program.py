@@ -13,7 +13,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import ARCHS, card_of, current_stream
-from twofold.common.dsl.amax import amax, amax_across, nan_max
+from twofold.common.dsl.amax import MAX_WARPS, amax, amax_across, nan_max, warp_amax
 from twofold.common.dsl.math import reciprocal
 from twofold.common.dsl.utils import (
     WARP_SIZE,
@@ -31,8 +31,7 @@ from twofold.common.replay import run_program
 
 _VECTORS = 4  # that a thread holds, in two pairs
 _WARP_COLUMNS = WARP_SIZE * _VECTORS * VECTOR
-_MAX_WARPS = 16
-_MAX_HELD = _MAX_WARPS * _WARP_COLUMNS  # the widest row that is read only once
+_MAX_HELD = MAX_WARPS * _WARP_COLUMNS  # the widest row that is read only once
 
 
 class NormParams(NamedTuple):
@@ -122,11 +121,11 @@ class RmsNormQuantizeProgram(Program):
 
     @cute.jit
     def __call__(self, p: NormParams, stream: CUstream) -> None:
-        warps = cutlass.min(ceil_div(p.width, _WARP_COLUMNS), _MAX_WARPS)
+        warps = cutlass.min(ceil_div(p.width, _WARP_COLUMNS), MAX_WARPS)
         self.normalize(p, 1 / Float32(p.width)).launch(
             grid=(p.rows, 1, 1),
             block=(warps * WARP_SIZE, 1, 1),
-            max_number_threads=(_MAX_WARPS * WARP_SIZE, 1, 1),
+            max_number_threads=(MAX_WARPS * WARP_SIZE, 1, 1),
             min_blocks_per_mp=1,
             use_pdl=True,
             stream=stream,
@@ -194,22 +193,22 @@ class RmsNormQuantizeProgram(Program):
         self, squares: Float32, largest: Float32, warp: Int32, lane: Int32
     ) -> tuple[Float32, Float32]:
         """The row's sum, in a fixed order, and for row scales its amax, through one barrier."""
-        layout = cute.make_layout((2, _MAX_WARPS))
+        layout = cute.make_layout((2, MAX_WARPS))
         sPartial = cutlass.memory.SmemAllocator().allocate_tensor(Float32, layout, 16)
         squares = cute.arch.warp_reduction_sum(squares)
         if const_expr(self.granularity == "row"):
-            largest = _warp_amax(largest)
+            largest = warp_amax(largest)
         if lane == 0:
             sPartial[0, warp] = squares
             if const_expr(self.granularity == "row"):
                 sPartial[1, warp] = largest
         cute.arch.sync_threads()
-        other, squares, largest = lane & (_MAX_WARPS - 1), Float32(0), Float32(0)
+        other, squares, largest = lane & (MAX_WARPS - 1), Float32(0), Float32(0)
         if other * WARP_SIZE < cute.arch.block_dim()[0]:
             squares, largest = sPartial[0, other], sPartial[1, other]
         if const_expr(self.granularity == "row"):
-            largest = _warp_amax(largest)
-        return cute.arch.warp_reduction_sum(squares, threads_in_group=_MAX_WARPS), largest
+            largest = warp_amax(largest)
+        return cute.arch.warp_reduction_sum(squares, threads_in_group=MAX_WARPS), largest
 
     def _finish(
         self,
@@ -255,11 +254,6 @@ def _scale_for(largest: Float32, dtype: torch.dtype) -> Float32:
     guess = largest * (1 / top)
     excess = cute.math.fma(guess, Float32(top), -largest)
     return nan_max(cute.math.fma(-excess, Float32(1 / top), guess), TINY)
-
-
-def _warp_amax(value: Float32) -> Float32:
-    """In one instruction. Magnitudes order as their bits do, with NaN last."""
-    return cute.arch.warp_redux_sync(value.bitcast(Int32), "max").bitcast(Float32)
 
 
 class NormTask(NamedTuple):

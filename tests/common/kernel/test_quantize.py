@@ -72,6 +72,15 @@ def test_matches_the_definition(shape, granularity):
 
 
 @L1
+@pytest.mark.parametrize("granularity", ["tensor", "row"])
+def test_each_warp_of_a_long_row_counts(granularity):
+    for width in (1032, 4096, 14336, 16384, 16392, 40_000):
+        x = randn(41, width)
+        x[range(41), torch.linspace(0, width - 1, 41).long()] = -100 - torch.arange(41.0).to(x)
+        assert_quantised(x, granularity)
+
+
+@L1
 @pytest.mark.parametrize("seed", range(16))
 def test_random_types_and_views(seed):
     rng = random.Random(seed)
