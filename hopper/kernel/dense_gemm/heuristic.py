@@ -25,8 +25,8 @@ from twofold.hopper.kernel.gemm.parts import fit
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 MENU_SIZE = 15  # with the quantiser, 16 kernels for one weight
-# The cost changes in steps at multiples of a tile's height, which crowd together as M grows.
-_LADDER = np.r_[1, 8, 16:256:16, 256:512:32, 512:1024:64, 1024:8193:256]
+# Every bucket, since a ladder of tidy Ms would favour the tiles that divide them.
+_LADDER = np.array(row_buckets(16384))
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
 _L2_SHARE = 16 << 20  # bytes of one operand that stay in L2 while the other streams past
 _CONTENDERS = 12
@@ -123,13 +123,11 @@ def _menu(
     # Rounded, so that a build machine and a server agree whatever their last bits are.
     costs = np.round(costs * 1e6)
     # Start from every rung's winner, and drop the one least missed until few enough are left.
-    kept = sorted(set(costs.argmin(axis=1).tolist()))
-
-    def total_without(dropped: int) -> float:
-        return float(costs[:, [i for i in kept if i != dropped]].min(axis=1).sum())
-
+    kept = np.unique(costs.argmin(axis=1))
     while len(kept) > MENU_SIZE:
-        kept.remove(min(kept, key=total_without))
+        best, second = np.sort(costs[:, kept], axis=1)[:, :2].T
+        missed = np.bincount(costs[:, kept].argmin(axis=1), second - best, len(kept))
+        kept = np.delete(kept, missed.argmin())
     return CostModel([model.all_traits[i] for i in kept], card)
 
 
