@@ -143,11 +143,12 @@ class QuantizeProgram(Program):
         tiles = layout.batches * down * across
         partial_ctas = min(tiles, MAX_PARTIALS)
         if const_expr(self.granularity == "tensor" and not self.given_scale):
+            # Short of registers, ptxas would wait for one load before it starts the next.
             self.amax_partial(x, partials, layout, tiles).launch(
-                grid=(partial_ctas, 1, 1), block=(threads, 1, 1), **options
+                grid=(partial_ctas, 1, 1), block=(threads, 1, 1), min_blocks_per_mp=1, **options
             )
             self.amax_final(partials, partial_ctas, scale).launch(
-                grid=(1, 1, 1), block=(THREADS, 1, 1), **options
+                grid=(1, 1, 1), block=(THREADS, 1, 1), use_pdl=True, stream=stream
             )
         # Element by element it needs more registers than ptxas would allow itself unasked.
         least = int(not self.aligned)

@@ -23,44 +23,46 @@ Array = Any  # of NumPy, or a number
 class Rates:
     """Times are in SM cycles, unless the name says otherwise."""
 
-    cycles_per_us: float = 1540
+    cycles_per_us: float = 1520
     # Once for each launch
-    start_us: float = 1.25
-    lone_start_us: float = 0.128  # more, if the next kernel cannot start beside this one
-    cluster_us: float = 0.204
-    first_load_per_row: float = 1.93
-    last_store_per_kib: float = 8.33
+    start_us: float = 1.3
+    lone_start_us: float = 0.0963  # more, if the next kernel cannot start beside this one
+    restart_us: float = 0.6  # for each further wave if K is split, as such CTAs are not persistent
+    cluster_us: float = 0.231
+    first_load_per_row: float = 1.16
+    last_store_per_kib: float = 13.2
     # For each K tile
-    mma_latency: float = 87.9  # from the end of one run of MMAs to the start of the next
-    promotion_per_column: float = 0.0745
-    scaling_latency: float = 13.8
-    scaling_per_group: float = 3.16  # of columns that share a block scale
-    column_scale_load: float = 0.856  # for each that a warp loads, as the MMAs wait for it
-    column_scale_pause: float = 5.69  # for each, and each factor of its scale
-    narrow_trio_loss: float = 0.0471  # for three consumers whose MMAs are under 128 wide
+    mma_latency: float = 53.4  # from the end of one run of MMAs to the start of the next
+    promotion_per_column: float = 0.688
+    scaling_per_group: float = 12.8  # of columns that share a block scale
+    column_scale_load: float = 0.853  # for each that a warp loads, as the MMAs wait for it
+    column_scale_pause: float = 5.59  # for each, and each factor of its scale
+    unhidden_share: float = 0.431  # of the pause, with two partial accumulators
+    narrow_trio_loss: float = 0.0659  # for three consumers whose MMAs are under 128 wide
     load_per_row: float = 1.3  # of 128 bytes, into an SM
-    straddle_per_row: float = 0.846  # more, to ask for an FP8 row that lies in two cache lines
-    load_latency: float = 1050
-    scale_per_row: float = 1.74  # the scale load warp's own pace
-    multicast_latency: float = 43  # as CTAs that share an operand wait for each other
+    straddle_per_row: float = 0.477  # more, to ask for an FP8 row that lies in two cache lines
+    load_latency: float = 1060
+    scale_per_row: float = 2.43  # the scale load warp's own pace
+    multicast_latency: float = 39.6  # as CTAs that share an operand wait for each other
     # Of the whole
     swap_loss: float = 0.005  # It settles ties.
+    uneven_loss: float = 0.17  # if some SMs have two CTAs, for the share of places left empty
     padding_loss: float = 0.03  # for each doubling of the tile's M beyond A's
     # For each work tile
     tile_latency: float = 187
-    store_per_kib: float = 19.8
-    unbuffered_per_kib: float = 8.81  # more, for what must wait for a free buffer
-    store_per_chunk: float = 70.4
-    split_k_latency: float = 271  # for each CTA that splits K
-    split_k_per_kib: float = 33.9
+    transpose_latency: float = 399  # of a thin tile
+    store_per_kib: float = 17.2
+    unbuffered_per_kib: float = 9.06  # more, for what must wait for a free buffer
+    store_per_chunk: float = 57.3
+    split_k_latency: float = 166  # for each CTA that splits K
+    split_k_per_kib: float = 43.1
     # Memory
-    hbm_tbs: float = 4.82
-    hbm_idle_share: float = 0.292  # of an idle SM's bandwidth, how much the others cannot use
-    hbm_split_loss: float = 0.012
-    hbm_sharing_loss: float = 0.0299
-    hbm_twice_loss: float = 0.096  # if several clusters read each weight
-    l2_tbs: float = 16.6
-    l2_straddle_loss: float = 0.643
+    hbm_tbs: float = 4.65
+    hbm_idle_share: float = 0.25  # of an idle SM's bandwidth, how much the others cannot use
+    hbm_sharing_loss: float = 0.0196
+    hbm_twice_loss: float = 0.103  # if several clusters read each weight
+    l2_tbs: float = 15.9
+    l2_straddle_loss: float = 0.689
     # What the power limit charges, in microseconds
     tflop_us: float = 330
     scaled_tflop_us: float = 74.3  # more, with block scales
@@ -70,8 +72,8 @@ class Rates:
     hbm_gb_us: float = 10.4
     idle_share: float = 0.08  # of an idle SM's power, how much the others cannot use
     # Of the smooth maxima
-    sm_sharpness: float = 6.72
-    wave_sharpness: float = 2.6
+    sm_sharpness: float = 6.87
+    wave_sharpness: float = 2.98
     sharpness: float = 2.55
 
 
@@ -102,6 +104,7 @@ class _Facts(NamedTuple):
     buffers: Array
     scale_columns: Array
     thin: Array
+    double_buffers: Array
     swap_ab: Array
     tile_m: Array
     column_scales: Array
@@ -127,6 +130,7 @@ class _Facts(NamedTuple):
             buffers=traits.output_chunks[1],
             scale_columns=SCALE_BLOCK if by_column else traits.scale_b_columns,
             thin=thin,
+            double_buffers=traits.double_buffers,
             swap_ab=config.swap_ab,
             tile_m=config.tile[0],
             column_scales=traits.column_scales * config.acc_tile[1] // traits.mma_n,
@@ -189,6 +193,7 @@ class _Estimate:
         sharing, _ = self._occupancy(np.minimum(self.steps, f.resident))
         fixed_us = r.start_us + r.lone_start_us * (sharing == f.per_sm)
         fixed_us = fixed_us + r.cluster_us * self.multicasts
+        fixed_us = fixed_us + r.restart_us * (f.split_k > 1) * (self.waves - 1)
         ends = r.first_load_per_row * (self.rows + self.columns) * sharing
         fixed_us += (ends + r.last_store_per_kib * self.stored_kib) / r.cycles_per_us
         total_us = fixed_us + _smooth_max(r.sharpness, waves_us, self._power_us())
@@ -206,7 +211,6 @@ class _Estimate:
         k_tiles, share = np.ceil(self.k_tiles / f.split_k), clusters / self.steps
         waste = (
             r.hbm_idle_share * (1 - busy)
-            + r.hbm_split_loss * (f.split_k - 1)
             + r.hbm_sharing_loss * (sharing - 1)
             + r.hbm_twice_loss * self.reads_twice
         )
@@ -216,6 +220,7 @@ class _Estimate:
             1000 * share * self.hbm_gb * (1 + waste) / r.hbm_tbs,
             1000 * share * self.l2_gb * (1 + r.l2_straddle_loss * self.straddling) / r.l2_tbs,
         )
+        mainloop_us = mainloop_us * (1 + r.uneven_loss * (sharing - 1) * (1 - busy))
         return mainloop_us + self._finish_cycles() / r.cycles_per_us
 
     def _k_tile_cycles(self, sharing: Array) -> Array:
@@ -223,10 +228,10 @@ class _Estimate:
         run = MMAS_PER_STAGE * np.maximum(f.mma_n / 2, 16 + np.maximum(f.mma_n, 32) / 4)
         pause = r.mma_latency + r.promotion_per_column * f.mma_n
         pause += r.column_scale_pause * f.column_scales * (1 + variant.b_columns)
-        pause += variant.block_scaled * r.scaling_latency
         pause += variant.b_blocks * r.scaling_per_group * f.mma_n / f.scale_columns
         pause = pause / (variant.interval / MMAS_PER_STAGE if variant.interval else self.k_tiles)
         pause = pause / np.where(f.thin, f.mma_tiles, 1)  # A thin tile's MMAs share one.
+        pause = pause * np.where(f.double_buffers, r.unhidden_share, 1)
         consumers = sharing * self.consumers
         scale_loads = consumers * 4 * f.column_scales * r.column_scale_load
         asked = self.rows / f.along_n + self.columns / f.along_m  # The others come by multicast.
@@ -249,7 +254,7 @@ class _Estimate:
         per_kib = r.store_per_kib + r.unbuffered_per_kib * (1 - f.buffers / f.chunks)
         store = r.store_per_chunk * f.chunks + per_kib * self.stored_kib
         exchange = r.split_k_latency * f.split_k + r.split_k_per_kib * self.acc_kib
-        return r.tile_latency + store + (f.split_k > 1) * exchange
+        return r.tile_latency + r.transpose_latency * f.thin + store + (f.split_k > 1) * exchange
 
     def _power_us(self) -> Array:
         r, (_, busy) = self.r, self._occupancy(self.steps / self.waves)
