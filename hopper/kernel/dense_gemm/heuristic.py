@@ -28,6 +28,7 @@ MENU_SIZE = 15  # with the quantiser, 16 kernels for one weight
 # Every bucket, since a ladder of tidy Ms would favour the tiles that divide them.
 _LADDER = np.array(row_buckets(16384))
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
+_LOSS_POWER = 16
 _L2_SHARE = 16 << 20  # bytes of one operand that stay in L2 while the other streams past
 _CONTENDERS = 12
 
@@ -119,7 +120,9 @@ def _menu(
     nkl: tuple[int, int, int], variant: Variant, most_splits: int, card: DeviceInfo
 ) -> CostModel:
     model = _everything(variant, most_splits, card)
-    costs = _WEIGHTS[:, None] * np.log(model.estimate_us(_LADDER[:, None], *nkl))
+    estimates = model.estimate_us(_LADDER[:, None], *nkl)
+    # Many small losses are better than a few large ones, so each counts by a high power.
+    costs = _WEIGHTS[:, None] * (estimates / estimates.min(axis=1, keepdims=True)) ** _LOSS_POWER
     # Rounded, so that a build machine and a server agree whatever their last bits are.
     costs = np.round(costs * 1e6)
     # Start from every rung's winner, and drop the one least missed until few enough are left.

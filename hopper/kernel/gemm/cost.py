@@ -28,24 +28,25 @@ class Rates:
     start_us: float = 1.3
     lone_start_us: float = 0.0963  # more, if the next kernel cannot start beside this one
     restart_us: float = 0.6  # for each further wave if K is split, as such CTAs are not persistent
-    cluster_us: float = 0.231
+    cluster_us: float = 0.209
     first_load_per_row: float = 1.16
     last_store_per_kib: float = 13.2
     # For each K tile
     mma_latency: float = 53.4  # from the end of one run of MMAs to the start of the next
     promotion_per_column: float = 0.688
     scaling_per_group: float = 12.8  # of columns that share a block scale
-    column_scale_load: float = 0.853  # for each that a warp loads, as the MMAs wait for it
-    column_scale_pause: float = 5.59  # for each, and each factor of its scale
+    column_scale_load: float = 0.911  # for each that a warp loads, as the MMAs wait for it
+    column_scale_pause: float = 5.04  # for each, and each factor of its scale
     unhidden_share: float = 0.431  # of the pause, with two partial accumulators
     narrow_trio_loss: float = 0.0659  # for three consumers whose MMAs are under 128 wide
     load_per_row: float = 1.3  # of 128 bytes, into an SM
-    straddle_per_row: float = 0.477  # more, to ask for an FP8 row that lies in two cache lines
+    straddle_per_row: float = 0.475  # more, to ask for an FP8 row that lies in two cache lines
     load_latency: float = 1060
     scale_per_row: float = 2.43  # the scale load warp's own pace
-    multicast_latency: float = 39.6  # as CTAs that share an operand wait for each other
+    multicast_latency: float = 35.7  # as CTAs that share an operand wait for each other
     # Of the whole
     swap_loss: float = 0.005  # It settles ties.
+    shared_a_loss: float = 0.013  # in one wave, as each CTA then waits for its partner's weights
     uneven_loss: float = 0.17  # if some SMs have two CTAs, for the share of places left empty
     padding_loss: float = 0.03  # for each doubling of the tile's M beyond A's
     # For each work tile
@@ -65,7 +66,7 @@ class Rates:
     l2_straddle_loss: float = 0.689
     # What the power limit charges, in microseconds
     tflop_us: float = 330
-    scaled_tflop_us: float = 74.3  # more, with block scales
+    scaled_tflop_us: float = 74.3  # more, for each multiplication by a block scale
     a_gb_us: float = 5  # read from shared memory by the MMAs
     smem_gb_us: float = 15  # written into shared memory
     l2_gb_us: float = 14
@@ -93,6 +94,7 @@ class _Facts(NamedTuple):
     columns: Array
     along_m: Array
     along_n: Array
+    shares_a: Array
     split_k: Array
     per_sm: Array
     resident: Array
@@ -119,6 +121,7 @@ class _Facts(NamedTuple):
             columns=config.acc_tile[1],
             along_m=along_m,
             along_n=along_n,
+            shares_a=config.cluster[1] > 1,
             split_k=config.split_k,
             per_sm=config.ctas_per_sm,
             resident=resident_clusters(config, card),
@@ -197,7 +200,8 @@ class _Estimate:
         ends = r.first_load_per_row * (self.rows + self.columns) * sharing
         fixed_us += (ends + r.last_store_per_kib * self.stored_kib) / r.cycles_per_us
         total_us = fixed_us + _smooth_max(r.sharpness, waves_us, self._power_us())
-        return total_us * (1 + r.swap_loss * f.swap_ab + r.padding_loss * self.padding)
+        losses = r.swap_loss * f.swap_ab + r.padding_loss * self.padding
+        return total_us * (1 + losses + r.shared_a_loss * f.shares_a * (self.waves == 1))
 
     def _occupancy(self, clusters: Array) -> tuple[Array, Array]:
         """With that many at work: the CTAs on the busiest SM, and how full the card is."""
@@ -258,8 +262,9 @@ class _Estimate:
 
     def _power_us(self) -> Array:
         r, (_, busy) = self.r, self._occupancy(self.steps / self.waves)
+        scalings = self.variant.block_scaled * (1 + self.variant.b_columns)
         return (1 + r.idle_share * (1 / busy - 1)) * (
-            (r.tflop_us + r.scaled_tflop_us * self.variant.block_scaled) * self.tflop
+            (r.tflop_us + r.scaled_tflop_us * scalings) * self.tflop
             + r.a_gb_us * self.mma_a_gb
             + r.smem_gb_us * self.smem_gb
             + r.l2_gb_us * self.l2_gb
