@@ -48,6 +48,7 @@ class Rates:
     swap_loss: float = 0.005  # It settles ties.
     shared_a_loss: float = 0.013  # in one wave, as each CTA then waits for its partner's weights
     uneven_loss: float = 0.17  # if some SMs have two CTAs, for the share of places left empty
+    thin_gain: float = 0.03  # as it takes less power, which short runs do not show
     padding_loss: float = 0.03  # for each doubling of the tile's M beyond A's
     # For each work tile
     tile_latency: float = 187
@@ -60,6 +61,7 @@ class Rates:
     # Memory
     hbm_tbs: float = 4.65
     hbm_idle_share: float = 0.25  # of an idle SM's bandwidth, how much the others cannot use
+    hbm_split_loss: float = 0.03
     hbm_sharing_loss: float = 0.0196
     hbm_twice_loss: float = 0.103  # if several clusters read each weight
     l2_tbs: float = 15.9
@@ -200,7 +202,7 @@ class _Estimate:
         ends = r.first_load_per_row * (self.rows + self.columns) * sharing
         fixed_us += (ends + r.last_store_per_kib * self.stored_kib) / r.cycles_per_us
         total_us = fixed_us + _smooth_max(r.sharpness, waves_us, self._power_us())
-        losses = r.swap_loss * f.swap_ab + r.padding_loss * self.padding
+        losses = r.swap_loss * f.swap_ab + r.padding_loss * self.padding - r.thin_gain * f.thin
         return total_us * (1 + losses + r.shared_a_loss * f.shares_a * (self.waves == 1))
 
     def _occupancy(self, clusters: Array) -> tuple[Array, Array]:
@@ -215,6 +217,7 @@ class _Estimate:
         k_tiles, share = np.ceil(self.k_tiles / f.split_k), clusters / self.steps
         waste = (
             r.hbm_idle_share * (1 - busy)
+            + r.hbm_split_loss * (f.split_k > 1)
             + r.hbm_sharing_loss * (sharing - 1)
             + r.hbm_twice_loss * self.reads_twice
         )
