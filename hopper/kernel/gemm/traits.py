@@ -157,6 +157,8 @@ class KernelTraits:
         """Whether an MMA tile has two partial accumulators. Three consumers need no such help."""
         suits = self.interval_stages == 1 and not (self.thin or self.takes_turns)
         spare = self.consumer_registers - self.register_need
+        if self.variant.b_blocks and self.variant.b_columns and self.config.split_k > 1:
+            spare -= 16  # Beside those scales, cluster split-K's addresses would spill.
         return suits and self.consumers < 3 and spare > self.mma_tile_registers
 
     @property

@@ -118,6 +118,17 @@ def test_narrow_tiles_promote_beside_their_own_mmas(options):
     assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in clean_gemm_sass(program)
 
 
+@pytest.mark.L0
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [(Config((128, 112), split_k=2), BLOCK | ROW), (Config((64, 128), (1, 1), 2, 2), ROW)],
+    ids=["wgrad", "half-an-sm"],
+)
+def test_a_second_partial_accumulator_is_left_out_where_it_would_spill(config, options):
+    program = Plan(config).program(case_of(Variant(**options), 512, 512, 512).problem)
+    assert "gsb0, 0x1" not in clean_gemm_sass(program)
+
+
 @pytest.mark.L1
 @pytest.mark.parametrize("options", [ROW, BLOCK], ids=["row", "block"])
 def test_two_partial_accumulators_take_any_count_of_k_tiles(options):
