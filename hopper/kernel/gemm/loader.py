@@ -187,6 +187,7 @@ def _load_tile(
         if const_expr(whole < len(slices) and stages.traits.consumers > 1):
             if k < k_start + cleared * k_step:
                 _clear(slices[whole:], state)
+        # Last, so that no CTA can refill the stage until its zeros are written.
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(pipeline.full(state), stage_bytes)
         state = state.next()

@@ -104,7 +104,7 @@ def test_ragged(config, options):
 
 @pytest.mark.L1
 @pytest.mark.parametrize("name", ["swapped", "swapped-block", "residual", "residual-split"])
-def test_every_ragged_count_of_rows(name):
+def test_ragged_counts_of_rows_up_to_two_tiles(name):
     config, options = CASES[name]
     for rows in range(1, 2 * config.tile[0] + 1, 1 + config.tile[0] // 100 * 2):
         case = case_of(Variant(**options), rows, 8 * (1 + rows % 61), 640)

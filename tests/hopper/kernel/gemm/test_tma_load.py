@@ -15,6 +15,7 @@ def test_two_boxes_from_each_cta_reach_every_real_row_and_stay_in_the_stage(tile
         shares = [rows_of(rows, tile, share, sharers) for share in range(sharers)]
         loaded = {row for boxes in shares for box in boxes for row in box}
         assert set(range(rows)) <= loaded <= set(range(tile))
+        assert len(loaded) - max(rows, 0) < max(tile // 2, 16)
         # Each CTA expects its own bytes once for each sharer.
         assert len({sum(map(len, boxes)) for boxes in shares}) == 1
         assert max(loaded) < rows or rows <= tile // 4, "it reads past the edge"
