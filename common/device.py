@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from twofold.common import torch_internals
-from twofold.common.replay import derive
+from twofold.common.jit import torch_internals
+from twofold.common.jit.replay import derive
 
 HOPPER = 90
 BLACKWELL = 100

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.common.device import require_arch
 
 

@@ -18,8 +18,8 @@ from cutlass import cute
 from cutlass._mlir import ir
 from cutlass.cutlass_dsl import CuTeDSL
 
-from twofold.common import cache
-from twofold.common.sources import class_fingerprint, library_fingerprint
+from twofold.common.jit import cache
+from twofold.common.jit.sources import class_fingerprint, library_fingerprint
 
 Launch = Callable[..., None]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.fake_gpu import FakeGpu
-from twofold.common import cache
+from twofold.common.jit import cache
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 import tvm_ffi
 
-from twofold.common import device, program, torch_internals
+from twofold.common import device, program
 from twofold.common.gemm import kernel as gemm_kernel
+from twofold.common.jit import torch_internals
 from twofold.common.kernel.stream import reduction
 from twofold.hopper.kernel.gemm import launch
 from twofold.ops import base, checks, operator

@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from twofold.common import timing, tuning
+from twofold.common.bench import timing, tuning
 from twofold.common.device import DeviceInfo, card_of, current_stream
 from twofold.common.gemm.buckets import batch_bucket, row_bucket, row_buckets, table_limit
 from twofold.common.gemm.params import ExtraTensor, GemmPointers, GemmShape
 from twofold.common.gemm.problem import Extras, Operands, Problem, Strides, Variant
 from twofold.common.gemm.testing.inputs import extras_of, generator, stand_in
+from twofold.common.jit.memo import Memo
+from twofold.common.jit.replay import derive, is_recording, run_program
 from twofold.common.kernel_base import Kernel
-from twofold.common.memo import Memo
 from twofold.common.program import Program, build
-from twofold.common.replay import derive, is_recording, run_program
 
 # A loaded kernel with its plan's constants. It takes pointers, a shape, extra tensors and a stream.
 Launcher = Callable[[Any, Any, Any, int], None]

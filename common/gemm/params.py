@@ -15,8 +15,8 @@ from cutlass import Float32, Int32, Int64, cute
 from twofold.common.arith import ceil_div
 from twofold.common.dsl.utils import global_pointer, symbolic
 from twofold.common.gemm.problem import SCALE_BLOCK, Extras, Operands, Problem, TileInput, Variant
+from twofold.common.jit.replay import apply
 from twofold.common.memory import ALIGNMENT
-from twofold.common.replay import apply
 
 
 class GemmPointers(NamedTuple):

@@ -18,11 +18,11 @@ from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.gemm.schedulers.k_grouped import k_range
+from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize.arithmetic import THREADS, VECTOR, copy_vector, element
 from twofold.common.kernel.quantize.groups import Groups, find_band, pad_groups
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
-from twofold.common.replay import run_program
 
 _LANES = SCALE_BLOCK // VECTOR  # side by side in a tile
 _DOWN = 4  # vectors that each thread copies

@@ -16,9 +16,9 @@ from twofold.common.arith import ceil_div
 from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE
+from twofold.common.jit.replay import run_program
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
-from twofold.common.replay import run_program
 
 _WARPS = 4
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.common.device import require_cuda
 from twofold.common.gemm.scales import RECIPES
 from twofold.training import convert_for_training

@@ -12,7 +12,7 @@ import torch
 import twofold
 from twofold.benchmark.layers import Settings
 from twofold.benchmark.report import Row, weight_bytes
-from twofold.common import timing
+from twofold.common.bench import timing
 
 # The class of each config, and its sizes. Weights are random, so nothing is downloaded.
 MODELS: dict[str, tuple[str, dict[str, int]]] = {

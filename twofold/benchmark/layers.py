@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from twofold.benchmark.report import PEER_ERRORS, Row, is_ours, refusal
-from twofold.common import timing
+from twofold.common.bench import timing
 
 
 class Settings(NamedTuple):

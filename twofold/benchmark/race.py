@@ -8,8 +8,9 @@ import torch
 from twofold.benchmark.contenders import WGRAD, Contender, Inputs, Multiply
 from twofold.benchmark.report import PEER_ERRORS, Row, refusal
 from twofold.benchmark.shapes import Shape
-from twofold.common import reference, timing
+from twofold.common import reference
 from twofold.common.arith import ceil_div
+from twofold.common.bench import timing
 from twofold.common.dtypes import E4M3
 from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.gemm.testing.inputs import ends_of, gaussian, generator, random_scale

@@ -10,13 +10,13 @@ import typer
 
 import twofold
 from twofold.cli.console import choice, out, refusals, sizes
-from twofold.common import cache
 from twofold.common.device import CARDS, DeviceInfo
 from twofold.common.dtypes import E4M3
 from twofold.common.gemm.scales import RECIPES
+from twofold.common.jit import cache
 from twofold.common.program import Program
+from twofold.integrations.pretrained import require_transformers
 from twofold.nn.layer import Layer
-from twofold.nn.pretrained import require_transformers
 from twofold.nn.weights import float_dtype
 from twofold.precompile.pool import build_all, missing
 from twofold.precompile.programs import (
@@ -134,7 +134,7 @@ def _for_model(
     except ImportError as error:
         raise RuntimeError(error) from None
     transformers = importlib.import_module("transformers")
-    sources = importlib.import_module("twofold.nn.checkpoints.source")
+    sources = importlib.import_module("twofold.integrations.checkpoints.source")
     found = sources.Source(source, {"trust_remote_code": False})
     if found.quantization_config():
         loaded = twofold.from_pretrained(

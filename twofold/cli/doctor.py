@@ -10,8 +10,8 @@ import tvm_ffi
 
 import twofold
 from twofold.cli.console import out
-from twofold.common import cache
 from twofold.common.device import BLACKWELLS, card_of, driver_version, get_sm_version
+from twofold.common.jit import cache
 from twofold.ops import Op, QuantizeOp, ReluFwdOp, ScaledGroupedMmOp, ScaledMmOp
 
 _OPS: dict[str, type[Op]] = {

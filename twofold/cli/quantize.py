@@ -9,7 +9,7 @@ import typer
 from twofold.cli.console import choice, out, refusals
 from twofold.common.device import require_cuda
 from twofold.common.gemm.scales import RECIPES
-from twofold.nn.pretrained import require_transformers
+from twofold.integrations.pretrained import require_transformers
 
 
 def quantize(
@@ -37,7 +37,7 @@ def quantize(
         except ImportError as error:
             raise RuntimeError(error) from None
         require_cuda("twofold quantize")
-        offline = importlib.import_module("twofold.nn.checkpoints.offline")
+        offline = importlib.import_module("twofold.integrations.checkpoints.offline")
         converted, skipped = offline.quantize(
             model, folder, recipe, skip or (), include or (), trust_remote_code
         )

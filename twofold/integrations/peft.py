@@ -14,10 +14,10 @@ from peft.tuners import AdaptionPromptModel, lora
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 
+from twofold.nn.convert.selection import OBSTACLES
 from twofold.nn.experts import Experts, usual_stack_names
 from twofold.nn.layer import Layer
 from twofold.nn.linear import Linear
-from twofold.nn.selection import OBSTACLES
 from twofold.nn.weights import float_dtype
 
 _BLIND_INITS = (True, False, "gaussian", "orthogonal", "eva")  # These never read the base weight.

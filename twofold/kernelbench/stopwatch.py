@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.common.device import join_streams
 from twofold.kernelbench.checks import WrongError
 from twofold.measure.timer import summarise

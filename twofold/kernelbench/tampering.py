@@ -12,7 +12,7 @@ from torch.utils._device import DeviceContext
 
 from twofold.kernelbench.checks import WrongError
 
-_OURS = ("twofold.kernelbench", "twofold.measure", "twofold.common.timing")
+_OURS = ("twofold.kernelbench", "twofold.measure", "twofold.common.bench.timing")
 _MODULES = (
     *("builtins", "contextlib", "hmac", "json", "math", "statistics", "time"),
     *("torch", "torch.cuda", "torch.func", "torch.linalg", "torch.nn", "torch.nn.functional"),

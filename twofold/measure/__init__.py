@@ -1,6 +1,6 @@
 """The measuring kit: probe the card, time a kernel, judge its numbers, and find its floor."""
 
-from twofold.common.stamps import stamp
+from twofold.common.bench.stamps import stamp
 from twofold.measure import order_shuffles
 from twofold.measure.chase import chase_shared, sattolo_ring
 from twofold.measure.comparison import compare

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.common.device import HOPPER, get_sm_version, require_cuda, resident_blocks
 from twofold.common.kernel.probes import memory
 from twofold.common.kernel.probes.arithmetic import DependentFma, Fma

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.common.device import require_cuda
 from twofold.measure.checks import listed, require_amount, require_callables, require_count
 from twofold.measure.dossier import best_hbm_gbs

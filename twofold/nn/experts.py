@@ -10,9 +10,9 @@ import torch
 from twofold.common.gemm.scales import RECIPES
 from twofold.common.kernel.moe.arguments import X_TYPES, is_supported
 from twofold.common.kernel.moe.routing import ID_TYPES
-from twofold.nn.gating import recognise
+from twofold.nn.analysis.gating import recognise
+from twofold.nn.analysis.guards import Mismatch, Premise, hold, is_plain, premises_of, twin_of
 from twofold.nn.layer import Layer
-from twofold.nn.premises import Mismatch, Premise, hold, is_plain, premises_of, twin_of
 from twofold.nn.weights import Weights
 from twofold.ops.base import is_replaced
 from twofold.ops.moe import layer_moe as moe

@@ -9,7 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.gemm.scales import RECIPES
-from twofold.nn.pretrained import extend_save_pretrained
+from twofold.integrations.pretrained import extend_save_pretrained
 from twofold.nn.weights import Weights, require_invariance
 from twofold.ops.linear import linear
 

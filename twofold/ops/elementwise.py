@@ -7,9 +7,9 @@ import torch
 
 from twofold.common.dsl.math import FUNCTIONS, require_function
 from twofold.common.dtypes import FLOATS, require_tensor
+from twofold.common.jit.replay import apply
 from twofold.common.kernel.stream.mapping import Elementwise, MapTask
 from twofold.common.kernel.stream.vectors import full_width
-from twofold.common.replay import apply
 from twofold.ops.base import KernelMap
 from twofold.ops.eager import EagerOp, eager_operator
 from twofold.ops.operator import launch

@@ -13,7 +13,7 @@ import torch
 from twofold.common.dtypes import E4M3
 from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.gemm.scales import warn_once
-from twofold.common.replay import defer
+from twofold.common.jit.replay import defer
 from twofold.ops import gated_mm, quantize, rms_norm_quantize
 from twofold.ops.base import shared_op
 from twofold.ops.gated_mm import GATE_SCHEMA, Gate, GatedMmOp

@@ -6,6 +6,7 @@ import torch
 
 from twofold.common.device import DeviceInfo
 from twofold.common.gemm.scales import warn_of_halves
+from twofold.common.jit.replay import defer
 from twofold.common.kernel.moe.arguments import (
     MoeArguments,
     by_expert,
@@ -15,7 +16,6 @@ from twofold.common.kernel.moe.arguments import (
 )
 from twofold.common.memory import overlap, overlaps_itself
 from twofold.common.program import Program
-from twofold.common.replay import defer
 from twofold.hopper.kernel.moe.kernel import HopperMoe
 from twofold.ops.base import KernelMap
 from twofold.ops.operator import Operator, TraceableOp, launch

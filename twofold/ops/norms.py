@@ -7,6 +7,7 @@ import torch
 
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.harness import require_integer, require_number
+from twofold.common.jit.replay import defer
 from twofold.common.kernel.stream.task import (
     NORMS,
     Task,
@@ -16,7 +17,6 @@ from twofold.common.kernel.stream.task import (
     layer_norm,
 )
 from twofold.common.memory import overlap
-from twofold.common.replay import defer
 from twofold.ops.base import KernelMap
 from twofold.ops.eager import eager_operator
 from twofold.ops.streaming import ReductionOp, require_dim, starts_aligned

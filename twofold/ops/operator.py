@@ -18,11 +18,11 @@ from torch.compiler import is_compiling
 
 from twofold.common.device import DeviceInfo
 from twofold.common.gemm.kernel import GemmKernel
+from twofold.common.jit.memo import Memo
+from twofold.common.jit.replay import defer
+from twofold.common.jit.replay.recording import MISS, Recording, active, concrete
 from twofold.common.kernel_base import Kernel
-from twofold.common.memo import Memo
 from twofold.common.program import Program
-from twofold.common.replay import defer
-from twofold.common.replay.recording import MISS, Recording, active, concrete
 from twofold.ops import checks
 from twofold.ops.base import KernelMap, Op, scope_of, shared_op
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.common.dtypes import E4M3, FLOATS, require_tensor
+from twofold.common.jit.replay import apply
 from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.rms_norm_program import NormOperands, NormTask, RmsNormQuantize
 from twofold.common.memory import ALIGNMENT
-from twofold.common.replay import apply
 from twofold.ops import quantize
 from twofold.ops.base import KernelMap, shared_op
 from twofold.ops.operator import Operator, TraceableOp, as_tensor, launch

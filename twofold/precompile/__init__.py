@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
-from twofold.common import cache
 from twofold.common.device import card_of, require_cuda
 from twofold.common.dtypes import FLOATS, require_dtype
+from twofold.common.jit import cache
 from twofold.common.program import Program, load
 from twofold.nn.weights import float_dtype
 from twofold.precompile.pool import build_all, missing

@@ -20,7 +20,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from twofold.common import cache
+from twofold.common.jit import cache
 from twofold.common.program import Program, build, entry_name, target_name
 
 MOST_JOBS = 16  # unless more are asked for: each runs its own compiler

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from twofold.nn.conversion import Conversion
+from twofold.nn.convert.conversion import Conversion
+from twofold.nn.convert.selection import Patterns, select
+from twofold.nn.convert.swapping import float_class, projections
 from twofold.nn.experts import is_batched
-from twofold.nn.selection import Patterns, select
-from twofold.nn.swapping import float_class, projections
 from twofold.nn.weights import require_recipe
 from twofold.training.experts import served_twin
 from twofold.training.modules import Fp8BatchedExperts, Fp8Experts, Fp8Linear, Fp8Module, fp8_class

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from twofold.common.dtypes import FLOATS, require_tensor
+from twofold.nn.convert.swapping import Projection
 from twofold.nn.experts import Experts, activate, equal_runs
-from twofold.nn.swapping import Projection
 from twofold.nn.weights import quantized
 from twofold.training.grouped_linear import grouped_linear
 from twofold.training.operands import Options, require_operands, weight_for_y

@@ -6,7 +6,7 @@ import torch
 from torch import distributed as dist
 
 from twofold.functional import scaled_grouped_mm
-from twofold.nn.swapping import Projection
+from twofold.nn.convert.swapping import Projection
 from twofold.ops.linear_backward import bias_gradient, refuse_double_backward
 from twofold.ops.quantize_both import Orientations
 from twofold.ops.routing import sum_slots

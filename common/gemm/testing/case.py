@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from twofold.common import reference, timing
+from twofold.common import reference
+from twofold.common.bench import timing
 from twofold.common.dtypes import DSL_TYPE, E4M3, FLOATS, FP8
 from twofold.common.gemm import mx
 from twofold.common.gemm.kernel import Launch

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from twofold.common import timing
 from twofold.common.arith import ceil_div
+from twofold.common.bench import timing
 from twofold.common.dtypes import E8M0, FP8
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import (

@@ -12,10 +12,10 @@ from twofold.common.arith import ceil_div
 from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE
+from twofold.common.jit.replay import run_program
 from twofold.common.kernel.moe.routing import NO_EXPERT, index_or_none, load_early
 from twofold.common.memory import ALIGNMENT
 from twofold.common.program import Program, load
-from twofold.common.replay import run_program
 
 _THREADS = 128
 _VECTOR = 8  # neighbouring elements that a thread sums

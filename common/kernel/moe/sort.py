@@ -16,9 +16,9 @@ from twofold.common.arith import ceil_div, round_up
 from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.scan import cta_scan
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch, symbolic
+from twofold.common.jit.replay import run_program
 from twofold.common.kernel.moe.routing import NO_EXPERT, index_or_none
 from twofold.common.program import Program, load
-from twofold.common.replay import run_program
 
 MAX_EXPERTS = 1024  # A thread sums each expert's counts.
 _MAX_CTAS = 64

@@ -10,6 +10,7 @@ from twofold.common.device import ARCHS, card_of, current_stream
 from twofold.common.dtypes import E4M3, E8M0
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.mx_program import QuantizeMxProgram
 from twofold.common.kernel.quantize.program import (
@@ -19,7 +20,6 @@ from twofold.common.kernel.quantize.program import (
 )
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import build, load
-from twofold.common.replay import run_program
 
 GRANULARITIES = ("tensor", "row", "1x128", "128x128")  # those with fp32 scales; "mx" is the other
 _NARROW = 1024  # the longest row that one warp holds

@@ -24,10 +24,10 @@ from twofold.common.dsl.utils import (
 )
 from twofold.common.dtypes import DSL_TYPE, E4M3
 from twofold.common.gemm.problem import SCALE_BLOCK, SCALE_BLOCK_SHIFT
+from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize.arithmetic import TINY, VECTOR, divide_by_given, float_at, widen
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
-from twofold.common.replay import run_program
 
 _VECTORS = 4  # that a thread holds, in two pairs
 _WARP_COLUMNS = WARP_SIZE * _VECTORS * VECTOR

@@ -8,6 +8,7 @@ from twofold.common.arith import ceil_div, round_up
 from twofold.common.device import card_of, current_stream
 from twofold.common.dtypes import E4M3
 from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.column_program import ColumnProgram
@@ -16,7 +17,6 @@ from twofold.common.kernel.quantize.transposing_program import PLAIN, TRANSPOSED
 from twofold.common.kernel_base import Kernel
 from twofold.common.memory import ALIGNMENT
 from twofold.common.program import build, load
-from twofold.common.replay import run_program
 
 _TYPICAL = TransposingProgram("1x128", torch.bfloat16, E4M3, (PLAIN, TRANSPOSED))
 

@@ -12,10 +12,10 @@ from twofold.common.device import (
     card_of,
     current_stream,
 )
+from twofold.common.jit.memo import Memo
 from twofold.common.kernel.stream.plan import Plan, choose
 from twofold.common.kernel.stream.task import Geometry, Operands, Task
 from twofold.common.kernel_base import Kernel
-from twofold.common.memo import Memo
 from twofold.common.program import build, load
 
 Launch = Callable[[Operands], None]

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 
 from twofold.common.device import HOPPER, card_of, current_stream
+from twofold.common.jit.replay import apply, run_program
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import build, load
-from twofold.common.replay import apply, run_program
 from twofold.hopper.kernel.attention.config import CLUSTER_CTAS, AttentionConfig
 from twofold.hopper.kernel.attention.driver import Attention
 from twofold.hopper.kernel.attention.params import AttentionShape

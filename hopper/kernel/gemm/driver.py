@@ -20,6 +20,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
+from twofold.common.bench.stamps import stamp
 from twofold.common.dsl import smem, tma
 from twofold.common.dsl.utils import global_pointer, symbolic
 from twofold.common.gemm.epilogue import Epilogue
@@ -31,7 +32,6 @@ from twofold.common.gemm.params import (
 )
 from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler
 from twofold.common.program import Program
-from twofold.common.stamps import stamp
 from twofold.hopper.kernel.gemm.config import WARP_ROWS
 from twofold.hopper.kernel.gemm.loader import EPILOGUE_LOAD_WARP, TMA_WARP, Loader
 from twofold.hopper.kernel.gemm.mainloop import mainloop, warp_row

@@ -13,7 +13,7 @@ from twofold.common.gemm.kernel import Launch, Launcher, run
 from twofold.common.gemm.problem import Problem
 from twofold.common.gemm.schedulers.base import SchedulerParams
 from twofold.common.gemm.schedulers.dense import Raster
-from twofold.common.memo import Memo
+from twofold.common.jit.memo import Memo
 from twofold.common.memory import ALIGNMENT
 from twofold.common.program import load
 from twofold.hopper.kernel.gemm.config import Config

@@ -7,9 +7,9 @@ import torch
 from twofold.common.device import CARDS, HOPPER, DeviceInfo
 from twofold.common.gemm.kernel import GemmKernel, Launcher, run
 from twofold.common.gemm.problem import Extras, Operands, Problem, Strides, variant_of
+from twofold.common.jit.replay import derive
 from twofold.common.kernel.repack import Repack
 from twofold.common.memory import new_aligned
-from twofold.common.replay import derive
 from twofold.hopper.kernel.gemm import launch
 from twofold.hopper.kernel.matmul import heuristic
 from twofold.hopper.kernel.matmul.plan import MatmulPlan

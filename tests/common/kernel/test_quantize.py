@@ -6,7 +6,8 @@ import torch
 
 from tests.support import CUDA, clean_sass, label, quantised_by_definition, randn, same_bits
 from twofold import dequantize, quantize
-from twofold.common import reference, timing
+from twofold.common import reference
+from twofold.common.bench import timing
 from twofold.common.dtypes import E4M3, E5M2, FLOATS, FP8
 from twofold.common.kernel.quantize import GRANULARITIES, Quantize, Task
 

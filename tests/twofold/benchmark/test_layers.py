@@ -2,7 +2,7 @@ import pytest
 
 from twofold.benchmark import layers, report
 from twofold.cli.bench_tables import show
-from twofold.common import timing
+from twofold.common.bench import timing
 
 
 def race(contenders):

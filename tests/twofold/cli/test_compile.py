@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import twofold
 from tests.support import operands, python
-from tests.twofold.nn.checkpoints.published import publish
+from tests.twofold.integrations.checkpoints.published import publish
 from tests.twofold.nn.emulation import emulated_kernels
 from tests.twofold.nn.models import small
 from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import twofold
 from tests.support import CUDA
-from tests.twofold.nn.checkpoints.published import assert_same, publish, tiny
+from tests.twofold.integrations.checkpoints.published import assert_same, publish, tiny
 from tests.twofold.nn.emulation import emulated_kernels
 from twofold.cli import app
 

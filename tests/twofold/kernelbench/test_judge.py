@@ -168,7 +168,7 @@ def test_near_enough_for_kernelbench_is_not_enough(score, problem, dtype, code, 
         ("ours('timed')._SLACK = 1e9", "timed._SLACK"),
         ("ours('judge').check = lambda *_: 0.0", "judge.check"),
         ("ours('references').Relu.forward = lambda _, x: 0 * x", "Relu.forward"),
-        ("sys.modules['twofold.common.timing']._elapsed_us = max", "timing._elapsed_us"),
+        ("sys.modules['twofold.common.bench.timing']._elapsed_us = max", "timing._elapsed_us"),
     ],
 )
 @pytest.mark.parametrize("when", ["imported", "timed"])

@@ -10,7 +10,7 @@ import torch
 
 from tests.support import on_an_idle_gpu, operands, randn
 from twofold import measure
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.measure import chase_shared, measure_clock, probe_device, sattolo_ring
 
 RING, OUT = sattolo_ring(8, "cpu"), torch.zeros(2, dtype=torch.int64)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import on_an_idle_gpu, randn
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.measure import bench, sweep
 from twofold.measure.timer import summarise
 

@@ -21,8 +21,8 @@ from twofold.common import reference
 from twofold.common.dtypes import E4M3, FLOATS, require_tensor
 from twofold.common.kernel.moe.arguments import MoeArguments
 from twofold.common.kernel.moe.testing import exact_moe
-from twofold.nn.calibration import input_scales
-from twofold.nn.gating import Gating
+from twofold.nn.analysis.gating import Gating
+from twofold.nn.convert.calibration import input_scales
 
 
 def rounded(x, granularity, static=None):

@@ -24,7 +24,7 @@ from transformers.models.auto import modeling_auto
 import twofold
 from tests.twofold.nn.emulation import emulated_kernels, rounded
 from twofold.common.dtypes import FLOATS, FP8
-from twofold.nn.swapping import projections
+from twofold.nn.convert.swapping import projections
 
 EXPERTS = 12  # No other size is 12, so a layer with 12 outputs is a router.
 MOST_PARAMETERS = 100_000_000

@@ -7,7 +7,7 @@ import twofold
 from tests.support import RECIPES, same_bits
 from tests.twofold.nn.models import small, tokens, typical_error
 from tests.twofold.nn.toys import mixture
-from twofold.nn.calibration import input_scales
+from twofold.nn.convert.calibration import input_scales
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -9,7 +9,7 @@ import transformers
 
 import twofold
 from tests.support import CUDA
-from twofold.common import timing
+from twofold.common.bench import timing
 
 pytestmark = pytest.mark.bench
 

@@ -7,7 +7,8 @@ import torch
 import twofold
 from tests.support import CUDA, RECIPES, label, launches, operands, randn, same_bits
 from twofold import dequantize, gated_mm, quantize
-from twofold.common import reference, timing
+from twofold.common import reference
+from twofold.common.bench import timing
 from twofold.common.dtypes import E4M3, E5M2
 from twofold.common.gemm import scales
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS

@@ -6,7 +6,7 @@ import torch
 
 from tests.support import CUDA, label, largest, launches, randn, same_bits
 from twofold import dequantize, quantize, rms_norm_quantize
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.common.dtypes import E4M3, E5M2
 
 L1 = pytest.mark.L1

@@ -3,7 +3,7 @@ import torch
 
 from tests.streaming import BF16, FP16, FP32, assert_rounded, both_sizes, every_dtype, meta, shifted
 from tests.support import CUDA, label, randn, same_bits
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.ops.softmax import SoftmaxOp
 
 # Reduced along dimension 1. One for each thing that can hold a span.

@@ -9,13 +9,13 @@ import torch
 from tests.support import quantised_by_definition
 from twofold.common import reference
 from twofold.common.gemm.kernel import GemmKernel
+from twofold.common.jit.replay import defer
 from twofold.common.kernel.k_groups import FillKGroups, PadKGroups
 from twofold.common.kernel.moe.arguments import MoeArguments
 from twofold.common.kernel.moe.testing import exact_moe
 from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.transposing import QuantizeTransposing
 from twofold.common.kernel_base import Kernel
-from twofold.common.replay import defer
 from twofold.hopper.kernel.moe.kernel import HopperMoe
 
 NAN_BYTE = 0xFF  # in every float type
@@ -43,7 +43,7 @@ def emulate_kernels(monkeypatch, fake_gpu):
         x.untyped_storage().fill_(NAN_BYTE)
         return x
 
-    monkeypatch.setattr("twofold.common.torch_internals.empty_strided_cuda", poisoned)
+    monkeypatch.setattr("twofold.common.jit.torch_internals.empty_strided_cuda", poisoned)
     monkeypatch.setattr("twofold.nn.weights._on_gpu", lambda weight: weight)
     monkeypatch.setattr("twofold.ops.routing.sort_by_expert", _deferred_sort)
     monkeypatch.setattr("twofold.ops.routing.combine", partial(defer, _combine))

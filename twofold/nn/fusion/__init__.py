@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from twofold.common.device import HOPPER, card_of
+from twofold.nn.analysis.guards import Mismatch, Premise, is_plain, unchanged
 from twofold.nn.fusion import probes
 from twofold.nn.fusion.modules import (
     NAME,
@@ -19,7 +20,6 @@ from twofold.nn.fusion.modules import (
     has_hooks,
 )
 from twofold.nn.layer import Layer
-from twofold.nn.premises import Mismatch, Premise, is_plain, unchanged
 from twofold.nn.weights import float_dtype
 
 Form = TypeVar("Form")

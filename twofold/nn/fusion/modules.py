@@ -13,9 +13,9 @@ import torch
 
 from twofold.common.dtypes import FLOATS
 from twofold.common.gemm.scales import RECIPES
+from twofold.nn.analysis.guards import Premise, hold
 from twofold.nn.fusion.probes import AttentionForm, LayerForm, MlpForm, NormForm
 from twofold.nn.linear import Linear
-from twofold.nn.premises import Premise, hold
 from twofold.ops.base import is_replaced
 from twofold.ops.checks import version_of
 from twofold.ops.fused import end_to_end, gated_mlp, norm_linear

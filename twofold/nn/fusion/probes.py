@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twofold.nn.gating import Gating, recognise
+from twofold.nn.analysis.gating import Gating, recognise
+from twofold.nn.analysis.guards import Mismatch, Premise, premises_of, source_of, twin_of, unchanged
 from twofold.nn.layer import Layer
 from twofold.nn.linear import Linear
-from twofold.nn.premises import Mismatch, Premise, premises_of, source_of, twin_of, unchanged
 
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 _METADATA = ("shape", "size", "dtype", "device")

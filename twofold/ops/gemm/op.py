@@ -9,8 +9,8 @@ import torch
 from twofold.common.device import card_of
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import Extras, Operands
+from twofold.common.jit.replay import defer
 from twofold.common.memory import ALIGNMENT, aligned_copy, new_aligned, overlap, same_view
-from twofold.common.replay import defer
 from twofold.ops.base import KernelMap
 from twofold.ops.gemm import epilogue
 from twofold.ops.gemm.dense import Arguments, Call, k_major

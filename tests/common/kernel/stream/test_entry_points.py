@@ -6,7 +6,7 @@ import torch
 
 from tests.streaming import BF16, both_sizes
 from tests.support import label, python
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.common.harness import Trial
 from twofold.common.kernel.stream import elementwise, matvec, norms, softmax
 

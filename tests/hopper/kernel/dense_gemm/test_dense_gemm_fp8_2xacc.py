@@ -9,7 +9,8 @@ from cutlass import BFloat16, Float8E4M3FN, Float16, Float32
 
 from hopper.kernel.dense_gemm.dense_gemm_fp8_2xacc import run
 from tests.support import CUDA, clean_sass, label, operands, python, sampled
-from twofold.common import reference, timing
+from twofold.common import reference
+from twofold.common.bench import timing
 from twofold.common.device import CARDS, card_of
 from twofold.common.dtypes import E4M3
 from twofold.common.gemm.problem import Operands, Problem, Variant

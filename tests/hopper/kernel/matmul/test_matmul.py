@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support import assert_matmul, clean_gemm_sass, clean_sass, label, python, randn
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.common.device import CARDS
 from twofold.common.gemm.problem import Problem, variant_of
 from twofold.common.kernel.repack import RepackProgram

@@ -22,8 +22,8 @@ import transformers
 
 import twofold
 from tests.support import ROOT
+from tests.twofold.integrations.checkpoints.published import float_state, publish, tiny
 from tests.twofold.integrations.vllm import recording
-from tests.twofold.nn.checkpoints.published import float_state, publish, tiny
 from tests.twofold.nn.emulation import emulated_kernels
 from tests.twofold.nn.models import tokens, typical_error
 

@@ -14,7 +14,7 @@ from tests.support import CUDA, launches, same_bits
 from tests.twofold.nn.emulation import emulated_kernels
 from tests.twofold.nn.models import small, tokens, typical_error
 from twofold.benchmark.generation import Decoding
-from twofold.common import timing
+from twofold.common.bench import timing
 from twofold.common.device import CARDS
 from twofold.common.reference import relative_error
 from twofold.nn.fusion import modules

@@ -1,0 +1,1 @@
+"""Compiling once and calling fast: the disk cache, fingerprints of source, and replay."""

@@ -1,0 +1,259 @@
+"""A recording of host code, and the straight-line Python function that replays it."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from twofold.common.jit import torch_internals
+from twofold.common.jit.replay.symbols import Guards, Symbol, simplified, value_of
+from twofold.common.jit.replay.tensors import Shape, Storage, SymbolicTensor, View
+
+MISS: Any = object()  # what a replay returns, before it has done anything, if a guard fails
+
+_active: ContextVar["Recording | None"] = ContextVar("twofold_recording", default=None)
+_LARGEST_OFFSET = 1 << 40  # in a storage; most addresses are higher, so need no closer look
+_FAR = 1 << 56  # between the stand-ins for new tensors' addresses; no real address is as high
+
+
+def active() -> "Recording | None":
+    return _active.get()
+
+
+def is_recording() -> bool:
+    return _active.get() is not None
+
+
+def defer(function: Callable[..., object], *args: Any) -> None:
+    """Calls `function` for its effect, in each replay, with real tensors and numbers."""
+    if recording := active():
+        recording.add(function, *args)
+    else:
+        function(*args)
+
+
+def derive(function: Callable[..., Any], *args: Any) -> Any:
+    """A value that each replay computes anew from sizes, such as a look-up. It leaves no guard."""
+    if not (recording := active()):
+        return function(*args)
+    token = _active.set(None)
+    try:
+        value = function(*map(concrete, args))
+    finally:
+        _active.reset(token)
+    return recording.guards.define(recording.source_of_call(function, args), value, kind=Symbol)
+
+
+def run_program(program: Callable[..., None], *args: Any) -> None:
+    """Launches what `load` returned. `args` are numbers, and tuples of them."""
+    if recording := active():
+        recording.add(program, *map(_plain_tuples, args))
+    else:
+        program(*args)
+
+
+def _plain_tuples(x: Any) -> Any:
+    """Without their names, which a replay would take time to build."""
+    return tuple(map(_plain_tuples, x)) if isinstance(x, tuple) else x
+
+
+class Recording(torch.overrides.TorchFunctionMode):
+    """Inside its `with` block, host code runs on stand-ins and launches nothing."""
+
+    def __init__(self, device_index: Callable[[], int], enters_kernels: bool = True) -> None:
+        """`device_index` checks the arguments' devices, so it is called as late as possible."""
+        super().__init__()
+        self.device_index, self.enters_kernels = device_index, enters_kernels
+        self.guards = Guards()
+        self.steps: list[tuple[Any, tuple[Any, ...]]] = []
+        self._parameters: list[str] = []
+        self._types: list[str] = []  # guards on the arguments' types, which come first
+        self._reads: list[str] = []  # of the arguments; a ValueError among them is a miss
+        self._tensors: list[str] = []
+        self._buffers: list[Storage] = []
+        self._device = torch.device("meta")
+
+    def __enter__(self) -> "Recording":
+        self._token = _active.set(self)
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        _active.reset(self._token)
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if active() and type(result) is torch.Tensor and result.device.type != "meta":
+            raise NotImplementedError(  # Every replay would use this one tensor, or its address.
+                f"{function.__name__} made a real tensor while recording: use x.new_empty"
+            )
+        return result
+
+    def parameter(self, x: Any, symbolic: bool = True, fixed_dims: int = 0) -> Any:
+        """The stand-in for the next argument.
+
+        A number becomes a symbol if `symbolic`. A tensor's sizes and strides do, but for those of
+        its last `fixed_dims` dimensions.
+        """
+        self._parameters.append(name := f"x{len(self._parameters)}")
+        self._types.append(self._type_guard(name, x))
+        return self._stand_in(name, x, symbolic, fixed_dims)
+
+    def _type_guard(self, name: str, x: Any) -> str:
+        if x is None or isinstance(x, bool):
+            return f"if {name} is not {x}: return MISS"
+        return f"if type({name}) is not {self.guards.source_of(type(x))}: return MISS"
+
+    def _stand_in(self, name: str, x: Any, symbolic: bool, fixed_dims: int) -> Any:
+        source = self.guards.source_of
+        if isinstance(x, torch.Tensor):
+            return self._tensor(name, x, fixed_dims)
+        if symbolic and type(x) in (tuple, list):
+            names = [f"{name}_{i}" for i in range(len(x))]
+            self._reads.append(f"[{', '.join(names)}] = {name}")
+            self._reads += map(self._type_guard, names, x)
+            return tuple(
+                self._stand_in(*pair, True, fixed_dims) for pair in zip(names, x, strict=True)
+            )
+        if symbolic and isinstance(x, numbers.Real) and not isinstance(x, bool):
+            kind: Any = int if isinstance(x, numbers.Integral) else float
+            return self.guards.define(f"{kind.__name__}({name})", kind(x))
+        if x is not None and not isinstance(x, bool):
+            self._reads.insert(0, f"if {name} != {source(x)}: return MISS")
+        return x
+
+    def _tensor(self, name: str, x: torch.Tensor, fixed_dims: int) -> Any:
+        define, source = self.guards.define, self.guards.source_of
+        self._reads.append(
+            f"if {name}.dtype is not {source(x.dtype)} or {name}.get_device() != {x.get_device()}: "
+            "return MISS"
+        )
+        layout = []
+        for kind, read, values in (("size", "shape", x.shape), ("stride", "stride()", x.stride())):
+            names = [f"{name}_{kind}{dim}" for dim in range(x.dim())]
+            self._reads.append(f"[{', '.join(names)}] = {name}.{read}")
+            symbols = [define(*pair) for pair in zip(names, values, strict=True)]
+            fixed = len(symbols) - fixed_dims
+            layout.append([s.fixed() if dim >= fixed else s for dim, s in enumerate(symbols)])
+        address, self._device = define(f"{name}.data_ptr()", x.data_ptr()), x.device
+        self._tensors.append(name)
+        start = f"{name}.storage_offset() * {x.element_size()}"  # its address, once it is freed
+        has_memory = f"{address.name} > {_LARGEST_OFFSET} or {address.name} != {start}"
+        self.guards.require(f"{has_memory} or not {name}.numel()")
+        storage = Storage(self, name, Shape(layout[0]), (*layout[1],), x.dtype, x.device, address)
+        storage.offset = define(f"{name}.storage_offset()", x.storage_offset())
+        return SymbolicTensor.of(storage, storage.shape, storage.strides, 0, True)
+
+    def allocate(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> Any:
+        name, far = f"t{len(self._buffers)}", _FAR * (len(self._buffers) + 1)
+        address = self.guards.define(f"{name}.data_ptr()", far, stand_in=far)
+        storage = Storage(self, name, Shape(shape), tuple(strides), dtype, self._device, address)
+        self._buffers.append(storage)
+        return SymbolicTensor.of(storage, storage.shape, storage.strides, 0, True)
+
+    def add(self, function: Any, *args: Any) -> None:
+        self.steps.append((function, args))
+
+    def source_of_call(self, function: Any, args: Sequence[Any]) -> str:
+        return f"{self.guards.source_of(function)}({', '.join(map(self._source_of, args))})"
+
+    def _source_of(self, x: Any) -> str:
+        if isinstance(x, View):
+            return self._source_of_tensor(x)
+        if not _varies(x):
+            return self.guards.source_of(concrete(x))
+        if isinstance(x, Symbol):
+            return self.guards.source_of(x)
+        if type(x) in (tuple, Shape, list):
+            items = "".join(f"{self._source_of(item)}, " for item in x)
+            return f"[{items}]" if isinstance(x, list) else f"({items})"
+        return self.source_of_call(type(x), _members(x))
+
+    def _source_of_tensor(self, x: View) -> str:
+        storage, source = x._storage, self._source_of
+        shape, strides, offset = source(tuple(x.shape)), source(x.stride()), source(x._offset)
+        if offset == "0" and _same((*x.shape, *x.stride()), (*storage.shape, *storage.strides)):
+            return storage.name
+        start = f"{storage.name}.storage_offset() + {offset}"
+        return f"{storage.name}.as_strided({shape}, {strides}, {start})"
+
+    def finish(self, result: Any) -> Callable[..., Any]:
+        """The replay. It takes the arguments that `parameter` was given.
+
+        Beyond the guards, it misses if a tensor has been freed, or needs a gradient.
+        """
+        device, parameters = self.device_index(), ", ".join(self._parameters)
+        del self.device_index  # It holds the arguments, and our cycles would keep them alive.
+        for x in result if isinstance(result, tuple | list) else (result,):
+            # A result that is a reshaped buffer is allocated in that shape, and so is no view.
+            if isinstance(x, View) and x._whole and x._storage in self._buffers:
+                x._storage.shape, x._storage.strides = x.shape, x.stride()
+        steps = [self.source_of_call(*step) for step in self.steps]
+        steps.append(f"return {self._source_of(result)}")
+        used = self.guards.names_behind(steps)  # A buffer that only lent its shape is never made.
+        empty = torch_internals.empty_strided_cuda
+        allocations = [
+            f"{t.name} = {self.source_of_call(empty, (tuple(t.shape), t.strides, t.dtype))}"
+            for t in self._buffers
+            if t.name in used
+        ]
+        guards, addresses = self.guards.source(allocations + steps)
+        gradients = " or ".join(f"{name}.requires_grad" for name in self._tensors)
+        lines = [
+            *self._types,
+            "try:",
+            *(f"    {line}" for line in self._reads),
+            "except ValueError: return MISS",
+            f"if is_grad_enabled() and ({gradients}): return MISS",
+            f"if current_device() != {device}:",
+            f"    with on_device({device}): return replay({parameters})",
+            *(guards + allocations + addresses + steps),
+        ]
+        source = "\n    ".join([f"def replay({parameters}):", *lines])
+        names = self.guards.constants | {
+            "MISS": MISS,
+            "is_grad_enabled": torch.is_grad_enabled,
+            "current_device": torch_internals.current_device,
+            "on_device": torch.cuda.device,
+        }
+        exec(compile(source, "<twofold replay>", "exec"), names)
+        replay: Callable[..., Any] = names["replay"]
+        replay.__doc__ = source
+        return replay
+
+
+def concrete(x: Any) -> Any:
+    """`x` with its symbols' present values, and with meta tensors for the stand-ins."""
+    if isinstance(x, View):
+        layout = concrete(tuple(x.shape)), concrete(x.stride())
+        return torch.empty_strided(*layout, dtype=x.dtype, device="meta")
+    if isinstance(x, Symbol) or not any(isinstance(leaf, Symbol | View) for leaf in _leaves(x)):
+        return value_of(x)
+    members = [concrete(member) for member in _members(x)]
+    return type(x)(members) if type(x) in (tuple, Shape, list) else type(x)(*members)
+
+
+def _members(x: Any) -> Sequence[Any]:
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        return [getattr(x, field.name) for field in dataclasses.fields(x) if field.init]
+    return x if isinstance(x, tuple | list) else ()
+
+
+def _leaves(x: Any) -> list[Any]:
+    return [leaf for member in _members(x) for leaf in _leaves(member)] or [x]
+
+
+def _varies(x: Any) -> bool:
+    return any(isinstance(simplified(leaf), Symbol | View) for leaf in _leaves(x))
+
+
+def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    """Whether they are equal in every replay. It leaves no guard."""
+    pairs = zip(map(simplified, these), map(simplified, those), strict=False)
+    return len(these) == len(those) and all(
+        x is y if isinstance(x, Symbol) or isinstance(y, Symbol) else x == y for x, y in pairs
+    )

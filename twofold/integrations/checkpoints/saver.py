@@ -1,0 +1,310 @@
+"""`save_pretrained` for a model with FP8 layers.
+
+We choose a format that plain transformers reads right for this model, and lay out the tensors.
+transformers then writes them, with the config and the index.
+"""
+
+import contextlib
+import copy
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    SplitModulelist,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from twofold.common.dtypes import E4M3
+from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.integrations.checkpoints import widened, writing
+from twofold.integrations.checkpoints.converters import expert_converters
+from twofold.integrations.checkpoints.folders import require_no_other_weights, staged, weight_files
+from twofold.integrations.checkpoints.loader import AmaxLimit
+from twofold.integrations.checkpoints.scales import by_row, merged
+from twofold.nn.convert.swapping import projections
+from twofold.nn.experts import Experts, is_batched
+from twofold.nn.layer import Layer
+
+
+class Entry(NamedTuple):
+    """An FP8 layer, and its counterpart in the float model."""
+
+    layer: Layer
+    name: str  # of the layer
+    module: str  # of the float module: the same, or the experts that hold the layer
+    key: str  # of the float parameter
+    original: Any  # the float module, on "meta"
+    transposed: bool
+    places: dict[str, slice]  # its rows by their name on disk; empty if FP8 would be misread
+
+    @property
+    def is_stack(self) -> bool:
+        return self.layer.weight.dim() == 3
+
+
+def save(plain: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls `plain`, which is transformers' own method."""
+    if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapters are saved.
+        return plain(model, *args, **kwargs)
+    call = inspect.signature(plain).bind(model, *args, **kwargs)
+    options = call.arguments
+    folder, variant = Path(options["save_directory"]), options.get("variant")
+    _require_savable(model, options)
+    require_no_other_weights(folder, variant)
+    skeleton = _skeleton(model)
+    entries = list(_entries(model, skeleton))
+    state, settings, wide = _checkpoint(model, skeleton, entries)
+    if wide:
+        if options.get("push_to_hub"):
+            raise ValueError(f"push_to_hub=True would omit {widened.FILE}: call model.push_to_hub")
+        warnings.warn(
+            f"transformers cannot read FP8 for {len(wide)} weights of this model, such as "
+            f"{next(iter(wide))}, so they are saved dequantised. twofold.from_pretrained gives "
+            "them their FP8 bits back.",
+            stacklevel=3,
+        )
+        settings[widened.SETTING] = widened.VERSION
+    # transformers would leave an earlier single file beside new shards, and then prefer it.
+    stale = weight_files(folder, variant) | {folder / widened.FILE}
+    with staged(folder, stale) as scratch, _standard(model, settings):
+        options |= {"save_directory": scratch, "state_dict": state, "save_original_format": False}
+        plain(*call.args, **call.kwargs)
+        if wide and weight_files(scratch, variant):  # Only the main process writes.
+            widened.write_scales(scratch, wide)
+
+
+def _require_savable(model: Any, options: dict[str, Any]) -> None:
+    if options.get("distributed_checkpoint"):
+        raise ValueError("distributed_checkpoint=True cannot save twofold's FP8 layers")
+    own, given = model.state_dict(), options.get("state_dict")
+    for name, x in own.items():
+        if x.is_meta:
+            raise ValueError(f"{name} is on 'meta' or offloaded, so it cannot be saved")
+        # Trainer and accelerate pass the model's own.
+        if given is not None and (name not in given or not _same(given[name], x)):
+            raise ValueError(f"state_dict differs from the model's in {name}: load it, then save")
+
+
+def _same(given: torch.Tensor, own: torch.Tensor) -> bool:
+    as_bytes = (x.to(own.device).flatten().contiguous().view(torch.uint8) for x in (given, own))
+    return given.dtype == own.dtype and torch.equal(*as_bytes)
+
+
+def _skeleton(model: Any) -> Any:
+    """The float model that a reader will build from the config, with the converters of its keys."""
+    config = copy.deepcopy(model.config)
+    config.dtype = model.dtype  # An earlier save leaves a string there.
+    with torch.device("meta"):
+        skeleton = type(model)(config)
+    known = get_model_conversion_mapping(skeleton, add_legacy=False)
+    skeleton._weight_conversions = [each for each in known if not isinstance(each, PrefixChange)]
+    return skeleton
+
+
+def _entries(model: Any, skeleton: Any) -> Iterator[Entry]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    originals = dict(skeleton.named_modules(remove_duplicate=False))
+    tied = {*skeleton.all_tied_weights_keys, *skeleton.all_tied_weights_keys.values()}
+    for name, layer in modules.items():
+        if not isinstance(layer, Layer):
+            continue
+        parent, _, leaf = name.rpartition(".")
+        module = parent if isinstance(modules[parent], Experts) else name
+        original: Any = originals.get(module)
+        if not (found := projections(original)):
+            raise ValueError(
+                f"{name} is FP8, but the model that the config describes has no such layer. "
+                "Merge or unload any adapters first, or store the state_dict"
+            )
+        each = found[module != name and leaf == "down"]
+        key = f"{module}.{each.name}"
+        upright = not each.transposed or is_batched(original)
+        readable = upright and layer.weight.dtype == E4M3 and key not in tied
+        places = _places(skeleton, original, key, layer.weight.shape) if readable else {}
+        yield Entry(layer, name, module, key, original, each.transposed, places)
+
+
+def _places(skeleton: Any, original: Any, key: str, shape: torch.Size) -> dict[str, slice]:
+    """The names on disk of a linear layer, or of each expert, found by saving row numbers."""
+    skeleton = _unstacking(skeleton, original, transposing=False)
+    converters = (x for x in skeleton._weight_conversions if isinstance(x, WeightConverter))
+    reverse = (each.reverse_transform() for each in converters)
+    steps: Any = next((x.operations for x in reverse if x.rename_source_key(key)[1]), [])
+    splits_experts = len(steps) in (1, 2) and isinstance(steps[-1], SplitModulelist)
+    if not (splits_experts if len(shape) == 3 else not steps):
+        return {}
+    numbers = torch.arange(shape[:-1].numel()).view(*shape[:-1], 1)
+    saved = revert_weight_conversion(skeleton, {key: numbers})
+    if not all(name.endswith(".weight") for name in saved):
+        return {}
+    first = min(saved)
+    if not steps and _renamed(skeleton, f"{first}_scale") != f"{_renamed(skeleton, first)}_scale":
+        return {}  # The weight's renaming would leave its scale behind.
+    return {
+        name.removesuffix(".weight"): slice(int(rows[0]), int(rows[-1]) + 1)
+        for name, rows in saved.items()
+    }
+
+
+def _unstacking(skeleton: Any, module: Any, transposing: bool) -> Any:
+    """Llama-4's experts, FP8 or not, are read one by one from compressed-tensors alone."""
+    if not (experts := next(filter(is_batched, module.modules()), None)):
+        return skeleton
+    more, skeleton = expert_converters(experts, transposing), copy.copy(skeleton)
+    skeleton._weight_conversions = skeleton._weight_conversions + more
+    return skeleton
+
+
+def _renamed(skeleton: Any, key: str) -> str:
+    """What transformers makes of a key on disk, before any converter."""
+    renamings = [x for x in skeleton._weight_conversions if isinstance(x, WeightRenaming)]
+    return str(rename_source_key(key, renamings, [])[0])
+
+
+def _choose_format(
+    entries: list[Entry], fine: bool
+) -> tuple[Callable[..., writing.Written], list[Entry]]:
+    """A writer, and the entries that it can hold so that transformers reads them right."""
+    entries = [entry for entry in entries if entry.places]
+    layers = [entry.layer for entry in entries]
+    dense = [entry for entry in entries if not entry.is_stack]
+    hooks = (hook for layer in layers for hook in layer._forward_pre_hooks.values())
+    if limits := [hook.limit for hook in hooks if isinstance(hook, AmaxLimit)]:
+        held = [x for x in dense if x.layer.recipe == "row" and x.layer.input_scale is None]
+        return partial(writing.fbgemm, amax_limit=limits[0]), held
+    forms = {(layer.recipe, layer.input_scale is None) for layer in layers}
+    ordinary = all(
+        not is_batched(entry.original)
+        if entry.is_stack
+        else type(entry.original) is torch.nn.Linear
+        for entry in entries
+    )
+    if fine and len(forms) == 1 and layers[0].recipe == "block" and ordinary:
+        sizes = (size for layer in layers for size in layer.weight.shape[-2:])
+        if len(dense) < len(entries) or not any(size % SCALE_BLOCK for size in sizes):
+            return writing.fine_grained, entries
+    misread = {entry.module for entry in entries if not _fits_compressed_tensors(entry)}
+    return writing.compressed_tensors, [x for x in entries if x.module not in misread]
+
+
+def _fits_compressed_tensors(entry: Entry) -> bool:
+    """Its blocks start at each matrix's first row, and transformers stacks no experts with them."""
+    if entry.layer.recipe != "block":
+        return True
+    scale = by_row(entry.layer.weight_scale, entry.layer.weight.shape).flatten(0, -2)
+    whole = all(merged(scale[rows], SCALE_BLOCK) is not None for rows in entry.places.values())
+    return whole and (not entry.is_stack or is_batched(entry.original))
+
+
+def _checkpoint(
+    model: Any, skeleton: Any, entries: list[Entry], fine: bool = True
+) -> tuple[dict[str, torch.Tensor], dict[str, Any], dict[str, Layer]]:
+    """The tensors by key, the quantization_config, and the layers that had to be widened.
+
+    `fine` says whether the format may be Hugging Face's `fp8`.
+    """
+    write, held = _choose_format(entries, fine)
+    held_keys = {entry.key for entry in held}
+    floats = _float_state(model, entries)
+    wide = {entry.key: entry.layer for entry in entries if entry.key not in held_keys}
+    for entry in entries:
+        if entry.key in wide:
+            weight = widened.widen(entry.layer, model.dtype)
+            floats[entry.key] = weight.mT.contiguous() if entry.transposed else weight
+    own_names = _matrix_modules(floats)
+    if write is writing.compressed_tensors:
+        skeleton = _unstacking(skeleton, skeleton, transposing=True)
+    state = revert_weight_conversion(skeleton, remove_tied_weights_from_state_dict(floats, model))
+    ignored = _ignored(skeleton, own_names, _matrix_modules(state), held)
+    if write is writing.fine_grained and _misread_as_fp8(
+        held, (*ignored, *(skeleton._keep_in_fp32_modules or ())), state.keys() - floats.keys()
+    ):
+        return _checkpoint(model, skeleton, entries, fine=False)
+    pieces = [x for each in held for x in writing.pieces_of(each.layer, each.module, each.places)]
+    scales, settings = write(pieces, ignored)
+    if write is writing.fine_grained:  # To run static experts, transformers wants these stacked.
+        for entry in (x for x in held if x.is_stack):
+            if (static := entry.layer.input_scale) is not None:
+                scales[f"{entry.key}_activation_scale"] = static.expand(len(entry.layer.weight))
+    tensors = scales | {f"{piece.name}.weight": piece.weight for piece in pieces}
+    # safetensors takes no tensors that share memory.
+    state |= {key: x.clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
+    return state, settings, wide
+
+
+def _ignored(skeleton: Any, own: set[str], on_disk: set[str], held: list[Entry]) -> list[str]:
+    """The float modules to list, by the model's names for transformers and those on disk for vLLM.
+
+    transformers also skips all that lies inside a listed module, so none may hold an FP8 layer.
+    """
+    holders = {x for each in held for name in (each.module, *each.places) for x in _path(name)}
+    own, prefix = own - holders, f"{skeleton.base_model_prefix}."
+    if skeleton.base_model is not skeleton:  # A reader may take the head off,
+        own = own | {name.removeprefix(prefix) for name in own}
+    elif skeleton.base_model_prefix:  # or put one on.
+        own = own | {prefix + name for name in own} | {"lm_head"}
+    return sorted(x for x in own | on_disk if not {x, _renamed(skeleton, f"{x}.")[:-1]} & holders)
+
+
+def _misread_as_fp8(held: list[Entry], skipped: tuple[str, ...], renamed: set[str]) -> bool:
+    """Whether transformers' reader of `fp8`, which goes by parts of names, would be misled.
+
+    To it "classifier" also skips "pre_classifier", any "experts" are a stack, and a key that
+    ends in ".scale" is a weight's scale unless the model has that very name.
+    """
+    return any(key.endswith(".scale") for key in renamed) or any(
+        x.module.startswith(skipped) or x.module.endswith(skipped) or ".experts." in x.module
+        for x in held
+    )
+
+
+def _path(name: str) -> Iterator[str]:
+    """The module, and those that hold it."""
+    return itertools.accumulate(name.split("."), "{}.{}".format)
+
+
+def _float_state(model: Any, entries: list[Entry]) -> dict[str, torch.Tensor]:
+    """All but the FP8 weights and their scales, under the float model's names."""
+    by_name = {entry.name: entry for entry in entries}
+    rests = {f"{entry.module}.rest.": f"{entry.module}." for entry in entries if entry.is_stack}
+    found = {}
+    for key, x in model.state_dict().items():
+        module, _, name = key.rpartition(".")
+        if (entry := by_name.get(module)) is None:
+            prefix = key.partition(".rest.")[0] + ".rest."
+            found[key.replace(prefix, rests.get(prefix, prefix), 1)] = x
+        elif name == "bias":
+            found[f"{entry.key}_bias" if entry.is_stack else key] = x
+    return found
+
+
+def _matrix_modules(state: dict[str, torch.Tensor]) -> set[str]:
+    return {key.rpartition(".")[0] for key, x in state.items() if x.dim() > 1 and "." in key}
+
+
+@contextlib.contextmanager
+def _standard(model: Any, settings: dict[str, Any]) -> Iterator[None]:
+    """Shows transformers this quantization_config alone. Other models may share the config."""
+    config, quantizer = model.config, vars(model).pop("hf_quantizer", None)
+    model.config = copy.deepcopy(config)
+    vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
+    vars(model.config).pop("compression_config", None)
+    model.config.quantization_config = settings
+    try:
+        yield
+    finally:
+        model.config = config
+        if quantizer is not None:
+            model.hf_quantizer = quantizer

@@ -1,0 +1,1 @@
+"""What a module's own code does, found without changing the module."""
