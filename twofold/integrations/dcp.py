@@ -4,27 +4,25 @@ It reads only the keys that the given state has, and a dynamic layer's has no `i
 planner is extended, to add that key wherever the checkpoint has it.
 """
 
-import functools
 from collections.abc import Container, MutableMapping
 from typing import Any
 
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
+from twofold.integrations.patches import extends
 from twofold.nn.layer import FORMAT, add_input_scale
 
-_set_up_planner = DefaultLoadPlanner.set_up_planner
 
-
-@functools.wraps(_set_up_planner)
+@extends(DefaultLoadPlanner, "set_up_planner")
 def _with_static_scales(
-    planner: Any, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
+    original: Any, planner: Any, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
 ) -> None:
     # The first call gives tensors on "meta" a device, which the scales then share.
-    _set_up_planner(planner, state_dict, metadata, is_coordinator)
+    original(planner, state_dict, metadata, is_coordinator)
     stored = {} if metadata is None else metadata.state_dict_metadata
     if any(key.endswith("input_scale") for key in stored):
         _add_scales(state_dict, "", stored)
-        _set_up_planner(planner, state_dict, metadata, is_coordinator)
+        original(planner, state_dict, metadata, is_coordinator)
 
 
 def _add_scales(state: Any, path: str, stored: Container[str]) -> None:
@@ -39,6 +37,3 @@ def _add_scales(state: Any, path: str, stored: Container[str]) -> None:
             dynamic = f"{prefix}weight_scale" in state and f"{prefix}input_scale" not in state
             if dynamic and f"{path}{prefix}input_scale" in stored:
                 add_input_scale(state, prefix)
-
-
-DefaultLoadPlanner.set_up_planner = _with_static_scales  # type: ignore[method-assign,assignment]

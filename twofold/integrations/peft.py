@@ -14,6 +14,7 @@ from peft.tuners import AdaptionPromptModel, lora
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 
+from twofold.integrations.patches import extends
 from twofold.nn.convert.selection import OBSTACLES
 from twofold.nn.experts import Experts, usual_stack_names
 from twofold.nn.layer import Layer
@@ -97,18 +98,7 @@ def _is_plain_lora(config: Any) -> bool:
     )
 
 
-def _extends(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces a method of peft by a function that is given the original as its first argument."""
-
-    def install(function: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        method = functools.wraps(original)(lambda *args, **kw: function(original, *args, **kw))
-        setattr(owner, name, method)
-
-    return install
-
-
-@_extends(BaseTuner, "inject_adapter")
+@extends(BaseTuner, "inject_adapter")
 def _inject(original: Any, tuner: Any, model: Any, adapter_name: str, *args: Any, **kw: Any) -> Any:
     if not any(isinstance(module, Layer) for module in model.modules()):
         return original(tuner, model, adapter_name, *args, **kw)
@@ -134,7 +124,7 @@ def _inject(original: Any, tuner: Any, model: Any, adapter_name: str, *args: Any
         _exchange(model, _StandIn, lambda stand_in: stand_in.held)
 
 
-@_extends(AdaptionPromptModel, "add_adapter")
+@extends(AdaptionPromptModel, "add_adapter")
 def _add_prompt(original: Any, tuner: Any, *args: Any, **kw: Any) -> Any:
     """It gives its prompt the dtype of q_proj's weight."""
     for name, module in tuner.model.named_modules():
@@ -151,13 +141,13 @@ def _refuse_fp8(name: str | None, target: torch.nn.Module) -> None:
         )
 
 
-@_extends(BaseTunerLayer, "_get_base_layer_device_and_dtype")
+@extends(BaseTunerLayer, "_get_base_layer_device_and_dtype")
 def _device_and_dtype(original: Any, wrapper: Any, base: Any) -> Any:
     """peft would cast the adapter to the dtype of the base's weight."""
     return (base.weight.device, None) if isinstance(base, Layer) else original(wrapper, base)
 
 
-@_extends(lora.LoraModel, "_check_merge_allowed")
+@extends(lora.LoraModel, "_check_merge_allowed")
 def _check_merge(original: Any, tuner: Any) -> Any:
     for module in tuner.modules():  # All are checked before the first is merged.
         if isinstance(module, lora.Linear):
@@ -165,7 +155,7 @@ def _check_merge(original: Any, tuner: Any) -> Any:
     return original(tuner)
 
 
-@_extends(lora.Linear, "merge")
+@extends(lora.Linear, "merge")
 def _merge(original: Any, wrapper: Any, *args: Any, **kw: Any) -> Any:
     _refuse_merge(wrapper)
     return original(wrapper, *args, **kw)

@@ -4,7 +4,6 @@ It behaves as "sdpa" does, with `twofold.attention` for the calls that it can ta
 up. The others go to torch's attention, and the logger "twofold" gives each reason once.
 """
 
-import functools
 import inspect
 import logging
 import re
@@ -17,6 +16,7 @@ from transformers.masking_utils import sdpa_mask
 
 import twofold
 from twofold.hopper.kernel.attention.config import DTYPES, HEAD_DIMS
+from twofold.integrations.patches import extends
 
 NAME = "twofold"
 MIN_TOKENS = 2048  # With fewer queries or keys, quantising costs about what it saves.
@@ -123,18 +123,14 @@ def _require_support(model_class: Any) -> None:
     raise ValueError(f'{model_class.__name__} cannot take attn_implementation="{NAME}": {reason}')
 
 
-def _register() -> None:
-    unchecked = transformers.PreTrainedModel.get_correct_attn_implementation
-
-    @functools.wraps(unchecked)
-    def checked(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> Any:
-        if requested_attention == NAME:
-            _require_support(type(model))
-        return unchecked(model, requested_attention, *args, **kwargs)
-
-    transformers.PreTrainedModel.get_correct_attn_implementation = checked
-    transformers.AttentionInterface.register(NAME, _attention)
-    transformers.AttentionMaskInterface.register(NAME, _mask)
+@extends(transformers.PreTrainedModel, "get_correct_attn_implementation")
+def _checked(
+    original: Any, model: Any, requested_attention: str | None, *args: Any, **kwargs: Any
+) -> Any:
+    if requested_attention == NAME:
+        _require_support(type(model))
+    return original(model, requested_attention, *args, **kwargs)
 
 
-_register()
+transformers.AttentionInterface.register(NAME, _attention)
+transformers.AttentionMaskInterface.register(NAME, _mask)

@@ -9,7 +9,6 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.gemm.scales import RECIPES
-from twofold.integrations.pretrained import extend_save_pretrained
 from twofold.nn.weights import Weights, require_invariance
 from twofold.ops.linear import linear
 
@@ -36,11 +35,6 @@ class Layer(torch.nn.Module):
             self.register_parameter(name, frozen)
         self.register_buffer("weight_scale", weights.scale)
         self.register_buffer("input_scale", weights.input_scale)
-        extend_save_pretrained()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        extend_save_pretrained()
 
     def forward(self, input: torch.Tensor, offs: torch.Tensor | None = None) -> torch.Tensor:
         # As attributes, these four would cost as much host time as an allocation.
