@@ -1,5 +1,6 @@
 """Accurate FP8 GEMM kernels in CuTe DSL."""
 
+from twofold import fork_safety as fork_safety  # first, as the others import tvm-ffi
 from twofold import integrations as integrations
 from twofold import nn
 from twofold.functional import (
