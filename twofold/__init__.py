@@ -3,6 +3,7 @@
 from twofold import fork_safety as fork_safety  # first, as the others import tvm-ffi
 from twofold import integrations as integrations
 from twofold import nn
+from twofold import pickles as pickles
 from twofold.functional import (
     dequantize,
     gated_mm,
