@@ -2,11 +2,11 @@
 
 A scale is oriented like its operand. Each of its dimensions is 1, the operand's size, or that size
 over 128, rounded up. Along K, the count of blocks may be padded to a multiple of 4.
+A shape with two readings is refused, unless torch's own GEMMs take that shape.
 """
 
 import math
 import numbers
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,10 +63,11 @@ def scale_form(
                 f"makes them: for this operand, {mx.count(rows, k)} values a matrix."
             )
         raise ValueError(f"{name} of shape {tuple(scale.shape)} {fault}. {advice}")
-    # The matrix of block scales of an operand that is itself one matrix leaves no doubt.
-    if batches > 1 and scale.dim() < 3 and (batched or down == 1 or along == 1):
+    # torch._scaled_mm's shapes settle the reading for an operand that is itself one matrix.
+    is_torchs = down == rows or (down, along) == (bands, blocks) or min(down, along) > 1
+    if batches > 1 and scale.dim() < 3 and (batched or scale.dim() == 1 or not is_torchs):
         clear = (1, along, down) if k_first else (1, down, along)
-        _check_one_reading(name, tuple(scale.shape), batches, down != rows, clear)
+        _check_one_reading(name, tuple(scale.shape), batches, clear)
     per_band, per_block = down not in (1, rows), along > 1 and blocks > 1
     strides = ScaleStrides(
         batch_stride, row_stride, block_stride * per_block, SCALE_BLOCK_SHIFT * per_band
@@ -75,25 +76,17 @@ def scale_form(
 
 
 def _check_one_reading(
-    name: str, shape: tuple[int, ...], batches: int, in_bands: bool, clear: tuple[int, ...]
+    name: str, shape: tuple[int, ...], batches: int, shared: tuple[int, ...]
 ) -> None:
-    """A scale with no batch dimension may have a size that equals the batch count by chance.
-
-    `clear` is the shape that says how it is read.
-    """
+    """Refuses a scale with no batch dimension, one of whose sizes could be the batch count."""
     if shape[0] != batches and shape != (1, batches):
         return
-    each = f"For one scale for each of the {batches} matrices, pass shape {(batches, 1, 1)}"
-    if len(shape) == 1 and in_bands:
-        raise ValueError(
-            f"{name} of shape {shape} could hold a scale for each matrix, or for each band of 128 "
-            f"in all of them. {each}; for the bands, {clear}."
-        )
+    own = f"shape {(batches, 1, 1)}"
     if math.prod(shape) != batches:
-        each = f"For scales of each matrix's own, pass three dimensions that start with {batches}"
-    warn_once(
-        f"{name} of shape {shape} is read as {clear}, so all {batches} matrices share it. "
-        f"If that is meant, pass it in that shape. {each}."
+        own = f"three dimensions that start with {batches}"
+    raise ValueError(
+        f"{name} of shape {shape} has two readings. If each of the {batches} matrices has scales "
+        f"of its own, pass {own}. If all of them share these, pass shape {shared}."
     )
 
 
@@ -102,23 +95,13 @@ def bands_of_halves(half: int) -> tuple[int, int]:
     return ceil_div(2 * half, SCALE_BLOCK), 2 * ceil_div(half, SCALE_BLOCK)
 
 
-def warn_of_halves(name: str, shape: tuple[int, ...], clear: tuple[int, ...]) -> None:
-    """Of a scale that has as many bands either way. `clear` has a value for each output."""
-    warn_once(
-        f"{name} of shape {shape} is read as that of one matrix, in which a block spans gate and "
-        "up. To say so, or if each was quantised on its own, repeat the scales for each output "
-        f"feature: shape {clear}."
+def joined_halves_error(name: str, shape: tuple[int, ...], clear: tuple[int, ...]) -> ValueError:
+    """For a scale with the bands of a gate and an up projection that were quantised apart."""
+    return ValueError(
+        f"{name} of shape {shape} may hold blocks for the gate and for up apart, and the gate ends "
+        "inside a block of 128. Whether they were quantised apart or as one matrix, repeat the "
+        f"scales for each output feature, once: shape {clear}."
     )
-
-
-_warned: set[str] = set()
-
-
-def warn_once(message: str) -> None:
-    """Of a scale with a second reading. Dynamo cannot trace this, so an operator warns later."""
-    if not torch.compiler.is_compiling() and message not in _warned:
-        warnings.warn(message, stacklevel=2)
-        _warned.add(message)
 
 
 def require_scale(name: str, scale: object) -> None:
@@ -174,5 +157,5 @@ def oriented(scale: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
             "dimension must be 1, the data's size, or in the last two its count of 128-blocks"
         )
     if len(given) < 3 <= len(shape) and shape[-3] > 1:
-        _check_one_reading("scale", given, shape[-3], len(scale) != shape[-2], (1, *scale.shape))
+        _check_one_reading("scale", given, shape[-3], (1, *scale.shape))
     return scale

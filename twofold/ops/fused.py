@@ -5,6 +5,7 @@ three operators do.
 """
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ import torch
 
 from twofold.common.dtypes import E4M3
 from twofold.common.gemm.problem import SCALE_BLOCK
-from twofold.common.gemm.scales import warn_once
 from twofold.common.jit.replay import defer
 from twofold.ops import gated_mm, quantize, rms_norm_quantize
 from twofold.ops.base import shared_op
@@ -53,10 +53,13 @@ class Projection(NamedTuple):
 
     def arguments(self, a: Tensor, scale_a: Tensor, batch_invariant: bool) -> Arguments:
         if not end_to_end(self.weights):
-            warn_once("fused weights were replaced, and each call now copies them: fuse again")
+            warnings.warn(
+                "fused weights were replaced, and each call now copies them: fuse again",
+                stacklevel=1,
+            )
         bias = _joined(self.biases) if self.biases else None
         operands = a, _joined(self.weights).mT, scale_a, self._scale().mT, bias
-        return Arguments(*operands, batch_invariant=batch_invariant)
+        return Arguments(*operands, batch_invariant=batch_invariant, one_matrix=True)
 
     def _scale(self) -> Tensor:
         """Tensor scales, and blocks that do not end with their weight, are repeated by row."""

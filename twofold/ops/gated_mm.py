@@ -8,7 +8,7 @@ import torch
 from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype
 from twofold.common.gemm.epilogue_ops import Activation, EpilogueOp, Glu
 from twofold.common.gemm.problem import SCALE_BLOCK
-from twofold.common.gemm.scales import bands_of_halves, warn_of_halves
+from twofold.common.gemm.scales import bands_of_halves, joined_halves_error
 from twofold.common.harness import require_number
 from twofold.common.kernel.quantize import empty_scale
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
@@ -120,19 +120,21 @@ def _has_tiles(op: GatedMmOp, args: Arguments) -> bool:
 def _gated(args: Arguments, gate: Gate) -> Arguments:
     args = args._replace(gate=gate.op(rough=args.out_dtype != torch.float32))
     half = result_of(args)[0][-1]
-    return args._replace(scale_b=_for_halves(args.scale_b, half))
+    return args._replace(scale_b=_for_halves(args.scale_b, half, args.one_matrix))
 
 
-def _for_halves(scale: Any, half: int) -> Any:
+def _for_halves(scale: Any, half: int, one_matrix: bool) -> Any:
     """The kernel takes each half to start a band of 128 columns. If not, columns get their own."""
-    if not isinstance(scale, Tensor) or scale.dim() < 2 or half % SCALE_BLOCK == 0:
+    if not isinstance(scale, Tensor) or scale.dim() < 1 or half % SCALE_BLOCK == 0:
         return scale
     together, apart = bands_of_halves(half)
     *lead, bands = scale.shape
     if bands in (1, 2 * half) or bands not in (together, apart):
         return scale
-    if together == apart:
-        warn_of_halves("scale_b", tuple(scale.shape), (*lead, 2 * half))
+    if together == apart and not one_matrix:
+        raise joined_halves_error("scale_b", tuple(scale.shape), (*lead, 2 * half))
+    if not lead:  # The kernel reads one matrix's bands in place, as they do not change along K.
+        return scale
     spread = scale.float()[..., None].expand(*lead, bands, SCALE_BLOCK).contiguous()
     if bands == together:
         return spread.view(*lead, bands * SCALE_BLOCK)[..., : 2 * half]

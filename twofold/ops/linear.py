@@ -69,7 +69,7 @@ def _run(
     )
     args = Arguments(
         a, weight.mT, scale_a, scale.mT, bias,
-        out_dtype=x.dtype, batch_invariant=batch_invariant, offs=offs, shared_scale_a=True,
+        out_dtype=x.dtype, batch_invariant=batch_invariant, offs=offs,
     )  # fmt: skip
     return (
         shared_op(ScaledMmOp if offs is None else ScaledGroupedMmOp, x).multiply(args).view(shape)

@@ -5,14 +5,12 @@ from typing import Any
 import torch
 
 from twofold.common.device import DeviceInfo
-from twofold.common.gemm.scales import warn_of_halves
 from twofold.common.jit.replay import defer
 from twofold.common.kernel.moe.arguments import (
     MoeArguments,
-    by_expert,
     describe,
-    has_two_readings,
     operands_of,
+    refuse_joined_halves,
 )
 from twofold.common.memory import overlap, overlaps_itself
 from twofold.common.program import Program
@@ -32,7 +30,7 @@ class MoeOp(TraceableOp):
         return {"moe": HopperMoe}
 
     def __call__(self, *args: Any, **options: Any) -> torch.Tensor:
-        return _call(self, *MoeArguments(*args, **options))
+        return _call(self, False, *MoeArguments(*args, **options))
 
 
 def moe(
@@ -80,15 +78,15 @@ def moe(
         out: Where to put the result. It may overlap x, and no other input.
     """
     return _call(
-        None, x, w_up, w_down, scale_up, scale_down, topk_ids, topk_weights,
+        None, False, x, w_up, w_down, scale_up, scale_down, topk_ids, topk_weights,
         activation, gate, limit, alpha, up_offset, bias_up, bias_down,
         input_scale_up, input_scale_down, granularity, expert_map, batch_invariant, out,
     )  # fmt: skip
 
 
 def layer_moe(x: torch.Tensor, **arguments: Any) -> torch.Tensor:
-    """`moe` for converted experts, whose scales are known to be those of one matrix."""
-    return _new(None, *MoeArguments(x, **arguments)[:-1], True)
+    """`moe` for a layer's experts, whose gate and up are known to be quantised as one matrix."""
+    return _call(None, True, *MoeArguments(x, **arguments))
 
 
 def programs(card: DeviceInfo, *args: Any, **options: Any) -> list[Program]:
@@ -97,19 +95,18 @@ def programs(card: DeviceInfo, *args: Any, **options: Any) -> list[Program]:
     return HopperMoe().programs(describe(MoeArguments(*args, **options)), card)
 
 
-def _call(op: MoeOp | None, *values: Any) -> torch.Tensor:
+def _call(op: MoeOp | None, one_matrix: bool, *values: Any) -> torch.Tensor:
     out: torch.Tensor | None = values[-1]
     if out is None:
-        return _new(op, *values[:-1], False)
-    _into(op, *values)
+        return _new(op, *values[:-1], one_matrix)
+    _into(op, *values, one_matrix)
     return out
 
 
 def _run(op: MoeOp, args: MoeArguments, one_matrix: bool = False) -> torch.Tensor:
+    if not one_matrix:
+        refuse_joined_halves(args)
     problem, out = describe(args), args.out
-    if not one_matrix and has_two_readings(args):
-        clear = *args.w_up.shape[:2], by_expert(args.scale_up).shape[2]
-        warn_of_halves("scale_up", tuple(args.scale_up.shape), clear)
     if out is not None:
         _claim(out, args)
     if problem.slots == 0:
@@ -127,7 +124,7 @@ def _run_new(op: MoeOp, *values: Any) -> torch.Tensor:
 
 
 def _run_into(op: MoeOp, *values: Any) -> None:
-    _run(op, MoeArguments(*values))
+    _run_new(op, *values)
 
 
 def _claim(out: torch.Tensor, args: MoeArguments) -> None:
@@ -157,5 +154,9 @@ _new = Operator(
     _WEIGHTS,
 )
 _into = Operator(
-    f"moe_out({_SCHEMA}, Tensor(a!) out) -> ()", MoeOp, _run_into, lambda *_: None, _WEIGHTS
+    f"moe_out({_SCHEMA}, Tensor(a!) out, bool one_matrix) -> ()",
+    MoeOp,
+    _run_into,
+    lambda *_: None,
+    _WEIGHTS,
 )

@@ -9,7 +9,13 @@ import torch
 from twofold.common.dtypes import FLOATS, FP8, SCALES, require_tensor
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS, Activation, Glu, freeze
 from twofold.common.gemm.problem import MAX_SIZE, SCALE_BLOCK, ScaleStrides, Variant, check_sizes
-from twofold.common.gemm.scales import ScaleForm, bands_of_halves, require_scale, scale_form
+from twofold.common.gemm.scales import (
+    ScaleForm,
+    bands_of_halves,
+    joined_halves_error,
+    require_scale,
+    scale_form,
+)
 from twofold.common.kernel.moe.problem import ExpertWeights, MoeOperands, MoeProblem, Projection
 from twofold.common.kernel.moe.routing import ID_TYPES
 from twofold.common.kernel.moe.sort import MAX_EXPERTS
@@ -50,7 +56,6 @@ def describe(args: MoeArguments) -> MoeProblem:
     tokens, top_k = _routing_sizes(args)
     rows = inner * (2 if args.gate else 1)
     check_sizes(tokens * top_k, max(rows, hidden), max(hidden, inner), 1)
-    _refuse_joined_halves(args, inner)
     up = _form("scale_up", args.scale_up, experts, rows, hidden)
     down = _form("scale_down", args.scale_down, experts, hidden, inner)
     granularity = args.granularity or _granularity_for(up, down, args.batch_invariant)
@@ -167,23 +172,14 @@ def by_expert(scale: torch.Tensor) -> torch.Tensor:
     return scale[(..., *[None] * (3 - scale.dim()))]
 
 
-def has_two_readings(args: MoeArguments) -> bool:
-    """Whether checked scales could also be those of a gate and an up that were quantised apart."""
-    inner, bands = args.w_down.shape[2], by_expert(args.scale_up).shape[1]
-    straddles = args.gate == "stacked" and inner % SCALE_BLOCK != 0
-    return straddles and bands_of_halves(inner) == (bands, bands)
-
-
-def _refuse_joined_halves(args: MoeArguments, inner: int) -> None:
-    """Such scales fit no rule either, but that message would not name the cause."""
-    require_tensor("scale_up", scale := args.scale_up, SCALES)
-    together, apart = bands_of_halves(inner)
-    if args.gate == "stacked" and scale.dim() == 3 and scale.shape[1] == apart != together:
-        raise ValueError(
-            f"scale_up of shape {tuple(scale.shape)} has blocks for the gate and for up apart, "
-            f"but I={inner} ends inside a block. Repeat the scales for each output feature, once: "
-            f"shape {(scale.shape[0], 2 * inner, scale.shape[2])}"
-        )
+def refuse_joined_halves(args: MoeArguments) -> None:
+    """Refuses block scales that could be those of a gate and an up that were quantised apart."""
+    inner = _sizes(args)[2]
+    require_tensor("scale_up", args.scale_up, SCALES)
+    experts, bands, blocks = by_expert(args.scale_up).shape[:3]
+    if args.gate == "stacked" and inner % SCALE_BLOCK and bands == bands_of_halves(inner)[1]:
+        clear = experts, 2 * inner, blocks
+        raise joined_halves_error("scale_up", tuple(args.scale_up.shape), clear)
 
 
 def _form(name: str, scale: torch.Tensor, experts: int, n: int, k: int) -> ScaleForm:

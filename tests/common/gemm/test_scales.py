@@ -1,5 +1,5 @@
 import random
-import warnings
+import re
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ import torch
 import twofold
 from tests.support import FORMS
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm import scales
 from twofold.common.gemm.scales import scale_form, spread
 
 
@@ -81,21 +80,42 @@ def test_bands_that_could_be_a_scale_for_each_matrix_are_refused(fake_gpu):
     [
         (64, 384, (3, 1), (1, 3, 1)),  # G equals Kb
         (256, 384, (3, 2), (1, 3, 2)),
-        (64, 384, (3, 64), (3, 1, 64)),  # torch's form, or 1x128 scales
         (384, 64, (1, 3), (1, 1, 3)),  # G equals Nb
         (3, 64, (3,), (1, 1, 3)),  # G equals N
     ],
 )
-def test_a_second_reading_is_warned_of_once(fake_gpu, monkeypatch, backend, n, k, given, clear):
-    monkeypatch.setattr(scales, "_warned", set())
+def test_a_second_reading_is_refused(fake_gpu, backend, n, k, given, clear):
     torch.compiler.reset()
     call = torch.compile(grouped, fullgraph=True, backend=backend) if backend else grouped
     scale = torch.ones(given)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for m in (1, 40):
-            call(3, n, k, 1.0, scale, m)
-        grouped(3, n, k, 1.0, scale.view(clear))
-    (message,) = (str(each.message) for each in caught if "scale" in str(each.message))
-    assert message.startswith(f"scale_b of shape {given} is read as") and str(clear) in message
-    assert len({(launch.program, launch.args[1][-1]) for launch in fake_gpu.launched[1:]}) == 1
+    words = f"{re.escape(f'scale_b of shape {given}')} has two readings.*{re.escape(str(clear))}"
+    with pytest.raises(ValueError, match=words):
+        call(3, n, k, 1.0, scale)
+    assert not fake_gpu.launched
+    call(3, n, k, 1.0, scale.view(clear))
+
+
+def test_rows_that_could_be_a_scale_for_each_batch_are_refused(fake_gpu):
+    a, b = torch.empty(3, 3, 64, dtype=E4M3), torch.empty(16, 64, dtype=E4M3).t()
+    for scale in (torch.ones(3), torch.ones(3, 1)):
+        with pytest.raises(ValueError, match=r"shape \(3, 1, 1\).*shape \(1, 3, 1\)"):
+            twofold.scaled_mm(a, b, scale, 1.0)
+        with pytest.raises(ValueError, match=r"shape \(3, 1, 1\).*shape \(1, 3, 1\)"):
+            twofold.dequantize(a, scale)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("m", "of_a", "of_b", "clear_a", "clear_b"),
+    [
+        (3, (3,), (3, 64), (1, 3, 1), (3, 1, 64)),  # G equals M and Kb
+        (3, (3, 1), (3, 64), (1, 3, 1), (3, 1, 64)),
+        (1, (1, 3), (3, 3, 1), (1, 1, 3), (3, 3, 1)),  # one token's 1x128 scales
+    ],
+)
+def test_torchs_own_shapes_have_one_reading(fake_gpu, m, of_a, of_b, clear_a, clear_b):
+    scale_a, scale_b = torch.ones(of_a), torch.ones(of_b)
+    grouped(3, 64, 384, scale_a, scale_b, m)
+    grouped(3, 64, 384, scale_a.view(clear_a), scale_b.view(clear_b), m)
+    given, clear = ((launch.program, launch.args[1]) for launch in fake_gpu.launched)
+    assert given == clear

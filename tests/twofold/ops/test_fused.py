@@ -6,7 +6,6 @@ import twofold
 from tests.support import RECIPES, randn, same_bits
 from twofold.common.device import CARDS
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm import scales
 from twofold.nn.weights import scale_shape
 from twofold.ops.fused import Projection, gated_mlp, norm_linear
 
@@ -55,9 +54,8 @@ def test_both_trace_with_any_m(fake_gpu, with_residual):
         assert [y.shape for y in compiled(x)] == [y.shape for y in call(x)]
 
 
-def test_weights_that_are_neighbours_by_chance_are_not_read_as_one(fake_gpu, monkeypatch):
+def test_weights_that_are_neighbours_by_chance_are_not_read_as_one(fake_gpu):
     """With this K they are copied, and no view can span two storages."""
-    monkeypatch.setattr(scales, "_warned", set())
     memory, x = np.zeros((2, 64, 40), np.uint8), torch.ones(4, 40)
 
     def call(weights):

@@ -10,7 +10,6 @@ from twofold import dequantize, gated_mm, quantize
 from twofold.common import reference
 from twofold.common.bench import timing
 from twofold.common.dtypes import E4M3, E5M2
-from twofold.common.gemm import scales
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS
 from twofold.ops import EpilogueOp
 
@@ -67,10 +66,11 @@ def test_any_m_takes_one_recording_and_traces_alike(fake_gpu, options, count):
     assert layouts(traced) == layouts(result)
 
 
-def test_halves_that_end_inside_a_block_may_have_two_readings(fake_gpu, monkeypatch):
-    monkeypatch.setattr(scales, "_warned", set())
-    with pytest.warns(UserWarning, match=r"scale_b of shape \(2, 4\).*shape \(2, 400\)"):
+def test_halves_that_end_inside_a_block_are_refused_with_two_readings(fake_gpu):
+    with pytest.raises(ValueError, match=r"scale_b of shape \(2, 4\).*shape \(2, 400\)"):
         gated_mm(*operands(8, 400, 256, "block", device="cpu"))
+    with pytest.raises(ValueError, match=r"scale_b of shape \(4,\).*shape \(400,\)"):
+        gated_mm(*operands(8, 400, 256, device="cpu")[:3], torch.ones(4))
 
 
 def assert_gated(result, inputs, bias=None, activation="silu", limit=None, alpha=1, up_offset=0):
@@ -93,11 +93,12 @@ def assert_gated(result, inputs, bias=None, activation="silu", limit=None, alpha
 def layer(m, half, k, recipe, batch=()):
     x, weight = randn(*batch, m, k), randn(2 * half, k, seed=1) / k**0.5
     (a, scale_a), (b, scale_b) = map(quantize, (x, weight), RECIPES[recipe])
+    if recipe == "block" and half % 128 > 64:  # Its bands would have two readings.
+        scale_b = scale_b.repeat_interleave(128, 0)[: 2 * half]
     return a, b.t(), scale_a, scale_b.t()
 
 
 @L1
-@pytest.mark.filterwarnings("ignore:scale_b")
 @pytest.mark.parametrize("granularity", [None, "1x128"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_random_shapes(recipe, granularity):

@@ -11,7 +11,6 @@ import twofold
 from tests.support import launches, same_bits
 from twofold.common.device import CARDS
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm import scales
 from twofold.common.kernel.moe.testing import exact_moe, random_layer, token_errors, with_tokens
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.moe.kernel import HopperMoe
@@ -125,13 +124,12 @@ def test_any_count_of_tokens_runs_on_the_programs_that_are_listed(name, fake_gpu
 
 
 @pytest.mark.filterwarnings("error")
-def test_blocks_that_may_be_the_gates_and_ups_own_are_named(fake_gpu, monkeypatch):
-    monkeypatch.setattr(scales, "_warned", set())
+def test_blocks_that_may_be_the_gates_and_ups_own_are_refused(fake_gpu):
     args = with_tokens(random_layer(4, 128, 208, device="cpu"), 5, 2)
     layer_moe(**args._asdict())
     moe(args, scale_up=torch.ones(4, 416, 1))
     moe(args, gate="interleaved")
-    with pytest.warns(UserWarning, match=r"scale_up of shape \(4, 4, 1\).*shape \(4, 416, 1\)"):
+    with pytest.raises(ValueError, match=r"scale_up of shape \(4, 4, 1\).*shape \(4, 416, 1\)"):
         moe(args)
 
     args = with_tokens(random_layer(4, 128, 192, device="cpu"), 5, 2)

@@ -147,7 +147,6 @@ def outcome(gpu, function, args, options):
     return layouts, [(launch.program, known(launch.args)) for launch in gpu.launched]
 
 
-@pytest.mark.filterwarnings("ignore:scale_")
 @pytest.mark.parametrize("draw", [random_call, random_layer_call])
 def test_remembered_and_fresh_calls_agree(fake_gpu, monkeypatch, draw):
     rng, replayed, refused = random.Random(0), 0, 0
@@ -162,7 +161,6 @@ def test_remembered_and_fresh_calls_agree(fake_gpu, monkeypatch, draw):
     assert replayed > 150 and 50 < refused < 500
 
 
-@pytest.mark.filterwarnings("ignore:scale_")
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_one_recording_serves_every_m_and_batch_count(fake_gpu, recipe):
     layer, x = twofold.nn.Linear(K, N, recipe=recipe), torch.empty(3000, K)

@@ -138,8 +138,7 @@ def test_the_served_forward_pass_follows_a_users_own_setting(gate, device):
 
 
 @pytest.mark.filterwarnings("error")
-def test_as_many_blocks_of_tokens_as_experts_cause_no_warning(device, monkeypatch):
-    monkeypatch.setattr("twofold.common.gemm.scales._warned", set())
+def test_as_many_blocks_of_tokens_as_experts_have_one_reading(device):
     module, _ = experts_of("gpt_oss", device)
     step(module, *batch(module, 9, device))
 

@@ -47,7 +47,7 @@ class Arguments(NamedTuple):
     activation_inputs: Sequence[torch.Tensor] = ()
     residual: torch.Tensor | None = None
     out: torch.Tensor | None = None
-    shared_scale_a: bool = False  # whether scale_a surely is not one for each group
+    one_matrix: bool = False  # whether b's gate and up are known to be quantised together
     # `gated_mm` sets the rest.
     gate: EpilogueOp | None = None  # of an element of b's first half, and one of its second
     divides: bool = False  # whether scale_result is the FP8 result's scale, and so divides it

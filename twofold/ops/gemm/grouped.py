@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from twofold.common.arith import ceil_div, round_up
 from twofold.common.dtypes import FLOATS, FP8, require_tensor
-from twofold.common.gemm.problem import SCALE_BLOCK, check_sizes
-from twofold.common.gemm.scales import scale_form, warn_once
+from twofold.common.gemm.problem import check_sizes
+from twofold.common.gemm.scales import scale_form
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.ops.gemm import k_grouped
 from twofold.ops.gemm.dense import Arguments, Call, assemble, output_type
@@ -34,10 +33,9 @@ def describe(args: Arguments) -> Call:
                     f"with G={groups}, {name} must have shape {wanted}; got {tuple(x.shape)}"
                 )
 
-    of_a = args.scale_a if offsets else _with_k("scale_a", args.scale_a, groups, m, k)
-    copies = 1 if args.shared_scale_a else groups
-    scale_a = scale_form("scale_a", of_a, copies, m, k, k_first=False, batched=not offsets)
-    of_b = _with_k("scale_b", args.scale_b, groups, n, k)
+    of_a = _torchs_rows(args.scale_a, (m,) if offsets else (groups, m), -1)
+    scale_a = scale_form("scale_a", of_a, groups, m, k, k_first=False, batched=not offsets)
+    of_b = _torchs_rows(args.scale_b, (groups, n), -2)
     call = assemble(args, shape, dtype, scale_a, scale_form("scale_b", of_b, groups, n, k, True))
     variant = replace(call.problem.variant, grouped=True)
     return replace(
@@ -66,18 +64,7 @@ def result_of(args: Arguments) -> tuple[tuple[int, ...], torch.dtype]:
     return (*a.shape[:-1], b.shape[-1]), output_type(args.out_dtype, args.out)
 
 
-def _with_k(name: str, scale: Any, groups: int, rows: int, k: int) -> Any:
-    """torch's row scales, (G, rows), leave out the dimension of K."""
-    if not isinstance(scale, torch.Tensor) or scale.shape != (groups, rows):
-        return scale
-    k_first, blocks = name == "scale_b", ceil_div(k, SCALE_BLOCK)
-    read = scale.unsqueeze(1 if k_first else 2)
-    along, down = (groups, rows) if k_first else (rows, groups)
-    changes_along_k = blocks > 1 and along in (blocks, round_up(blocks, 4))
-    if changes_along_k and down in (1, rows, ceil_div(rows, SCALE_BLOCK)):
-        warn_once(
-            f"{name} of shape {tuple(scale.shape)} is read as torch's row scales, "
-            f"{tuple(read.shape)}. If that is meant, pass it in that shape. For block scales that "
-            f"all groups share, pass shape {(1, *scale.shape)}."
-        )
-    return read
+def _torchs_rows(scale: Any, shape: tuple[int, ...], k_dim: int) -> Any:
+    """torch's row scales have that shape, which leaves out K. They take that reading alone."""
+    is_torchs = isinstance(scale, torch.Tensor) and scale.shape == shape
+    return scale.unsqueeze(k_dim) if is_torchs else scale

@@ -90,8 +90,8 @@ def _scale_forms(args: Arguments, shape: tuple[int, ...]) -> tuple[ScaleForm, Sc
     of_a = _by_group(args.scale_a, (groups, m, 1))
     of_b = _by_group(args.scale_b, (groups, 1, n))
     return (
-        scale_form("scale_a", of_a, groups, m, k, k_first=False),
-        scale_form("scale_b", of_b, groups, n, k, k_first=True),
+        scale_form("scale_a", of_a, groups, m, k, k_first=False, batched=False),
+        scale_form("scale_b", of_b, groups, n, k, k_first=True, batched=False),
     )
 
 
