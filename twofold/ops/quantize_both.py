@@ -196,7 +196,7 @@ def quantize_view(x: Tensor, granularity: str, data: Tensor, scale: Tensor, give
 
 def k_major_fp8(x: Tensor) -> Tensor:
     """Inside an operator: FP8 x with contiguous rows, if it is a transposed view."""
-    if not is_transposed_view(x):
+    if not (is_transposed_view(x) and x.numel()):  # CUDA refuses a launch with an empty grid.
         return x
     data = empty_data(x, tuple(x.shape), x.dtype)
     task = Task("tensor", _as_batches(x.mT), None, Output(_as_batches(data)))

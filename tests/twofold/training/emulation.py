@@ -88,6 +88,7 @@ def _quantize(_, task, x, data, scale):
 
 def _transposing(_, task):
     granularity, x, plain, transposed, given, index, offs, ends, _ = task
+    assert x.numel(), "CUDA refuses a launch with an empty grid"
     x = x if index is None else x[:, index]
     if offs is None:
         for output, source in ((plain, x), (transposed, x.mT)):

@@ -92,6 +92,14 @@ def test_the_experts_weight_gradients(granularity, device):  # noqa: F811
         assert relative_error(dw[group], exact) < 0.04 if stop > start else not dw[group].any()
 
 
+@pytest.mark.parametrize("scales", [((), ()), ((2 * 192,), (2 * 256,)), ((192, 0), (0, 256))])
+def test_an_idle_ranks_weight_gradient_is_zeros(scales, device):  # noqa: F811
+    dy, x = fp8(0, 192, device), fp8(0, 256, device)  # With no tokens, as rows.
+    scale_a, scale_b = (torch.ones(shape, device=device) for shape in scales)
+    d = scaled_grouped_mm(dy.t(), x, scale_a, scale_b, ends([0, 0], device))
+    assert d.shape == (2, 192, 256) and not d.any()
+
+
 def test_no_k_and_no_groups(device):  # noqa: F811
     a, b = fp8(192, 0, device), fp8(256, 0, device).t()
     d = scaled_grouped_mm(a, b, 1.0, 1.0, ends([0, 0], device))
