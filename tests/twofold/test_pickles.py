@@ -40,7 +40,8 @@ def test_a_released_pickle_computes_what_it_did(name):
 
 @torch.no_grad()
 def test_a_released_fused_model_is_still_fused():
-    passes = [x for x in opened("fused").modules() if isinstance(x, Fused)]
+    model = opened("fused")
+    passes = [x for x in model.modules() if isinstance(x, Fused)]
     x = torch.ones(1, 32, dtype=torch.bfloat16)
     assert [each.applies(each.owner(), x) for each in passes] == [True] * 3
 
