@@ -9,6 +9,7 @@ from twofold.integrations.patches import load_after_import
 load_after_import(
     {
         "peft": "twofold.integrations.peft",
+        "torch": "twofold.integrations.streams",
         "torch.distributed.checkpoint": "twofold.integrations.dcp",
         "transformers.modeling_utils": "twofold.integrations.transformers_saving",
     }

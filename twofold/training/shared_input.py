@@ -2,8 +2,8 @@
 
 Under torch.compile, common subexpression elimination does the same.
 
-A tensor's version misses writes through `.data` or a raw pointer. So a result serves each layer
-once, within one forward pass, and only while the tensor has the same memory and the same history.
+A result serves each layer once, within one forward pass, and only while the tensor has the same
+history and its memory has not been written to.
 """
 
 import weakref
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from twofold.nn.writes import is_unwritten, watch
 from twofold.ops.quantize_both import Orientations
 from twofold.training.operands import Options, quantize_input
 
@@ -31,12 +32,14 @@ def quantize_shared(x: Tensor, rows: Tensor, weight: Tensor, options: Options) -
     ):
         return quantize_input(rows.detach(), options, for_dw)
     stream = x.is_cuda and torch.cuda.current_stream(x.device).cuda_stream
+    unwritten = is_unwritten(x)  # This comes first, as taking the address counts as a write.
     key = x._version, maker._sequence_nr(), x.data_ptr(), rows.shape, options, for_dw, stream
     source, last_key, served, found = _last.pop("entry", (None, None, (), None))
-    if last_key != key or source() is not x or id(weight) in served:
+    if not unwritten or last_key != key or source() is not x or id(weight) in served:
         del found  # before the next is allocated
         source, served = weakref.ref(x, lambda _: forget()), ()
         found = quantize_input(rows.detach(), options, for_dw)
+    watch(x)
     _last["entry"] = source, key, (*served, id(weight)), found
     result: Orientations = found
     return result
