@@ -8,6 +8,7 @@ from twofold.integrations.patches import load_after_import
 
 load_after_import(
     {
+        "diffusers.models.attention": "twofold.integrations.diffusers_layers",
         "peft": "twofold.integrations.peft",
         "torch": "twofold.integrations.streams",
         "torch.distributed.checkpoint": "twofold.integrations.dcp",

@@ -53,6 +53,8 @@ class Linear(Layer):
         if not isinstance(layer, torch.nn.Linear):
             raise TypeError(f"layer must be a torch.nn.Linear; got {type(layer).__name__}")
         require_tensor("layer.weight", layer.weight, FLOATS)
+        if is_placeholder(layer.weight):
+            raise ValueError("layer.weight is offloaded or sharded, so its values are not at hand")
         static = _input_scale(input_scale, layer.weight)
         return cls._holding(quantized(recipe, layer.weight, layer.bias, static), batch_invariant)
 
@@ -93,6 +95,12 @@ class Linear(Layer):
         layer = cls.__new__(cls)
         Layer.__init__(layer, weights, batch_invariant)
         return layer
+
+
+def is_placeholder(weight: torch.Tensor) -> bool:
+    """Whether a library has flattened or freed the weight, as FSDP and DeepSpeed's ZeRO-3 do."""
+    has_memory = type(weight) is torch.nn.Parameter and weight.numel() > 0
+    return weight.dim() < 2 or (has_memory and not weight.untyped_storage().nbytes())
 
 
 def _recipe_of(weight: torch.Tensor, scale: torch.Tensor) -> tuple[str, torch.Tensor]:

@@ -27,11 +27,13 @@ def weights_read(model: torch.nn.Module, layers: Iterable[torch.nn.Module]) -> d
     """The parameters that code outside `layers` reads, each with the name of a reader."""
     search = _Search(set(layers))
     for module in model.modules():
-        for entry in ("forward", "generate"):
+        for entry in ("forward", "generate", "encode", "decode"):
             search.follow(module, entry, [], {})
-        # transformers and diffusers give a model the dtype of its first float parameter.
+        # transformers gives a model the dtype of its first float parameter. So does diffusers,
+        # which passes over those that the model keeps in fp32.
         if isinstance(getattr(type(module), "dtype", None), property):
-            for first in _first_parameter(module):
+            in_fp32 = getattr(module, "_keep_in_fp32_modules", None) or ()
+            for first in _first_parameter(module) + _first_parameter(module, in_fp32):
                 search.found.setdefault(first, f"{type(module).__name__}.dtype")
     return search.found
 
@@ -99,9 +101,13 @@ class _Search:
         keywords = {each.arg: _values(each.value, scope) for each in call.keywords if each.arg}
         for module in _values(call.func, scope):
             self.follow(module, "forward", args, keywords)
+            self.follow(module, "__call__", args, keywords)
         if isinstance(call.func, ast.Attribute):
             for module in _values(call.func.value, scope):
                 self.follow(module, call.func.attr, args, keywords)
+                if callable(held := vars(module).get(call.func.attr)):  # as diffusers' processors
+                    self._read(held, args, keywords)
+                    self._read(type(held).__call__, [[], *args], keywords)
         elif isinstance(call.func, ast.Name):
             self._read(function.__globals__.get(call.func.id), args, keywords)
 
@@ -117,8 +123,10 @@ def _parameters(node: ast.AST, scope: Scope) -> list[Place]:
             ast.Name("getattr"), [owner, ast.Constant(str(name)), *_]
         ):
             return [place for x in _values(owner, scope) for place in _parameter(x, name)]
-        case ast.Call(ast.Name("next"), [ast.Call(ast.Attribute(owner, "parameters")), *_]):
+        case ast.Call(ast.Attribute(owner, "parameters" | "named_parameters")):
             return [place for x in _values(owner, scope) for place in _first_parameter(x)]
+        case ast.Call(ast.Name(name), [source, *_]) if name in _ITERATORS:
+            return _parameters(source, scope)
     return []
 
 
@@ -131,9 +139,9 @@ def _parameter(module: torch.nn.Module, name: str) -> list[Place]:
     return []
 
 
-def _first_parameter(module: torch.nn.Module) -> list[Place]:
+def _first_parameter(module: torch.nn.Module, except_in: Iterable[str] = ()) -> list[Place]:
     for name, x in module.named_parameters():
-        if x.is_floating_point():
+        if x.is_floating_point() and not any(part in name for part in except_in):
             holder, _, own = name.rpartition(".")
             return [(module.get_submodule(holder), own)]
     return []

@@ -15,7 +15,7 @@ from twofold.nn.analysis.guards import LIBRARIES, home_of
 from twofold.nn.analysis.readers import weights_read
 from twofold.nn.convert.swapping import float_class, projections
 from twofold.nn.experts import Experts
-from twofold.nn.linear import Linear
+from twofold.nn.linear import Linear, is_placeholder
 
 Patterns = str | Iterable[str]
 
@@ -43,16 +43,18 @@ def select(
     every = [name for aliases in names.values() for name in aliases]
     unwanted, wanted = _matches("skip", skip, every), _matches("include", include, every)
     tied, hooked = set(_tied(model)), any(hasattr(module, "_hf_hook") for module in names)
-    outside = {module: why for find in (_read, *OBSTACLES) for module, why in find(model).items()}
-    in_fp32 = _kept_in_fp32(model)
+    outside = {module: why for find in OBSTACLES for module, why in find(model).items()}
+    read, in_fp32 = _read(model), _kept_in_fp32(model)
 
     def reason(name: str, module: torch.nn.Module) -> str | None:
         if name in unwanted:
             return f"it matches {unwanted[name]!r} in skip"
+        if isinstance(module, Linear | Experts):
+            return "it is FP8 already"
         parent = model.get_submodule(name.rpartition(".")[0])
-        if found := _obstacle(module, parent, hooked):
+        if found := outside.get(module) or _obstacle(module, parent, hooked):
             return found
-        return (None if name in wanted else role(name, module)) or outside.get(module)
+        return (None if name in wanted else role(name, module)) or read.get(module)
 
     def role(name: str, module: torch.nn.Module) -> str | None:
         """Why the module is better left alone, unless the user includes it."""
@@ -103,8 +105,6 @@ def _multiplies(module: torch.nn.Module, name: str) -> bool:
 
 def _obstacle(module: torch.nn.Module, parent: torch.nn.Module, hooked: bool) -> str | None:
     """Why the module cannot be converted, going by itself and its parent."""
-    if isinstance(module, Linear | Experts):
-        return "it is FP8 already"
     if isinstance(parent, _READERS):
         return f"{type(parent).__name__} reads its weight directly"
     if not (found := projections(module)):
@@ -116,8 +116,8 @@ def _obstacle(module: torch.nn.Module, parent: torch.nn.Module, hooked: bool) ->
             return f"its weight is a {type(weight).__name__}, not a plain parameter"
         if weight.dtype not in FLOATS:
             return f"its weight is {weight.dtype}"
-        if weight.is_meta and hooked:
-            return "its weight is offloaded"
+        if (weight.is_meta and hooked) or is_placeholder(weight):
+            return "its weight is offloaded or sharded"
         if weight.dim() == 3 and len(weight) > MAX_GROUPS:
             return f"it has more than {MAX_GROUPS} experts"
     return None

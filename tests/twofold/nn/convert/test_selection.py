@@ -74,6 +74,17 @@ class First(Base):
         return x.to(next(self.stack.parameters()).dtype).to(next(self.parameters()).device)
 
 
+class FirstOfIter(Base):
+    def forward(self, x):
+        device = next(iter(self.parameters())).device
+        return x.to(device, next(iter(self.stack.parameters())).dtype)
+
+
+class FirstOfLoop(Base):
+    def forward(self, x):
+        return x.to(next(each.dtype for _, each in self.stack.named_parameters()))
+
+
 exec("class NoSource(Base):\n def forward(self, x): return x @ self.read.weight")
 
 
@@ -84,6 +95,18 @@ def test_a_weight_that_code_reads_is_left(kind):
     converted, skipped = twofold.convert(model, include="*")
     assert converted == ["plain"]
     assert skipped["read"].endswith("reads its weight directly")
+
+
+@pytest.mark.parametrize(
+    "take", [lambda x: setattr(x, "data", torch.empty(0)), lambda x: x.untyped_storage().resize_(0)]
+)
+@pytest.mark.filterwarnings("ignore:convert left")
+def test_a_placeholder_is_not_quantised(take):
+    model = nn.Sequential(nn.Linear(16, 16))
+    take(model[0].weight)
+    assert twofold.convert(model).skipped == {"0": "its weight is offloaded or sharded"}
+    with pytest.raises(ValueError, match="offloaded or sharded"):
+        twofold.nn.Linear.from_float(model[0])
 
 
 def test_a_router_is_left_wherever_its_name_is():

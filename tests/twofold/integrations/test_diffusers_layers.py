@@ -1,0 +1,99 @@
+import copy
+
+import pytest
+import torch
+
+import twofold
+from tests.support import same_bits
+from tests.twofold.nn.emulation import emulated_kernels
+from twofold.common.reference import relative_error
+
+diffusers = pytest.importorskip("diffusers")
+
+
+@pytest.fixture(autouse=True)
+def _emulated():
+    torch.manual_seed(0)
+    with torch.no_grad(), emulated_kernels():
+        yield
+
+
+def flux():
+    model = diffusers.FluxTransformer2DModel(
+        in_channels=16, num_layers=1, num_single_layers=1, attention_head_dim=16,
+        num_attention_heads=2, joint_attention_dim=32, pooled_projection_dim=32,
+        axes_dims_rope=(4, 4, 8),
+    )  # fmt: skip
+    ids = torch.zeros(16, 3), torch.zeros(4, 3)
+    texts = torch.randn(1, 4, 32), torch.randn(1, 32)
+    return model.eval(), (torch.randn(1, 16, 16), *texts, torch.ones(1), *ids)
+
+
+def wan():
+    model = diffusers.WanTransformer3DModel(
+        num_attention_heads=2, attention_head_dim=16, in_channels=4, out_channels=4, text_dim=16,
+        freq_dim=16, ffn_dim=32, num_layers=1, rope_max_seq_len=32,
+    )  # fmt: skip
+    return model.eval(), (torch.randn(1, 4, 2, 4, 4), torch.ones(1), torch.randn(1, 4, 16))
+
+
+def unet():
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=(32,), layers_per_block=1, cross_attention_dim=16,
+        down_block_types=("CrossAttnDownBlock2D",), up_block_types=("CrossAttnUpBlock2D",),
+    )  # fmt: skip
+    return model.eval(), (torch.randn(1, 4, 4, 4), 1, torch.randn(1, 4, 16))
+
+
+def run(model, inputs):
+    return model(*inputs).sample
+
+
+@pytest.mark.parametrize("build", [flux, wan, unet])
+@pytest.mark.parametrize("skip", [(), "to_k"])
+@pytest.mark.filterwarnings("ignore:convert left")
+def test_fusing_qkv_keeps_the_scales(build, skip):
+    model, inputs = build()
+    exact = run(model, inputs).double()
+    twofold.convert(model, skip=skip)
+    before, keys = run(model, inputs), list(model.state_dict())
+    assert relative_error(before, exact) < 0.1
+    model.fuse_qkv_projections()
+    assert any(name.endswith("to_qkv") for name, _ in model.named_modules())
+    assert relative_error(run(copy.deepcopy(model), inputs), before.double()) < 1e-3
+    assert list(model.state_dict()) == keys
+    model.unfuse_qkv_projections()
+    assert same_bits(run(model, inputs), before)
+
+
+@pytest.mark.parametrize("level", ["block_level", "leaf_level"])
+@pytest.mark.parametrize("convert_first", [False, True])
+def test_offloading_to_disk(tmp_path, level, convert_first):
+    model, inputs = flux()
+    if convert_first:
+        twofold.convert(model)
+    before = run(model, inputs)
+    model.enable_group_offload(
+        torch.device("cpu"), offload_type=level, num_blocks_per_group=1,
+        offload_to_disk_path=str(tmp_path),
+    )  # fmt: skip
+    if not convert_first:
+        with pytest.warns(UserWarning, match="before enable_group_offload"):
+            assert not twofold.convert(model).converted
+    assert relative_error(run(model, inputs), before.double()) < 1e-3
+
+
+def test_the_dtype_stays_float_past_the_layers_kept_in_fp32():
+    model, _ = flux()
+    model._keep_in_fp32_modules = ["time_text_embed"]
+    twofold.convert(model)
+    assert model.dtype == torch.float32
+
+
+def test_a_weight_that_a_processor_reads_is_left():
+    class Processor:
+        def __call__(self, attention, x, **_):
+            return attention.to_v(attention.to_q(x.to(attention.to_q.weight.dtype)))
+
+    attention = diffusers.models.attention.Attention(16, processor=Processor())
+    assert list(twofold.convert(attention).skipped) == ["to_q"]
