@@ -15,6 +15,6 @@ is_unwritten: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: 
 
 
 def watch(x: torch.Tensor) -> None:
-    """Marks the storage. Memory that torch did not allocate takes no mark, and counts as written."""
+    """Marks the storage. Memory that torch does not own takes no mark, and counts as written."""
     with contextlib.suppress(RuntimeError), torch._C._DisableTorchDispatch():
         torch._lazy_clone(x.detach())
