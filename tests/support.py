@@ -16,6 +16,7 @@ import twofold
 from twofold.common import reference
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.dtypes import E4M3, FP8
+from twofold.common.formats import RECIPES, Format
 from twofold.common.gemm import mx
 from twofold.common.gemm.testing.inputs import gaussian, generator, random_mx_scale, random_scale
 from twofold.testing import assert_compiles_cleanly
@@ -34,7 +35,11 @@ FORMS = {
     "1x128": lambda rows, k: (rows, ceil_div(k, 128)),
     "128x128": lambda rows, k: (ceil_div(rows, 128), ceil_div(k, 128)),
 }
-RECIPES = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("1x128", "128x128")}
+# The fields of a `Variant` for each kind of scales.
+ROW = {"b": Format(E4M3, "row")}
+BLOCK = {"a": Format(E4M3, "1x128"), "b": Format(E4M3, "128x128")}
+WGRAD = {"a": Format(E4M3, "1x128"), "b": Format(E4M3, "1x128")}
+MX = {"a": Format(E4M3, "mx"), "b": Format(E4M3, "mx")}
 
 
 def operands(m, n, k, recipe="tensor", seed=0, device=None):

@@ -19,6 +19,7 @@ from twofold.common.dsl.smem import Buffer, SharedStorage, barriers
 from twofold.common.dsl.tma import Origin
 from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.dtypes import DSL_TYPE, FP8
+from twofold.common.formats import Granularity
 from twofold.common.gemm import tile_inputs
 from twofold.common.gemm.params import GemmTensors, Scale, b_row
 from twofold.common.gemm.part import UNPREPARED, Part
@@ -55,15 +56,15 @@ class Epilogue(Part):
     sBias: cute.Tensor | None = None
     sResult: cute.Tensor | None = None
 
-    d_granularities: ClassVar[tuple[str | None, ...]] = (None, "tensor")  # that it can write
+    finds_scales: ClassVar[bool] = False  # whether it writes D with 1x128 scales
 
     @classmethod
     def storage(cls, traits: Any) -> list[Buffer]:
         v = traits.variant
         rows, columns = (round_up(size, WARP_SIZE) for size in traits.tiling.tile)
         counts = {
-            "sRow": rows * (v.has_epilogue_scales or _folds_scale_result(v)),
-            "sColumn": columns * v.has_column_scales,
+            "sRow": rows * (_has_epilogue_scales(v) or _folds_scale_result(v)),
+            "sColumn": columns * (v.b.granularity == Granularity.ROW),
             "sBias": columns * (v.bias_dtype is not None),
             "sResult": int(_scales_result(v) and not _folds_scale_result(v)),
         }
@@ -72,15 +73,15 @@ class Epilogue(Part):
 
     @classmethod
     def check(cls, traits: Any) -> None:
-        if traits.variant.d_granularity not in cls.d_granularities:
-            raise ValueError(f"{cls.__name__} cannot write {traits.variant.d_granularity} scales")
+        if traits.variant.d.block_scaled != cls.finds_scales:
+            raise ValueError(f"{cls.__name__} cannot write {traits.variant.d}")
         if traits.variant.gate and traits.tiling.tile[1] % 32:
             raise ValueError("with a gate, the tile's N must be a multiple of 32")
 
     @staticmethod
     def input_forms(variant: Variant) -> list[TileInput]:
         """The op's inputs, the residual, and the old output if TMA is not the one to add to it."""
-        old = TileInput(variant.d_dtype) if _reads_output(variant) else None
+        old = TileInput(variant.d.dtype) if _reads_output(variant) else None
         return [*variant.op_inputs, *filter(None, (variant.residual, old))]
 
     @classmethod
@@ -130,13 +131,13 @@ class Epilogue(Part):
         if _scales_result(variant):
             result = self.scale_result.read(Int32(0), [Int32(0)])[0]
         if self.sResult is not None:
-            self.sResult[0] = math.reciprocal(result) if variant.d_granularity else result
+            self.sResult[0] = math.reciprocal(result) if variant.d.granularity else result
             result = Float32(1)
         if self.sRow is not None:
             common, scales = result, [Float32(1)] * len(rows)
-            if not (variant.mx or variant.b_blocks or variant.b_columns):
+            if variant.b.granularity == Granularity.TENSOR:
                 common *= self.scale_b.read(tile.group, [Int32(0)])[0]
-            if not (variant.mx or variant.a_blocks):
+            if variant.a.granularity == Granularity.ROW:
                 scales = self.scale_a.read(tile.group, [tile.m + row for row in rows])
             for i, row in enumerate(rows):
                 self.sRow[row] = scales[i] * common
@@ -176,7 +177,7 @@ class Epilogue(Part):
     def finish(self, tile: WorkTile, chunks: Sequence[Chunk], run: int) -> Iterator[cute.TensorSSA]:
         """Each chunk of D, in its type. A thread's columns come in runs of `run` neighbours."""
         for values in self._results(tile, chunks, run):
-            yield values.to(DSL_TYPE[self.variant.d_dtype])
+            yield values.to(DSL_TYPE[self.variant.d.dtype])
 
     def _results(
         self, tile: WorkTile, chunks: Sequence[Chunk], run: int
@@ -206,7 +207,7 @@ class Epilogue(Part):
         if self.sResult is not None:
             scaled = values * self.sResult[0]
             # As in `quantize`, an infinity becomes NaN, or the saturating cast would hide it.
-            values = scaled + values * 0.0 if variant.d_granularity else scaled
+            values = scaled + values * 0.0 if variant.d.granularity else scaled
         return values + inputs[-1] if _reads_output(variant) else values
 
     def _scaled(self, fragment: Fragment) -> cute.TensorSSA:
@@ -226,8 +227,15 @@ class Epilogue(Part):
         return cute.math.fma(fragment.acc, scales, spread(self.sBias, (0, 1)))
 
 
+def _has_epilogue_scales(variant: Variant) -> bool:
+    """Whether the mainloop leaves a scale of A or B for the epilogue to apply."""
+    return any(
+        x.granularity in (Granularity.TENSOR, Granularity.ROW) for x in (variant.a, variant.b)
+    )
+
+
 def _scales_result(variant: Variant) -> bool:
-    return variant.d_dtype in FP8 and variant.d_granularity != "1x128"
+    return variant.d.dtype in FP8 and not variant.d.block_scaled
 
 
 def _folds_scale_result(variant: Variant) -> bool:

@@ -10,7 +10,7 @@ from twofold.common.bench import timing, tuning
 from twofold.common.device import DeviceInfo, card_of, current_stream
 from twofold.common.gemm.buckets import batch_bucket, row_bucket, row_buckets, table_limit
 from twofold.common.gemm.params import ExtraTensor, GemmPointers, GemmShape
-from twofold.common.gemm.problem import Extras, Operands, Problem, Strides, Variant
+from twofold.common.gemm.problem import Extras, GemmType, Operands, Problem, Strides, Variant
 from twofold.common.gemm.testing.inputs import extras_of, generator, stand_in
 from twofold.common.jit.memo import Memo
 from twofold.common.jit.replay import derive, is_recording, run_program
@@ -92,8 +92,6 @@ class GemmKernel(Generic[APlan], Kernel):
             table = _launchers.get(key) or _launchers.keep(key, _PlanTable(*key))
             choice = derive(table.choose, p.m, p.n, p.k, p.batches, p.groups)
             self._run(choice[0], choice[1], problem, device, operands, extras)
-        elif extras is None:  # A subclass's `bind` may predate extras.
-            self._bound(problem, device)(operands)
         else:
             self._bound(problem, device)(operands, extras)
 
@@ -158,7 +156,8 @@ class _PlanTable:
         card, kernel = card_of(self._device), self._kernel
         if (plans := self._plans.get(sizes)) is None:
             # With groups, K may be the count of tokens, and then no sizes come twice.
-            usual = [] if self._variant.grouped else row_buckets(table_limit(1))
+            grouped = self._variant.gemm_type is GemmType.M_GROUPED
+            usual = [] if grouped else row_buckets(table_limit(1))
             plans = {each: kernel.plan(self._problem(each, *sizes), card) for each in usual}
             self._plans.keep(sizes, plans)
         problem = self._problem(m, *sizes)

@@ -14,20 +14,15 @@ import torch
 from twofold.common.arith import ceil_div
 from twofold.common.device import BLACKWELLS
 from twofold.common.dtypes import E8M0
-from twofold.common.gemm.problem import MAX_SIZE, SCALE_BLOCK, ScaleStrides
+from twofold.common.formats import MX_BLOCK, SCALE_BLOCK, Granularity, scale_shape
+from twofold.common.gemm.problem import MAX_SIZE, ScaleStrides
 
-RUN = 32
-CHUNK_BYTES = SCALE_BLOCK * SCALE_BLOCK // RUN
+CHUNK_BYTES = SCALE_BLOCK * SCALE_BLOCK // MX_BLOCK
 
 
 def count(rows: int, k: int) -> int:
     """The scales of one matrix, with their padding."""
-    return ceil_div(rows, SCALE_BLOCK) * ceil_div(k, SCALE_BLOCK) * CHUNK_BYTES
-
-
-def shape_for(shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape that we give the scales of data of shape (..., rows, K)."""
-    return *shape[:-2], count(*(1, 1, *shape)[-2:])
+    return scale_shape((rows, k), Granularity.MX)[0]
 
 
 def offset(row: Any, run: Any, k: Any) -> Any:
@@ -38,7 +33,7 @@ def offset(row: Any, run: Any, k: Any) -> Any:
 
 def fits(scale: object, shape: Sequence[int]) -> TypeGuard[torch.Tensor]:
     """Whether these are MX scales for data of that shape. As in torch, type and count decide."""
-    wanted = math.prod(shape_for(shape))
+    wanted = math.prod(scale_shape(shape, Granularity.MX))
     return isinstance(scale, torch.Tensor) and scale.dtype == E8M0 and scale.numel() == wanted
 
 
@@ -54,9 +49,11 @@ def spread(scale: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Each element's scale in fp32, for data of shape (..., rows, K)."""
     _require_contiguous("scale", scale)
     rows, k = (1, *shape)[-2:]
-    row, run = (torch.arange(size, device=scale.device) for size in (rows, ceil_div(k, RUN)))
-    runs = scale.reshape(shape_for(shape)).float()[..., offset(row[:, None], run, k)]
-    return runs.repeat_interleave(RUN, -1)[..., :k].reshape(*shape)
+    row, run = (torch.arange(size, device=scale.device) for size in (rows, ceil_div(k, MX_BLOCK)))
+    runs = scale.reshape(scale_shape(shape, Granularity.MX)).float()[
+        ..., offset(row[:, None], run, k)
+    ]
+    return runs.repeat_interleave(MX_BLOCK, -1)[..., :k].reshape(*shape)
 
 
 def require_support(arch: int) -> None:

@@ -14,7 +14,8 @@ from cutlass import Float32, Int32, Int64, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.dsl.utils import global_pointer, symbolic
-from twofold.common.gemm.problem import SCALE_BLOCK, Extras, Operands, Problem, TileInput, Variant
+from twofold.common.formats import SCALE_BLOCK
+from twofold.common.gemm.problem import Extras, GemmType, Operands, Problem, TileInput, Variant
 from twofold.common.jit.replay import apply
 from twofold.common.memory import ALIGNMENT
 
@@ -100,7 +101,7 @@ def _broadcast_strides(x: torch.Tensor) -> list[int]:
 
 def symbolic_arguments(variant: Variant) -> tuple[Any, ...]:
     """Stand-ins for a GEMM's pointers, shape and extra tensors, to compile against."""
-    others = variant.residual is not None, variant.d_granularity == "1x128", variant.gather_a
+    others = variant.residual is not None, variant.d.block_scaled, variant.gather_a
     extras = tuple(symbolic(ExtraTensor) for _ in range(len(variant.op_inputs) + sum(others)))
     return symbolic(GemmPointers), symbolic(GemmShape), extras or None  # The DSL takes no ().
 
@@ -184,15 +185,15 @@ class GemmTensors:
     ) -> "GemmTensors":
         m, n, k, batches, *_ = shape
         of_d, extra = (m, n // variant.n_per_output, batches), iter(extras or ())
-        mB = matrix(variant.b_dtype, ptrs.b, (n, k, shape.b_batches), shape.b, variant.b_transposed)
+        mB = matrix(variant.b.dtype, ptrs.b, (n, k, shape.b_batches), shape.b, variant.b_transposed)
         mBias = mScaleD = mIndex = None
         if variant.bias_dtype is not None:
-            stride = 1, Int64(n) if variant.grouped else 0
+            stride = 1, Int64(n) if variant.gemm_type is GemmType.M_GROUPED else 0
             layout = cute.make_layout((n, shape.groups), stride=stride)
             mBias = cute.make_tensor(global_pointer(variant.bias_dtype, ptrs.bias), layout)
         forms = *variant.op_inputs, *filter(None, [variant.residual])
         inputs = tuple(_tile_input(form, next(extra), of_d) for form in forms)
-        if variant.d_granularity == "1x128":
+        if variant.d.block_scaled:
             address, batch, row, block = next(extra)
             size = m, ceil_div(of_d[1], SCALE_BLOCK), batches
             layout = cute.make_layout(size, stride=(row, block, batch))
@@ -200,9 +201,9 @@ class GemmTensors:
         if variant.gather_a:
             mIndex = cute.make_tensor(global_pointer(torch.int32, next(extra)[0]), m)
         return GemmTensors(
-            matrix(variant.a_dtype, ptrs.a, (m, k, batches), shape.a, variant.a_transposed),
+            matrix(variant.a.dtype, ptrs.a, (m, k, batches), shape.a, variant.a_transposed),
             _gate_and_up(mB, variant.gate) if variant.gate else mB,
-            matrix(variant.d_dtype, ptrs.d, of_d, shape.d),
+            matrix(variant.d.dtype, ptrs.d, of_d, shape.d),
             Scale(ptrs.scale_a, ptrs.scale_a_number, shape.scale_a, m, mIndex),
             Scale(ptrs.scale_b, ptrs.scale_b_number, shape.scale_b, n),
             Scale.single(ptrs.scale_result, ptrs.scale_result_number),

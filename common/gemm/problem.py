@@ -3,19 +3,20 @@
 A is M x K and B is N x K. FP8 operands are K-major and scaled; wider ones have no scales.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import NamedTuple
 
 import torch
 
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3, FP8
+from twofold.common.formats import RECIPES, Bf16x3, Format, Granularity
 from twofold.common.gemm.epilogue_ops import FrozenOp
 from twofold.common.memory import pitch_of
 
-SCALE_BLOCK = 128  # the side of a scale block, in elements
-SCALE_BLOCK_SHIFT = 7
-STAGE_K_BYTES = 128  # of each row of A and B in one pipeline stage
+STAGE_K_BYTES = 128  # of each row of A in one pipeline stage: the widest swizzle
+FP8_TILE_K = 128  # the elements in those bytes
 MMAS_PER_STAGE = 4  # an MMA covers 32 bytes of K
 MAX_SIZE = 2**31 - 2**16  # coordinates are 32-bit, and a last tile may overhang
 TRIANGLES = "upper", "lower"
@@ -33,24 +34,38 @@ class TileInput(NamedTuple):
     by_column: bool = True
 
 
+class GemmType(Enum):
+    """Which products one launch computes. Groups' sizes are read on the GPU."""
+
+    DENSE = "dense"
+    M_GROUPED = "grouped along M"  # each group of A's rows has a B of its own
+    K_GROUPED = "grouped along K"  # each batch of D sums over a range of K of its own
+    UPPER = "upper"  # A, B^T and D are zero outside that triangle
+    LOWER = "lower"
+
+    @property
+    def triangular(self) -> bool:
+        return self.value in TRIANGLES
+
+
 @dataclass(frozen=True)
 class Variant:
-    """The facts about a GEMM that are compiled in. Everything else is an argument."""
+    """The facts about a GEMM that are compiled in. Everything else is an argument.
 
-    a_dtype: torch.dtype = E4M3
-    b_dtype: torch.dtype = E4M3
-    d_dtype: torch.dtype = torch.bfloat16
+    A's and B's granularities are the finest that the kernel applies: `ScaleStrides` may repeat a
+    scale. A "tensor" D is divided by `scale_result`, and a "1x128" one by scales that the kernel
+    finds.
+    """
+
+    a: Format = Format(E4M3, Granularity.ROW)
+    b: Format = Format(E4M3, Granularity.TENSOR)
+    d: Format = Format(torch.bfloat16)
     interval: int | None = MMAS_PER_STAGE  # MMAs between promotions; None never promotes
-    a_blocks: bool = False  # A's scale changes along K
-    b_blocks: bool = False  # B's scale changes along K
-    b_columns: bool = False  # B's scale may differ between columns of D in one block of 128
-    bias_dtype: torch.dtype | None = None
-    accumulate: bool = False
-    grouped: bool = False  # the rows that each B multiplies are read on the GPU
-    mx: bool = False  # both scales are MXFP8's, which the tensor cores apply
+    gemm_type: GemmType = GemmType.DENSE
     a_transposed: bool = False  # A is contiguous along M, and not along K
     b_transposed: bool = False  # B is contiguous along N
-    triangle: str | None = None  # "upper" or "lower": A, B^T and D are zero outside it
+    bias_dtype: torch.dtype | None = None
+    accumulate: bool = False
     # The rest is set only for kernels that have opted in. They get `Extras` beside `Operands`.
     op: FrozenOp | None = None  # applied to the scaled product plus bias
     op_inputs: tuple[TileInput, ...] = ()
@@ -58,69 +73,67 @@ class Variant:
     # "stacked" or "interleaved": how B's rows hold a gate and an up projection. The op takes an
     # element of each, and D has N / 2 columns.
     gate: str | None = None
-    # How an FP8 D is quantised. "tensor": it is divided by `scale_result`. "1x128": by scales that
-    # the kernel finds.
-    d_granularity: str | None = None
     gather_a: bool = False  # the rows of A and of its scale are those that an index names
-    k_grouped: bool = False  # each batch of D sums over a range of K that is read on the GPU
 
     def __post_init__(self) -> None:
-        fp8 = self.a_dtype in FP8
+        a, b, d, fp8 = self.a, self.b, self.d, self.a.dtype in FP8
+        grouped = self.gemm_type in (GemmType.M_GROUPED, GemmType.K_GROUPED)
         faults = {
+            "A and B must both be FP8, or have one format": b.dtype not in FP8 if fp8 else a != b,
+            "fp32 operands need a SplitFormat": a.mma_dtype == torch.float32,
+            "FP8 operands need scales": fp8 and not (a.granularity and b.granularity),
+            "A's scales are read by row, even if they repeat": fp8 and not (a.per_row or self.mx),
+            "MXFP8 needs its scales on both A and B": self.mx != (b.granularity == Granularity.MX),
             "FP8 operands must be K-major": fp8 and (self.a_transposed or self.b_transposed),
             "block scales need promotion every 4 MMAs": (
                 self.block_scaled and self.interval != MMAS_PER_STAGE
             ),
-            "groups cannot be triangular": self.grouped and self.triangle,
+            "groups and gates need FP8 with fp32 scales": (grouped or self.gate) and not a.per_row,
             "a gate and an op's inputs need an op": (self.gate or self.op_inputs) and not self.op,
-            "only an FP8 result is quantised": self.d_granularity and self.d_dtype not in FP8,
-            "a quantised result cannot be added to": self.d_granularity and self.accumulate,
+            'a result is quantised by "tensor" or "1x128" scales': (
+                d.granularity not in (None, Granularity.TENSOR, Granularity.ROW_BLOCK)
+            ),
+            "a quantised result cannot be added to": d.granularity and self.accumulate,
         }
         for fault, found in faults.items():
             if found:
                 raise ValueError(f"{fault}; got {self}")
 
+    def with_recipe(self, recipe: str) -> "Variant":
+        """With the scales of "tensor", "row", "block" or "mx" on its FP8 operands."""
+        of_a, of_b = RECIPES.get(recipe, (recipe, recipe))
+        of_a = Granularity.ROW if of_a == Granularity.TENSOR else of_a
+        return replace(self, a=Format(self.a.dtype, of_a), b=Format(self.b.dtype, of_b))
+
     @property
     def tile_k(self) -> int:
-        """The K of one pipeline stage."""
-        return STAGE_K_BYTES // self.a_dtype.itemsize
+        """The elements of K in one pipeline stage."""
+        return 8 * STAGE_K_BYTES // self.a.bits
+
+    @property
+    def mx(self) -> bool:
+        """Whether the scales are MXFP8's, which the tensor cores apply."""
+        return self.a.granularity == Granularity.MX
 
     @property
     def block_scaled(self) -> bool:
-        return self.a_blocks or self.b_blocks
-
-    @property
-    def has_column_scales(self) -> bool:
-        """Whether the epilogue multiplies each column by its own scale."""
-        return self.b_columns and not self.b_blocks
-
-    @property
-    def has_epilogue_scales(self) -> bool:
-        """Whether the mainloop leaves a scale of A or B for the epilogue to apply."""
-        return self.a_dtype in FP8 and not (self.mx or (self.a_blocks and self.b_blocks))
+        """Whether the mainloop applies a scale of A or B."""
+        return self.a.block_scaled or self.b.block_scaled
 
     @property
     def fused(self) -> bool:
         """Whether the kernel must do more than scale the product and add a bias."""
-        return bool(self.op or self.residual or self.d_granularity or self.gather_a)
+        return bool(self.op or self.residual or self.d.granularity or self.gather_a)
 
     @property
     def reduce_add(self) -> bool:
         """Whether TMA adds the result into D. In 16 bits or fewer, that would round twice."""
-        return self.accumulate and self.d_dtype == torch.float32
+        return self.accumulate and self.d.dtype == torch.float32
 
     @property
     def n_per_output(self) -> int:
         """Rows of B that make one column of D."""
         return 2 if self.gate else 1
-
-    # Earlier names, which users' kernels may read.
-
-    depth, column_factors = tile_k, has_column_scales
-
-    @property
-    def has_factors(self) -> bool:
-        return self.has_epilogue_scales or self.bias_dtype is not None or self.d_dtype in FP8
 
 
 class Strides(NamedTuple):
@@ -176,16 +189,14 @@ class Problem:
     @staticmethod
     def packed(m: int, n: int, k: int, batches: int, variant: Variant) -> "Problem":
         """With rows padded just enough for TMA."""
-        a = Strides.packed(m, k, variant.a_dtype, variant.a_transposed)
-        b = Strides.packed(n, k, variant.b_dtype, variant.b_transposed)
-        d = Strides.packed(m, n // variant.n_per_output, variant.d_dtype)
+        a = Strides.packed(m, k, variant.a.dtype, variant.a_transposed)
+        b = Strides.packed(n, k, variant.b.dtype, variant.b_transposed)
+        d = Strides.packed(m, n // variant.n_per_output, variant.d.dtype)
         return Problem(m, n, k, batches, a, b, d, variant)
 
     @property
     def k_tiles(self) -> int:
         return ceil_div(self.k, self.variant.tile_k)
-
-    k_blocks = k_tiles  # an earlier name, which users' kernels may read
 
     @property
     def flops(self) -> int:
@@ -239,17 +250,14 @@ def check_triangle(triangle: object, m: int = 0, n: int = 0, k: int = 0) -> None
 
 
 def interval_of(dtype: torch.dtype, k: int) -> int | None:
-    """For a sum over that much of K."""
+    """The promotion interval for 16- and 32-bit operands, in a sum of `k` products."""
     return MMAS_PER_STAGE if dtype == torch.float32 else _LONG_INTERVAL if k > _LONG_K else None
 
 
 def variant_of(
     dtype: torch.dtype, k: int, a_transposed: bool, b_transposed: bool, triangle: str | None = None
 ) -> Variant:
-    return Variant(
-        *(dtype, dtype, dtype),
-        interval_of(dtype, k),
-        a_transposed=a_transposed,
-        b_transposed=b_transposed,
-        triangle=triangle,
-    )
+    """The variant of a product of 16- or 32-bit matrices, whose result has their type."""
+    operand = Bf16x3() if dtype == torch.float32 else Format(dtype)
+    kind, interval = GemmType(triangle or GemmType.DENSE), interval_of(dtype, k)
+    return Variant(operand, operand, Format(dtype), interval, kind, a_transposed, b_transposed)

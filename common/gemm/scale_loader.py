@@ -147,6 +147,6 @@ def _sides(stages: ScaleStages, tile: WorkTile, scale_a: Scale, scale_b: Scale) 
 
     sides = (
         TileScales(tile, scale_a, stages.sScaleA, lambda i: tile.m + i, not variant.gather_a),
-        TileScales(tile, scale_b, stages.sScaleB, of_b, variant.b_columns and not variant.gate),
+        TileScales(tile, scale_b, stages.sScaleB, of_b, variant.b.per_row and not variant.gate),
     )
     return [side for side in sides if side.sScale is not None]

@@ -14,11 +14,9 @@ import torch
 
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.dtypes import E8M0, SCALES, require_dtype
+from twofold.common.formats import MX_BLOCK, SCALE_BLOCK, SCALE_BLOCK_SHIFT
 from twofold.common.gemm import mx
-from twofold.common.gemm.problem import SCALE_BLOCK, SCALE_BLOCK_SHIFT, ScaleStrides
-
-# What each recipe calls the granularities of the activations and of the weight.
-RECIPES = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("1x128", "128x128")}
+from twofold.common.gemm.problem import ScaleStrides
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def scale_form(
 
     bands, blocks = ceil_div(rows, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)
     # For a short K, a count of blocks padded to 4 looks like one of these finer scales.
-    is_mx = scale.dtype == E8M0 and along == ceil_div(k, mx.RUN)
+    is_mx = scale.dtype == E8M0 and along == ceil_div(k, MX_BLOCK)
     too_fine = along > max(blocks, 1) and (along == k or is_mx)
     fits = copies in (1, batches) and down in (1, rows, bands) and len(dims) == 3
     if too_fine or not fits or along not in (1, blocks, round_up(blocks, 4)):

@@ -16,7 +16,7 @@ from twofold.common.arith import ceil_div
 from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.schedulers.k_grouped import k_range
 from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize.arithmetic import THREADS, VECTOR, copy_vector, element

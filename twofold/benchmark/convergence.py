@@ -18,7 +18,7 @@ import torch
 
 from twofold.common.bench import timing
 from twofold.common.device import require_cuda
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.formats import RECIPES
 from twofold.training import convert_for_training
 
 _SIZES = {

@@ -8,7 +8,7 @@ from torch.nn import functional
 from twofold.benchmark import layers
 from twofold.benchmark.report import Row
 from twofold.common import reference
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.formats import RECIPES
 from twofold.common.kernel.moe.arguments import MoeArguments
 from twofold.common.kernel.moe.testing import exact_moe, random_layer, with_tokens
 from twofold.functional import dequantize

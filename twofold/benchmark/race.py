@@ -12,7 +12,7 @@ from twofold.common import reference
 from twofold.common.arith import ceil_div
 from twofold.common.bench import timing
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.testing.inputs import ends_of, gaussian, generator, random_scale
 from twofold.measure import roofline
 

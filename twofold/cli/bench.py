@@ -20,8 +20,8 @@ from twofold.cli.bench_tables import show
 from twofold.cli.console import choice, err, refusals, sizes
 from twofold.cli.files import is_stream, require_savable, save
 from twofold.common.device import HOPPER, require_arch
+from twofold.common.formats import RECIPES
 from twofold.common.gemm.problem import check_sizes
-from twofold.common.gemm.scales import RECIPES
 
 _PICTURES = (".png", ".svg", ".pdf")
 _MAX_COUNT = 10_000

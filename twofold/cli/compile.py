@@ -12,7 +12,7 @@ import twofold
 from twofold.cli.console import choice, out, refusals, sizes
 from twofold.common.device import CARDS, DeviceInfo
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.formats import RECIPES
 from twofold.common.jit import cache
 from twofold.common.program import Program
 from twofold.integrations.pretrained import require_transformers

@@ -8,7 +8,7 @@ import typer
 
 from twofold.cli.console import choice, out, refusals
 from twofold.common.device import require_cuda
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.formats import RECIPES
 from twofold.integrations.pretrained import require_transformers
 
 

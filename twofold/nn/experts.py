@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.formats import RECIPES
 from twofold.common.kernel.moe.arguments import X_TYPES, is_supported
 from twofold.common.kernel.moe.routing import ID_TYPES
 from twofold.nn.analysis.gating import recognise

@@ -8,7 +8,7 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from twofold.common.dtypes import FLOATS, require_tensor
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.formats import RECIPES
 from twofold.nn.weights import Weights, require_invariance
 from twofold.ops.linear import linear
 

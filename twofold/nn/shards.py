@@ -5,7 +5,7 @@ Their shapes can be those of a whole weight, so only their place in memory gives
 
 import torch
 
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 
 _CURES = (
     "give each row its own scales, as scale.repeat_interleave(128, 0)[start:stop]",

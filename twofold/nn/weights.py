@@ -7,8 +7,7 @@ import torch
 from twofold.common.arith import ceil_div
 from twofold.common.device import require_cuda
 from twofold.common.dtypes import E4M3, FLOATS
-from twofold.common.gemm.problem import SCALE_BLOCK
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.formats import RECIPES, SCALE_BLOCK
 from twofold.functional import quantize
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 from twofold.common.jit.replay import defer
 from twofold.ops import gated_mm, quantize, rms_norm_quantize
 from twofold.ops.base import shared_op

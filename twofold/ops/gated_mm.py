@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype
+from twofold.common.formats import SCALE_BLOCK, Granularity
 from twofold.common.gemm.epilogue_ops import Activation, EpilogueOp, Glu
-from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.gemm.scales import bands_of_halves, joined_halves_error
 from twofold.common.harness import require_number
 from twofold.common.kernel.quantize import empty_scale
@@ -114,7 +114,7 @@ def _like_result(args: Arguments) -> Tensor:
 def _has_tiles(op: GatedMmOp, args: Arguments) -> bool:
     """A block of the output spans 256 columns of b. With 1x128 scales of b, no such tile fits."""
     variant = op.describe(args).problem.variant
-    return not (variant.b_blocks and variant.b_columns)
+    return variant.b.granularity != Granularity.ROW_BLOCK
 
 
 def _gated(args: Arguments, gate: Gate) -> Arguments:

@@ -6,7 +6,8 @@ import torch
 
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype, require_tensor
-from twofold.common.gemm.problem import MAX_SIZE, SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
+from twofold.common.gemm.problem import MAX_SIZE
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.common.kernel.quantize import GRANULARITIES, empty_scale
 from twofold.common.kernel.quantize.arithmetic import TINY

@@ -11,8 +11,8 @@ from twofold.blackwell.kernel.dense_gemm import heuristic as blackwell_heuristic
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.common.device import BLACKWELLS, DeviceInfo
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import RECIPES
 from twofold.common.gemm.problem import MMAS_PER_STAGE
-from twofold.common.gemm.scales import RECIPES
 from twofold.common.kernel.moe.arguments import X_TYPES
 from twofold.common.kernel.moe.routing import ID_TYPES
 from twofold.common.kernel.moe.testing import random_layer

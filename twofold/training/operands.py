@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.common.dtypes import E4M3, E5M2, FLOATS, require_tensor
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.formats import RECIPES
 from twofold.ops.gemm import k_grouped
 from twofold.ops.quantize import cast
 from twofold.ops.quantize_both import MATRIX, Orientations, cast_both, quantize_again

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from twofold.common.arith import round_up
 from twofold.common.dsl.smem import Buffer, total_bytes
 from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.dtypes import FP8
+from twofold.common.formats import SCALE_BLOCK, Granularity
 from twofold.common.gemm import mx
 from twofold.common.gemm.epilogue import Epilogue
-from twofold.common.gemm.problem import SCALE_BLOCK, STAGE_K_BYTES, Variant
+from twofold.common.gemm.problem import GemmType, Variant
 from twofold.common.gemm.schedulers.base import TileScheduler, Tiling
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler
 
@@ -114,16 +116,20 @@ class KernelTraits:
     @staticmethod
     def fit(config: Config, variant: Variant) -> "KernelTraits":
         """The traits, or a ValueError that says what does not fit."""
-        if variant.grouped:
-            raise ValueError("there is no grouped GEMM for Blackwell")
-        if variant.gate or variant.gather_a or variant.d_granularity == "1x128":
+        if variant.gemm_type is not GemmType.DENSE or variant.a.dtype not in FP8:
+            raise ValueError("there is no grouped GEMM for Blackwell, nor one that is not in FP8")
+        if variant.gate or variant.gather_a or variant.d.block_scaled:
             raise ValueError("Blackwell has no GEMM with a gate, gathered rows or output scales")
         if variant.block_scaled and config.tile[1] > SCALE_BLOCK:
             raise ValueError(
                 f"tile {config.tile} is not allowed with block scales: a thread keeps a whole row "
                 f"of the accumulator in registers, so the tile's N must be {SCALE_BLOCK} or less"
             )
-        if variant.b_blocks and variant.b_columns and not variant.a_blocks and config.tile[1] > 64:
+        if (
+            variant.b.granularity == Granularity.ROW_BLOCK
+            and not variant.a.block_scaled
+            and config.tile[1] > 64
+        ):
             # ptxas loads a whole tile's scales ahead of their use, and spills.
             raise ValueError("with 1x128 scales on B alone, the tile's N must be 64")
         if variant.block_scaled and Epilogue.input_forms(variant) and config.tile[1] > 64:
@@ -172,11 +178,12 @@ class KernelTraits:
     @property
     def stage_bytes(self) -> int:
         """The bytes that TMA brings to one CTA for each K tile."""
-        columns = self.config.tile[1]
-        scales = mx.count(CTA_ROWS, STAGE_K_BYTES) + mx.count(columns, STAGE_K_BYTES)
-        return (
-            CTA_ROWS + columns // self.config.mma_ctas
-        ) * STAGE_K_BYTES + scales * self.variant.mx
+        v, columns = self.variant, self.config.tile[1]
+        scales = mx.count(CTA_ROWS, v.tile_k) + mx.count(columns, v.tile_k)
+        ours = v.a.bytes(CTA_ROWS * v.tile_k) + v.b.bytes(
+            columns // self.config.mma_ctas * v.tile_k
+        )
+        return ours + scales * v.mx
 
     @property
     def expected_bytes(self) -> int:
@@ -186,17 +193,17 @@ class KernelTraits:
     @property
     def scale_b_columns(self) -> int:
         """Columns of a tile that share a block scale of B."""
-        return 1 if self.variant.b_columns else self.config.tile[1]
+        return 1 if self.variant.b.per_row else self.config.tile[1]
 
     @property
     def block_scale_counts(self) -> tuple[int, int]:
         """The fp32 scales of A and of B for each 128 of K."""
         of_b = self.config.tile[1] // self.scale_b_columns
-        return CTA_ROWS * self.variant.a_blocks, of_b * self.variant.b_blocks
+        return CTA_ROWS * self.variant.a.block_scaled, of_b * self.variant.b.block_scaled
 
     @property
     def _fixed_bytes(self) -> int:
-        output = CTA_ROWS * CHUNK * OUTPUT_BUFFERS * self.variant.d_dtype.itemsize
+        output = CTA_ROWS * CHUNK * OUTPUT_BUFFERS * self.variant.d.dtype.itemsize
         scales = 4 * SCALE_STAGES * sum(self.block_scale_counts)
         barriers_and_padding = 512
         return output + total_bytes(self.part_storage) + round_up(scales, 16) + barriers_and_padding

@@ -28,19 +28,14 @@ from twofold.blackwell.kernel.dense_gemm.config import (
 )
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
 from twofold.common.device import BLACKWELL
+from twofold.common.formats import RECIPES, Granularity
 from twofold.common.gemm.problem import MMAS_PER_STAGE, Problem
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.common.gemm.testing.case import Case
 from twofold.common.gemm.testing.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.harness import Trial, integers, require_integer, require_integers
 
-# What each sets in the variant.
-RECIPES: dict[str, dict[str, Any]] = {
-    "tensor": {},
-    "row": {"b_columns": True},
-    "block": {"a_blocks": True, "b_blocks": True},
-    "mx": {"mx": True},
-}
+_RECIPES = *RECIPES, Granularity.MX
 _RUNNER = GemmRunner(BLACKWELL, bind)
 
 
@@ -79,14 +74,14 @@ def run(
 
 
 def _scaled(case: Case, recipe: str) -> Case:
-    if not isinstance(recipe, str) or recipe not in RECIPES:
-        raise ValueError(f"recipe must be one of {tuple(RECIPES)}; got {recipe!r}")
+    if recipe not in _RECIPES:
+        raise ValueError(f"recipe must be one of {_RECIPES}; got {recipe!r}")
     if recipe == "tensor":
         return case
     if case.numbers != (1, 1):
         raise ValueError(f"recipe {recipe!r} draws its own scales: only 'tensor' takes numbers")
     p = case.problem
-    return Case.of_variant(p.m, p.n, p.k, p.batches, replace(p.variant, **RECIPES[recipe]))
+    return Case.of_variant(p.m, p.n, p.k, p.batches, p.variant.with_recipe(recipe))
 
 
 def _plan(
@@ -117,7 +112,7 @@ def _main(flags: argparse.Namespace, trial: Trial) -> None:
 if __name__ == "__main__":
     script = gemm_script(__doc__, has_interval=False)
     script.add_argument("--mnkl", type=integers, default=(4096, 4096, 4096, 1))
-    script.add_argument("--recipe", choices=list(RECIPES), default="tensor")
+    script.add_argument("--recipe", choices=_RECIPES, default="tensor")
     script.add_argument("--swizzle_size", type=int, default=1)
     script.add_argument("--raster_order", choices=["along_m", "along_n"], default="along_m")
     script.main(_main)

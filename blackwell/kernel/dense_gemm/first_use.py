@@ -10,7 +10,7 @@ from twofold.blackwell.kernel.dense_gemm.config import MAX_STAGES, SCALE_STAGES,
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind, launcher
 from twofold.common.device import BLACKWELL
 from twofold.common.gemm.kernel import Launcher
-from twofold.common.gemm.problem import STAGE_K_BYTES, Problem
+from twofold.common.gemm.problem import Problem
 from twofold.common.gemm.testing.case import Case
 from twofold.common.jit import cache
 from twofold.common.program import entry_name
@@ -41,7 +41,7 @@ def sample_for(traits: KernelTraits) -> Case:
     tiling = traits.config.tiling
     m, n = (2 * size * ctas - 48 for size, ctas in zip(tiling.tile, tiling.cluster, strict=True))
     return Case.of_variant(
-        m + 3, n, max(MAX_STAGES, SCALE_STAGES) * STAGE_K_BYTES + 48, 2, traits.variant
+        m + 3, n, max(MAX_STAGES, SCALE_STAGES) * traits.variant.tile_k + 48, 2, traits.variant
     )
 
 

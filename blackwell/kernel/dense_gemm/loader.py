@@ -13,9 +13,8 @@ from twofold.blackwell.kernel.dense_gemm.tensor_cores import cta_rank, make_mma
 from twofold.common.dsl.pipeline import Pipeline, PipelineState
 from twofold.common.dsl.utils import global_pointer
 from twofold.common.dtypes import DSL_TYPE, E8M0
-from twofold.common.gemm import mx
+from twofold.common.formats import MX_BLOCK
 from twofold.common.gemm.params import GemmShape, GemmTensors
-from twofold.common.gemm.problem import STAGE_K_BYTES
 from twofold.common.gemm.schedulers.base import TileScheduler, WorkTile
 from twofold.common.memory import ALIGNMENT
 
@@ -36,7 +35,7 @@ class OperandLayout:
     @property
     def dtype(self) -> Any:
         variant = self.traits.variant
-        return DSL_TYPE[E8M0 if self.scales else (variant.a_dtype, variant.b_dtype)[self.side]]
+        return DSL_TYPE[E8M0 if self.scales else (variant.a, variant.b)[self.side].dtype]
 
     @property
     def mma_ctas(self) -> int:
@@ -45,7 +44,7 @@ class OperandLayout:
 
     @property
     def tiler(self) -> tuple[int, int, int]:
-        return CTA_ROWS * self.mma_ctas, self.traits.config.tile[1], STAGE_K_BYTES
+        return CTA_ROWS * self.mma_ctas, self.traits.config.tile[1], self.traits.variant.tile_k
 
     @property
     def sharers(self) -> int:
@@ -67,10 +66,10 @@ class OperandLayout:
 
     def layout(self) -> Any:
         """(one MMA's operand, MMAs down, MMAs along K, stage)"""
-        mma, tiler = make_mma(self.traits), (*self.traits.config.tile, STAGE_K_BYTES)
+        mma, tiler = make_mma(self.traits), (*self.traits.config.tile, self.traits.variant.tile_k)
         if self.scales:
             make = blockscaled_layout.make_smem_layout_sfa, blockscaled_layout.make_smem_layout_sfb
-            return make[self.side](mma, tiler, mx.RUN, self.traits.stages)
+            return make[self.side](mma, tiler, MX_BLOCK, self.traits.stages)
         make = blackwell_helpers.make_smem_layout_a, blackwell_helpers.make_smem_layout_b
         return make[self.side](mma, tiler, self.dtype, self.traits.stages)
 
@@ -123,7 +122,7 @@ class Source:
         operand, rank = self.operand, cta_rank()
         rows, half = operand.tiler[operand.side], operand.mma().get_slice(rank % operand.mma_ctas)
         # (rows, 128, tiles down, blocks of K, L)
-        gX = cute.local_tile(self.mX, (rows, STAGE_K_BYTES), (None, None, None))
+        gX = cute.local_tile(self.mX, (rows, operand.tiler[2]), (None, None, None))
         tCgX = half.partition_B(gX) if operand.side else half.partition_A(gX)
         place, mask = operand.share(rank)
         boxes = cute.group_modes(sX, 0, 3), cute.group_modes(tCgX, 0, 3)
@@ -196,7 +195,7 @@ class Loader:
 
 def mx_layout(rows: Int32, k: Int32, batches: Int32) -> cute.Layout:
     """The layout of MX scales: (row, K, batch) -> the place of that element's scale."""
-    return blockscaled_layout.tile_atom_to_shape_SF((rows, k, batches), mx.RUN)
+    return blockscaled_layout.tile_atom_to_shape_SF((rows, k, batches), MX_BLOCK)
 
 
 def _mx_scales(address: Int64, rows: Int32, shape: GemmShape, batch_stride: Int64) -> cute.Tensor:

@@ -18,8 +18,8 @@ from twofold.blackwell.kernel.dense_gemm.tensor_cores import (
 )
 from twofold.blackwell.kernel.dense_gemm.tensor_memory import TmemAccumulators
 from twofold.common.dsl.pipeline import PipelineState
-from twofold.common.gemm import mx
-from twofold.common.gemm.problem import MMAS_PER_STAGE, STAGE_K_BYTES
+from twofold.common.formats import MX_BLOCK
+from twofold.common.gemm.problem import MMAS_PER_STAGE
 from twofold.common.gemm.schedulers.base import TileScheduler
 
 
@@ -82,8 +82,8 @@ class MmaWarp:
         """
         traits, side = self.traits, operand.side
         make = blockscaled_layout.make_tmem_layout_sfa, blockscaled_layout.make_tmem_layout_sfb
-        tiler = *traits.config.tile, STAGE_K_BYTES
-        layout = make[side](make_mma(traits), tiler, mx.RUN, operand.stage_layout())
+        tiler = *traits.config.tile, traits.variant.tile_k
+        layout = make[side](make_mma(traits), tiler, MX_BLOCK, operand.stage_layout())
         start = self.acc.start + (traits.acc_columns + sum(traits.mx_columns[:side]))
         tScales = cute.make_tensor(cute.recast_ptr(start, dtype=operand.dtype), layout)
         assert tcgen05.find_tmem_tensor_col_offset(tScales) <= traits.mx_columns[side]

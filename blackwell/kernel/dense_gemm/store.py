@@ -40,7 +40,7 @@ class Store:
 
     @staticmethod
     def allocate(smem: cutlass.memory.SmemAllocator, traits: KernelTraits) -> cute.Tensor:
-        dtype, layout = DSL_TYPE[traits.variant.d_dtype], _buffers(traits)
+        dtype, layout = DSL_TYPE[traits.variant.d.dtype], _buffers(traits)
         return smem.allocate_tensor(dtype, layout.outer, 1024, swizzle=layout.inner)
 
     @cute.jit
@@ -80,7 +80,7 @@ class Store:
 
 def _buffers(traits: KernelTraits) -> cute.ComposedLayout:
     """(row, column, buffer)"""
-    dtype, count = DSL_TYPE[traits.variant.d_dtype], CONSUMER_WARPS * OUTPUT_BUFFERS
+    dtype, count = DSL_TYPE[traits.variant.d.dtype], CONSUMER_WARPS * OUTPUT_BUFFERS
     return blackwell_helpers.make_smem_layout_epi(dtype, LayoutEnum.ROW_MAJOR, _BOX, count)
 
 

@@ -7,7 +7,7 @@ from cutlass.utils import blackwell_helpers
 
 from twofold.blackwell.kernel.dense_gemm.config import CTA_ROWS, Config, KernelTraits
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.gemm import mx
+from twofold.common.formats import MX_BLOCK
 
 
 def cta_group(config: Config) -> tcgen05.CtaGroup:
@@ -17,12 +17,16 @@ def cta_group(config: Config) -> tcgen05.CtaGroup:
 def make_mma(traits: KernelTraits, alone: bool = False) -> cute.TiledMma:
     """With `alone`, that of one CTA even in a pair."""
     config, variant = traits.config, traits.variant
-    operands = DSL_TYPE[variant.a_dtype], DSL_TYPE[variant.b_dtype], *[OperandMajorMode.K] * 2
+    operands = (
+        DSL_TYPE[variant.a.mma_dtype],
+        DSL_TYPE[variant.b.mma_dtype],
+        *[OperandMajorMode.K] * 2,
+    )
     group = tcgen05.CtaGroup.ONE if alone else cta_group(config)
     tile = (CTA_ROWS, config.tile[1]) if alone else config.tile
     if variant.mx:
         return blackwell_helpers.make_blockscaled_trivial_tiled_mma(
-            *operands, cutlass.Float8E8M0FNU, mx.RUN, group, tile
+            *operands, cutlass.Float8E8M0FNU, MX_BLOCK, group, tile
         )
     return blackwell_helpers.make_trivial_tiled_mma(*operands, Float32, group, tile)
 

@@ -51,7 +51,7 @@ class GroupedTileScheduler(TileScheduler):
             raise ValueError(
                 f"{tiling} is not allowed for groups: the cluster must be (1, 1) or (1, 2)"
             )
-        if traits.variant.a_blocks and tiling.tile[0] > 128:
+        if traits.variant.a.block_scaled and tiling.tile[0] > 128:
             # The scale warp would spill: it holds an address for every 32 rows.
             raise ValueError("with groups and block scales, the tile's M must be 128 or less")
 

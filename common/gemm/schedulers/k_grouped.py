@@ -15,7 +15,6 @@ from twofold.common.arith import ceil_div
 from twofold.common.dsl.smem import SharedStorage
 from twofold.common.dsl.utils import global_pointer
 from twofold.common.gemm.params import GemmShape
-from twofold.common.gemm.problem import STAGE_K_BYTES
 from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler, Tiling, WorkTile
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler
 
@@ -29,6 +28,7 @@ class KGroupedTileScheduler(TileScheduler):
     dense: DenseTileScheduler  # with a batch for each group
     offs: Int64  # the address of the groups' running ends
     k: Int32
+    tile_k: Constexpr[int]
 
     has_empty_tiles = True
 
@@ -42,7 +42,7 @@ class KGroupedTileScheduler(TileScheduler):
         cls, traits: Any, shape: GemmShape, params: SchedulerParams, rows: Int64
     ) -> "KGroupedTileScheduler":
         dense = DenseTileScheduler.create(traits, shape, params, rows)
-        return cls(dense.tiling, dense.clusters, dense, rows, shape.k)
+        return cls(dense.tiling, dense.clusters, dense, rows, shape.k, traits.variant.tile_k)
 
     def prepare(self, smem: SharedStorage) -> "KGroupedTileScheduler":
         cute.arch.griddepcontrol_wait()  # The kernel before this one may write the ends.
@@ -54,7 +54,7 @@ class KGroupedTileScheduler(TileScheduler):
     def tile_of(self, step: Int32, rank: Int32) -> WorkTile:
         tile: WorkTile = self.dense.tile_of(step, rank)
         ends = k_range(self.offs, tile.group, self.k)
-        start, stop = (cute.arch.make_warp_uniform(ceil_div(end, STAGE_K_BYTES)) for end in ends)
+        start, stop = (cute.arch.make_warp_uniform(ceil_div(end, self.tile_k)) for end in ends)
         return replace(
             tile, a_batch=Int32(0), b_batch=Int32(0), k_start=start, k_tiles=stop - start
         )

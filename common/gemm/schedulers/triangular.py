@@ -12,7 +12,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.gemm.params import GemmShape
-from twofold.common.gemm.problem import Variant
+from twofold.common.gemm.problem import GemmType, Variant
 from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler, Tiling, WorkTile
 
 
@@ -62,7 +62,7 @@ class TriangularTileScheduler(TileScheduler):
         empty = index >= side * (side + 1) // 2
         diagonal, near = _unrank(side * side - 1 - index if empty else index)
         far = near + side - 1 - diagonal
-        above = empty != (self.variant.triangle == "upper")
+        above = empty != (self.variant.gemm_type is GemmType.UPPER)
         i, j = (near if above else far), (far if above else near)
 
         span = const_expr(tiling.tile[0] * tiling.cluster[0])

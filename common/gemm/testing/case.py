@@ -10,11 +10,12 @@ import torch
 from twofold.common import reference
 from twofold.common.bench import timing
 from twofold.common.dtypes import DSL_TYPE, E4M3, FLOATS, FP8
+from twofold.common.formats import SCALE_BLOCK, Format, Granularity, scale_shape
 from twofold.common.gemm import mx
 from twofold.common.gemm.kernel import Launch
 from twofold.common.gemm.problem import (
-    SCALE_BLOCK,
     Extras,
+    GemmType,
     Operands,
     Problem,
     Variant,
@@ -58,7 +59,7 @@ class Case:
             allowed = ", ".join(f"cutlass.{kind.__name__}" for kind in OUTPUT_TYPES)
             raise TypeError(f"c_dtype must be one of {allowed}; got {c_dtype!r}")
         check_interval("mma_promotion_interval", interval)
-        variant = Variant(d_dtype=OUTPUT_TYPES[c_dtype], interval=interval)
+        variant = Variant(d=Format(OUTPUT_TYPES[c_dtype]), interval=interval)
         scales = require_number("scale_a_val", scale_a), require_number("scale_b_val", scale_b)
         return Case(Problem.packed(m, n, k, batches, variant), scales)
 
@@ -79,7 +80,7 @@ class Case:
         return replace(case, problem=replace(case.problem, scale_a=scale_a, scale_b=scale_b))
 
     def in_groups(self, sizes: Sequence[int]) -> "Case":
-        variant = replace(self.problem.variant, grouped=True)
+        variant = replace(self.problem.variant, gemm_type=GemmType.M_GROUPED)
         problem = replace(self.problem, variant=variant, groups=len(sizes), offsets=True)
         return replace(self, problem=problem, sizes=tuple(sizes))
 
@@ -97,7 +98,7 @@ class Case:
             reference.assert_close(extras.scale_d, scales, atol=1e-5, rtol=_OP_TOLERANCE)
             expected /= spread(extras.scale_d, d.shape)
         rtol = 1e-3 if self.numbers else 1e-6
-        if variant.op or variant.d_granularity:  # Their error may tip the rounding.
+        if variant.op or variant.d.granularity:  # Their error may tip the rounding.
             tolerance = max(tolerance, _OP_TOLERANCE)
             rtol = _OP_TOLERANCE + torch.finfo(d.dtype).eps
         defined = ~expected.isnan()  # A user's op need not be, for these numbers.
@@ -111,7 +112,7 @@ class Case:
     def tensors(self, draw: Draw) -> tuple[Operands, Extras]:
         p, v, rng = self.problem, self.problem.variant, generator()
         a, b = operands_of(p, draw, p.groups or p.batches, rng)
-        d = small_integers((p.batches, p.m, p.n // v.n_per_output), v.d_dtype, rng)
+        d = small_integers((p.batches, p.m, p.n // v.n_per_output), v.d.dtype, rng)
         scales: Sequence[Any]
         if self.numbers:
             scales = self.numbers
@@ -125,7 +126,7 @@ class Case:
         if v.bias_dtype is not None:
             shape = (p.groups, p.n) if p.groups else (p.n,)
             bias = small_integers(shape, v.bias_dtype, rng).contiguous()
-        result = 0.5 if v.d_dtype in FP8 and not self.numbers else None
+        result = 0.5 if v.d.dtype in FP8 and not self.numbers else None
         rows = ends_of(self.sizes, rng.device) if self.sizes else None
         return Operands(a, b, d, scales[0], scales[1], bias, result, rows), extras_of(p, rng)
 
@@ -142,8 +143,8 @@ class Case:
             exact = v.op.op.reference(*halves, *(x.double() for x in extras.op_inputs))
         if extras.residual is not None:
             exact = exact + extras.residual.double()
-        if (result := operands.scale_result) is not None and v.d_granularity != "1x128":
-            exact = exact / result if v.d_granularity else exact * result
+        if (result := operands.scale_result) is not None and not v.d.block_scaled:
+            exact = exact / result if v.d.granularity else exact * result
         return exact + operands.d.double() if v.accumulate else exact
 
     def _product(self, operands: Operands, index: torch.Tensor | None) -> torch.Tensor:
@@ -163,7 +164,7 @@ class Case:
 def _scale_shapes(p: Problem) -> list[tuple[int, ...]]:
     """The finest scales that the variant can apply."""
     if p.variant.mx:
-        return [mx.shape_for((p.batches, rows, p.k)) for rows in (p.m, p.n)]
+        return [scale_shape((p.batches, rows, p.k), Granularity.MX) for rows in (p.m, p.n)]
     of_a, of_b = finest_scales(p)
     return [(p.batches, *of_a), (p.groups or p.batches, *of_b)]
 

@@ -10,11 +10,10 @@ import torch
 from twofold.common.arith import ceil_div
 from twofold.common.bench import timing
 from twofold.common.dtypes import E8M0, FP8
-from twofold.common.gemm import mx
+from twofold.common.formats import SCALE_BLOCK, Granularity, scale_shape
 from twofold.common.gemm.problem import (
-    SCALE_BLOCK,
-    STAGE_K_BYTES,
     Extras,
+    GemmType,
     Operands,
     Problem,
     ScaleStrides,
@@ -49,16 +48,16 @@ def operands_of(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A as (L, M, K) and B as (weights, N, K), laid out as in `Problem.packed`."""
     v = p.variant
-    sides = (p.batches, p.m, v.a_dtype, v.a_transposed), (weights, p.n, v.b_dtype, v.b_transposed)
+    sides = (p.batches, p.m, v.a.dtype, v.a_transposed), (weights, p.n, v.b.dtype, v.b_transposed)
     a, b = (
         draw((count, p.k, rows), dtype, rng).mT
         if transposed
         else draw((count, rows, p.k), dtype, rng)
         for count, rows, dtype, transposed in sides
     )
-    if v.triangle:
+    if v.gemm_type.triangular:
         for x in (a, b.mT):
-            x.triu_() if v.triangle == "upper" else x.tril_()
+            x.triu_() if v.gemm_type is GemmType.UPPER else x.tril_()
     return a, b
 
 
@@ -71,7 +70,7 @@ def extras_of(p: Problem, rng: torch.Generator) -> Extras:
         return small_integers(shape, form.dtype, rng)
 
     scale_d = index = None
-    if v.d_granularity == "1x128":
+    if v.d.block_scaled:
         shape = p.batches, ceil_div(n, SCALE_BLOCK), p.m
         scale_d = torch.zeros(shape, dtype=torch.float32, device=rng.device).mT
     if v.gather_a:
@@ -87,7 +86,7 @@ def random_scale(shape: Sequence[int], rng: torch.Generator) -> torch.Tensor:
 
 def random_mx_scale(shape: Sequence[int], rng: torch.Generator) -> torch.Tensor:
     """1/2, 1 or 2 for each run of an operand of that shape."""
-    size = mx.shape_for(shape)
+    size = scale_shape(shape, Granularity.MX)
     exponents = torch.randint(126, 129, size, dtype=torch.uint8, device=rng.device, generator=rng)
     return exponents.view(E8M0)
 
@@ -107,8 +106,11 @@ def ends_of(sizes: Sequence[int], device: torch.device | str) -> torch.Tensor:
 def finest_scales(p: Problem) -> tuple[tuple[int, int], tuple[int, int]]:
     """The shapes of the finest fp32 scales that the variant can apply to a batch of A and of B."""
     v = p.variant
-    columns = p.n if v.b_columns else ceil_div(p.n, SCALE_BLOCK) if v.b_blocks else 1
-    return (p.m, p.k_tiles if v.a_blocks else 1), (p.k_tiles if v.b_blocks else 1, columns)
+    columns = p.n if v.b.per_row else ceil_div(p.n, SCALE_BLOCK) if v.b.block_scaled else 1
+    return (p.m, p.k_tiles if v.a.block_scaled else 1), (
+        p.k_tiles if v.b.block_scaled else 1,
+        columns,
+    )
 
 
 def stand_in(p: Problem) -> tuple[Problem, list[Operands]]:
@@ -128,11 +130,10 @@ def stand_in(p: Problem) -> tuple[Problem, list[Operands]]:
         bias = torch.zeros(weights, p.n, dtype=v.bias_dtype, device=rng.device)
     rows = ends_of(uneven_sizes(p.groups, p.m), rng.device) if p.offsets else None
     copies = []
-    for _ in range(
-        timing.cold_copies((p.batches * p.m + weights * p.n) * p.k_tiles * STAGE_K_BYTES)
-    ):
+    size = v.a.bytes(p.batches * p.m * p.k) + v.b.bytes(weights * p.n * p.k)
+    for _ in range(timing.cold_copies(size)):
         a, b = operands_of(p, gaussian, weights, rng)
-        d = empty_aligned((p.batches, p.m, p.n // v.n_per_output), v.d_dtype, rng.device).zero_()
+        d = empty_aligned((p.batches, p.m, p.n // v.n_per_output), v.d.dtype, rng.device).zero_()
         copies.append(Operands(a, b, d, scale_a, scale_b, bias, None, rows))
     packed = Problem.packed(p.m, p.n, p.k, p.batches, v)
     twin = replace(

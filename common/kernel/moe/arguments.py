@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twofold.common.dtypes import FLOATS, FP8, SCALES, require_tensor
+from twofold.common.dtypes import E4M3, FLOATS, FP8, SCALES, require_tensor
+from twofold.common.formats import SCALE_BLOCK, Format, Granularity
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS, Activation, Glu, freeze
-from twofold.common.gemm.problem import MAX_SIZE, SCALE_BLOCK, ScaleStrides, Variant, check_sizes
+from twofold.common.gemm.problem import MAX_SIZE, GemmType, ScaleStrides, Variant, check_sizes
 from twofold.common.gemm.scales import (
     ScaleForm,
     bands_of_halves,
@@ -216,14 +217,13 @@ def _projection(
     gate = args.gate if name == "up" else None
     # Unless the up rows start a block of scales, a tile's columns cannot share one.
     straddles = gate == "stacked" and n // 2 % SCALE_BLOCK != 0
+    by_column = form.per_row or (form.per_band and (straddles or not form.blocks))
     variant = Variant(
-        b_dtype=getattr(args, f"w_{name}").dtype,
-        d_dtype=args.x.dtype,
-        a_blocks=granularity == "1x128",
-        b_blocks=form.blocks,
-        b_columns=form.per_row or (form.per_band and (straddles or not form.blocks)),
+        Format(E4M3, Granularity.of(True, granularity == Granularity.ROW_BLOCK)),
+        Format(getattr(args, f"w_{name}").dtype, Granularity.of(by_column, form.blocks)),
+        Format(args.x.dtype),
         bias_dtype=None if bias is None else bias.dtype,
-        grouped=True,
+        gemm_type=GemmType.M_GROUPED,
         op=freeze(activation_of(args)) if name == "up" else None,
         gate=gate,
     )

@@ -6,7 +6,7 @@ import torch
 
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.scales import spread
 from twofold.common.kernel.moe.arguments import MoeArguments, activation_of, by_expert, describe
 from twofold.common.reference import saturate

@@ -1,15 +1,12 @@
-"""The quantisers as `QuantizeOp` sees them: shapes of scales, and the choice of a program."""
+"""The quantisers as `QuantizeOp` sees them: their scales' layout, and the choice of a program."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from twofold.common.arith import ceil_div
 from twofold.common.device import ARCHS, card_of, current_stream
 from twofold.common.dtypes import E4M3, E8M0
-from twofold.common.gemm import mx
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import Granularity, scale_shape
 from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.mx_program import QuantizeMxProgram
@@ -21,7 +18,7 @@ from twofold.common.kernel.quantize.program import (
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import build, load
 
-GRANULARITIES = ("tensor", "row", "1x128", "128x128")  # those with fp32 scales; "mx" is the other
+GRANULARITIES = tuple(x.value for x in Granularity if x != Granularity.MX)  # with fp32 scales
 _NARROW = 1024  # the longest row that one warp holds
 
 
@@ -43,29 +40,15 @@ class Task(NamedTuple):
         return Task(granularity, x_dtype, E4M3, given_scale, True, layout)
 
 
-def scale_shape(shape: Sequence[int], granularity: str) -> tuple[int, ...]:
-    """For data of that shape."""
-    if granularity == "tensor":
-        return ()
-    if granularity == "mx":
-        return mx.shape_for(shape)
-    if granularity == "row":
-        return *shape[:-1], 1
-    blocks = ceil_div(shape[-1], SCALE_BLOCK)
-    if granularity == "1x128":
-        return *shape[:-1], blocks
-    return *shape[:-2], ceil_div(shape[-2], SCALE_BLOCK), blocks
-
-
 def empty_scale(x: torch.Tensor, granularity: str) -> torch.Tensor:
     """As the GEMM reads it fastest: the 1x128 scales of one block of K are neighbours."""
     shape = scale_shape(x.shape, granularity)
-    if granularity == "1x128":
+    if granularity == Granularity.ROW_BLOCK:
         return x.new_empty((shape[-1], *shape[:-1]), dtype=torch.float32).movedim(0, -1)
-    return x.new_empty(shape, dtype=E8M0 if granularity == "mx" else torch.float32)
+    return x.new_empty(shape, dtype=E8M0 if granularity == Granularity.MX else torch.float32)
 
 
-_TYPICAL = Task.packed("row", 4096, 4096, torch.bfloat16)
+_TYPICAL = Task.packed(Granularity.ROW, 4096, 4096, torch.bfloat16)
 
 
 class Quantize(Kernel):
@@ -75,8 +58,8 @@ class Quantize(Kernel):
     def program(self, task: Task) -> QuantizeProgram:
         width = task.layout.width
         aligned = task.aligned and width % VECTOR == 0
-        narrow = task.granularity in ("tensor", "row") and width <= _NARROW
-        kind = QuantizeMxProgram if task.granularity == "mx" else QuantizeProgram
+        narrow = task.granularity in (Granularity.TENSOR, Granularity.ROW) and width <= _NARROW
+        kind = QuantizeMxProgram if task.granularity == Granularity.MX else QuantizeProgram
         return kind(*task[:4], aligned, narrow)
 
     def compile(self, arch: int, task: Task = _TYPICAL) -> None:
@@ -88,7 +71,7 @@ class Quantize(Kernel):
     ) -> None:
         """Fills `data`, and `scale` too unless it is given."""
         device = x.get_device()
-        needs_amax = task.granularity == "tensor" and not task.given_scale
+        needs_amax = task.granularity == Granularity.TENSOR and not task.given_scale
         partials = x.new_empty(MAX_PARTIALS, dtype=torch.float32) if needs_amax else scale
         program = load(self.program(task), card_of(device).arch, self.fingerprint)
         addresses = x.data_ptr(), data.data_ptr(), scale.data_ptr(), partials.data_ptr()

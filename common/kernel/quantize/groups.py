@@ -8,7 +8,7 @@ from cutlass import Int32, Int64, cute
 
 from twofold.common.arith import round_up
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 
 Range = tuple[Int32, Int32]
 

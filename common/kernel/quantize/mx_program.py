@@ -9,12 +9,12 @@ from cutlass import Float32, Int32, Int64, cute
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.dsl.amax import amax, amax_across
 from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch
+from twofold.common.formats import MX_BLOCK, SCALE_BLOCK
 from twofold.common.gemm import mx
-from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.kernel.quantize.arithmetic import VECTOR, widen
 from twofold.common.kernel.quantize.program import QuantizeParams, QuantizeProgram
 
-_LANES = mx.RUN // VECTOR  # that share a scale
+_LANES = MX_BLOCK // VECTOR  # that share a scale
 _FRACTION = 23  # bits of an fp32
 _NAN = 255  # in E8M0, which has no infinity
 
@@ -41,7 +41,7 @@ class QuantizeMxProgram(QuantizeProgram):
             largest = amax_across(amax(values[None, i]), _LANES)
             exponent = exponent_above(largest / torch.finfo(self.dtype).max)
             row, column = tile.place(i)
-            place = mx.offset(Int64(row), column // mx.RUN, layout.width)
+            place = mx.offset(Int64(row), column // MX_BLOCK, layout.width)
             if cute.arch.thread_idx()[0] % _LANES == 0:
                 cute.make_tensor(scales + place, 1)[0] = cutlass.Uint8(exponent)
             tile.store(data, i, widen(values[None, i]) * reciprocal(exponent))

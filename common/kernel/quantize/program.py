@@ -16,7 +16,7 @@ from twofold.common.arith import ceil_div
 from twofold.common.dsl.amax import MAX_WARPS, amax, amax_across, amax_across_cta, nan_max
 from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK, Granularity
 from twofold.common.kernel.quantize.arithmetic import (
     THREADS,
     VECTOR,
@@ -100,16 +100,16 @@ class QuantizeProgram(Program):
     @property
     def shape(self) -> tuple[int, int, int]:
         """Threads side by side in a tile, and each one's vectors down and across."""
-        if self.granularity == "128x128":
+        if self.granularity == Granularity.BLOCK:
             return SCALE_BLOCK // VECTOR, 8, 1
-        if self.granularity == "1x128":
+        if self.granularity == Granularity.ROW_BLOCK:
             return 8, 2, 2
         return WARP_SIZE, 1, 4
 
     @property
     def spans_warps(self) -> bool:
         """Whether a CTA's warps lie side by side in one row, and are only as many as that takes."""
-        return self.granularity in ("tensor", "row") and not self.narrow
+        return self.granularity in (Granularity.TENSOR, Granularity.ROW) and not self.narrow
 
     def tile_size(self, threads: Int32) -> tuple[int, Int32]:
         lanes, down, across = self.shape
@@ -142,7 +142,7 @@ class QuantizeProgram(Program):
         down, across = self._tile_counts(layout, threads)
         tiles = layout.batches * down * across
         partial_ctas = min(tiles, MAX_PARTIALS)
-        if const_expr(self.granularity == "tensor" and not self.given_scale):
+        if const_expr(self.granularity == Granularity.TENSOR and not self.given_scale):
             # Short of registers, ptxas would wait for one load before it starts the next.
             self.amax_partial(x, partials, layout, tiles).launch(
                 grid=(partial_ctas, 1, 1), block=(threads, 1, 1), min_blocks_per_mp=1, **options
@@ -182,13 +182,13 @@ class QuantizeProgram(Program):
         tile = self._tile(layout, cute.arch.block_idx()[0])
         pdl_wait_and_launch()
         values = tile.load(x)
-        if const_expr(self.given_scale or self.granularity == "tensor"):
+        if const_expr(self.given_scale or self.granularity == Granularity.TENSOR):
             scales = [self._scale_at(scale, tile, i)[0] for i in range(down * across)]
-        elif const_expr(self.granularity == "1x128"):
+        elif const_expr(self.granularity == Granularity.ROW_BLOCK):
             rows = cute.make_tensor(values.iterator, (VECTOR, down, across))
             largest = [amax(rows[None, i, None]) for i in range(down)]
             scales = [self._settle(largest[i], lanes, scale, tile, i) for i in range(down)] * across
-        elif const_expr(self.granularity == "128x128"):
+        elif const_expr(self.granularity == Granularity.BLOCK):
             scales = [self._settle(amax(values), THREADS, scale, tile, 0)] * down
         else:
             # What a row has beyond one tile is read twice, the second time from a cache.
@@ -204,7 +204,7 @@ class QuantizeProgram(Program):
 
     def _tile_counts(self, layout: QuantizeParams, threads: Int32) -> tuple[Int32, Int32]:
         rows, columns = self.tile_size(threads)
-        whole_rows = self.granularity == "row" and not self.given_scale
+        whole_rows = self.granularity == Granularity.ROW and not self.given_scale
         return ceil_div(layout.rows, rows), 1 if whole_rows else ceil_div(layout.width, columns)
 
     def _tile(self, layout: QuantizeParams, index: Int32) -> ThreadTile:
@@ -223,7 +223,7 @@ class QuantizeProgram(Program):
     def _scale_at(self, scale: Int64, tile: ThreadTile, vector: int) -> cute.Tensor:
         layout, (row, column) = tile.layout, tile.place(vector)
         row, column = cutlass.min(row, layout.rows - 1), cutlass.min(column, layout.width - 1)
-        band = row // SCALE_BLOCK if self.granularity == "128x128" else row
+        band = row // SCALE_BLOCK if self.granularity == Granularity.BLOCK else row
         per_batch, per_band, per_block = layout.scale
         return float_at(
             scale, tile.batch * per_batch + band * per_band + column // SCALE_BLOCK * per_block

@@ -16,7 +16,7 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
 from twofold.common import reference
 from twofold.common.device import HOPPER, get_sm_version
 from twofold.common.dtypes import E4M3, FLOATS, require_dtype
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.scales import spread
 from twofold.common.gemm.testing.inputs import gaussian, generator
 from twofold.common.harness import Script, Trial, integers, require_integers

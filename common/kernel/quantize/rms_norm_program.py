@@ -23,7 +23,7 @@ from twofold.common.dsl.utils import (
     symbolic,
 )
 from twofold.common.dtypes import DSL_TYPE, E4M3
-from twofold.common.gemm.problem import SCALE_BLOCK, SCALE_BLOCK_SHIFT
+from twofold.common.formats import SCALE_BLOCK, SCALE_BLOCK_SHIFT, Granularity
 from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize.arithmetic import TINY, VECTOR, divide_by_given, float_at, widen
 from twofold.common.kernel_base import Kernel
@@ -114,7 +114,9 @@ class RmsNormQuantizeProgram(Program):
 
     @property
     def lanes(self) -> int:
-        return SCALE_BLOCK // (2 * VECTOR) if self.granularity == "1x128" else WARP_SIZE
+        return (
+            SCALE_BLOCK // (2 * VECTOR) if self.granularity == Granularity.ROW_BLOCK else WARP_SIZE
+        )
 
     def arguments(self) -> tuple[Any, ...]:
         return symbolic(NormParams), cute.runtime.make_fake_stream()
@@ -155,13 +157,13 @@ class RmsNormQuantizeProgram(Program):
         inverse_rms = cute.math.rsqrt(squares * inverse_width + p.eps)
 
         scale = Float32(1)
-        if const_expr(self.granularity == "row"):
+        if const_expr(self.granularity == Granularity.ROW):
             # Rounding keeps the order of values, so this is the normalised row's amax.
             rounded = (largest * inverse_rms).to(DSL_TYPE[self.x_dtype])
             scale = _scale_for(rounded.to(Float32), self.dtype)
             if thread == 0:
                 float_at(p.scale, tile.row * p.scale_strides[0])[0] = scale
-        elif const_expr(self.granularity == "tensor"):
+        elif const_expr(self.granularity == Granularity.TENSOR):
             scale = float_at(p.scale, 0)[0]
 
         if const_expr(self.wide):
@@ -196,17 +198,17 @@ class RmsNormQuantizeProgram(Program):
         layout = cute.make_layout((2, MAX_WARPS))
         sPartial = cutlass.memory.SmemAllocator().allocate_tensor(Float32, layout, 16)
         squares = cute.arch.warp_reduction_sum(squares)
-        if const_expr(self.granularity == "row"):
+        if const_expr(self.granularity == Granularity.ROW):
             largest = warp_amax(largest)
         if lane == 0:
             sPartial[0, warp] = squares
-            if const_expr(self.granularity == "row"):
+            if const_expr(self.granularity == Granularity.ROW):
                 sPartial[1, warp] = largest
         cute.arch.sync_threads()
         other, squares, largest = lane & (MAX_WARPS - 1), Float32(0), Float32(0)
         if other * WARP_SIZE < cute.arch.block_dim()[0]:
             squares, largest = sPartial[0, other], sPartial[1, other]
-        if const_expr(self.granularity == "row"):
+        if const_expr(self.granularity == Granularity.ROW):
             largest = warp_amax(largest)
         return cute.arch.warp_reduction_sum(squares, threads_in_group=MAX_WARPS), largest
 
@@ -227,9 +229,9 @@ class RmsNormQuantizeProgram(Program):
             pair, target = (
                 cute.make_tensor(x.iterator + 2 * VECTOR * i, 2 * VECTOR) for x in (rounded, data)
             )
-            if self.granularity == "1x128":
+            if self.granularity == Granularity.ROW_BLOCK:
                 scale = self._block_scale(p, tile, pair, 2 * i)
-            if self.granularity == "tensor":
+            if self.granularity == Granularity.TENSOR:
                 target.store(divide_by_given(widen(pair), scale).to(data.element_type))
             else:  # An exact division would make the kernel compute-bound, and only settle ties.
                 target.store((widen(pair) * reciprocal(scale)).to(data.element_type))
@@ -281,7 +283,7 @@ class NormOperands(NamedTuple):
     scale: torch.Tensor | None  # fp32, with any strides
 
 
-_TYPICAL = NormTask("row", torch.bfloat16, torch.bfloat16, E4M3, True, True, 0.0, 4096)
+_TYPICAL = NormTask(Granularity.ROW, torch.bfloat16, torch.bfloat16, E4M3, True, True, 0.0, 4096)
 
 
 class RmsNormQuantize(Kernel):
@@ -300,7 +302,9 @@ class RmsNormQuantize(Kernel):
         device = x.get_device()
         addresses = (0 if tensor is None else tensor.data_ptr() for tensor in operands)
         strides = x.stride(0), 0 if residual is None else residual.stride(0)
-        of_scale = (0, 0) if scale is None or task.granularity == "tensor" else scale.stride()
+        of_scale = (
+            (0, 0) if scale is None or task.granularity == Granularity.TENSOR else scale.stride()
+        )
         params = *addresses, x.shape[0], task.width, *strides, of_scale, task.eps
         program = load(self.program(task), card_of(device).arch, self.fingerprint)
         run_program(program, params, current_stream(device))

@@ -5,7 +5,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 from twofold.common.kernel.quantize.arithmetic import VECTOR
 
 SIDE = SCALE_BLOCK // VECTOR  # threads along each side of the tile

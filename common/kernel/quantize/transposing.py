@@ -7,7 +7,7 @@ import torch
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.device import card_of, current_stream
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK, Granularity
 from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.arithmetic import VECTOR
@@ -18,7 +18,7 @@ from twofold.common.kernel_base import Kernel
 from twofold.common.memory import ALIGNMENT
 from twofold.common.program import build, load
 
-_TYPICAL = TransposingProgram("1x128", torch.bfloat16, E4M3, (PLAIN, TRANSPOSED))
+_TYPICAL = TransposingProgram(Granularity.ROW_BLOCK, torch.bfloat16, E4M3, (PLAIN, TRANSPOSED))
 
 
 class Output(NamedTuple):
@@ -61,7 +61,7 @@ class QuantizeTransposing(Kernel):
         )
         dtype = next(iter(datas.values())).dtype
         flags = task.given_scale, task.offs is not None, task.row_index is not None, task.own_scale
-        by_columns = task.granularity == "row" and task.plain is None and not any(flags)
+        by_columns = task.granularity == Granularity.ROW and task.plain is None and not any(flags)
         kind = ColumnProgram if by_columns else TransposingProgram
         return kind(task.granularity, x.dtype, dtype, tuple(datas), aligned, *flags)
 

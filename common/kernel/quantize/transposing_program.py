@@ -19,7 +19,7 @@ from twofold.common.arith import ceil_div
 from twofold.common.dsl.amax import amax, amax_across
 from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch, symbolic
 from twofold.common.dtypes import DSL_TYPE, FP8
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK, Granularity
 from twofold.common.kernel.quantize.arithmetic import (
     THREADS,
     TINY,
@@ -95,7 +95,7 @@ class TransposingProgram(Program):
     @property
     def two_passes(self) -> bool:
         finds_scales = not self.given_scale and self.x_dtype not in FP8
-        return finds_scales and self.granularity in ("tensor", "row")
+        return finds_scales and self.granularity in (Granularity.TENSOR, Granularity.ROW)
 
     @property
     def goes_down_strips(self) -> bool:
@@ -104,7 +104,7 @@ class TransposingProgram(Program):
 
     @property
     def scale_per_line(self) -> bool:
-        return self.granularity in ("row", "1x128")
+        return self.granularity in (Granularity.ROW, Granularity.ROW_BLOCK)
 
     def arguments(self) -> tuple[Any, ...]:
         records = Source, Outputs, Groups
@@ -283,7 +283,7 @@ class TransposingProgram(Program):
     def _scale_at(self, output: Output, window: Window) -> cute.Tensor:
         """The scale of this thread's line."""
         line = window.lines[0] + cute.arch.thread_idx()[0] % SCALE_BLOCK
-        band = line // SCALE_BLOCK if self.granularity == "128x128" else line
+        band = line // SCALE_BLOCK if self.granularity == Granularity.BLOCK else line
         place = window.scale_batch, band, window.along[0] // SCALE_BLOCK
         offset = sum(i * stride for i, stride in zip(place, output.scale_strides, strict=True))
         return float_at(output.scale, offset)

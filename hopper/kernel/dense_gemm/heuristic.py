@@ -76,7 +76,7 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
         product(product((80, 96), [64]), alone, [2], [1], [True]),
     )
     every: list[Any] = list(itertools.chain(*families, *swapped))
-    if variant.d_granularity == "1x128":  # A tile then holds whole blocks of the output.
+    if variant.d.block_scaled:  # A tile then holds whole blocks of the output.
         every += product(product((16, 32, 64), [256]), alone, (1, 2, 4, 8), (1, 2))
         every += product([(128, 256)], alone, (2, 4), [1])
     return fitting(itertools.starmap(Config, every), variant)
@@ -152,7 +152,7 @@ def tile_order(config: Config, p: Problem, card: DeviceInfo) -> Raster:
     """Strips as wide as L2 can keep, across the operand that is then read again the least."""
     height, width = (a * b for a, b in zip(config.tile, config.cluster, strict=True))
     rows, columns = config.grid(p.m, p.n)
-    row_bytes = p.k * p.variant.a_dtype.itemsize
+    row_bytes = p.variant.a.bytes(p.k)
     if (p.m + p.n) * row_bytes <= _L2_SHARE < p.m * p.n:
         # Only the output reaches HBM, which takes long runs of each row faster than short ones.
         return Raster(False, 4)

@@ -15,9 +15,9 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
 
 from twofold.common.device import HOPPER
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import RECIPES, SCALE_BLOCK, Format, Granularity
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS, Activation, Glu, freeze
-from twofold.common.gemm.problem import SCALE_BLOCK, Variant, check_sizes
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.gemm.problem import Variant, check_sizes
 from twofold.common.gemm.testing.case import Case
 from twofold.common.gemm.testing.runner import GemmRunner, Pair
 from twofold.common.harness import Script, Trial, integers, require_integers
@@ -55,18 +55,11 @@ def _case(mnk: tuple[int, int, int], recipe: str, activation: str, quantize: boo
     ):
         if value not in allowed:
             raise ValueError(f"{name} must be one of {', '.join(allowed)}; got {value!r}")
-    blocks = recipe == "block"
-    if n % (multiple := 2 * (SCALE_BLOCK if blocks else 16)):
+    if n % (multiple := 2 * (SCALE_BLOCK if recipe == "block" else 16)):
         raise ValueError(f"with {recipe} scales, N must be a multiple of {multiple}; got {n}")
-    variant = Variant(
-        d_dtype=E4M3 if quantize else torch.bfloat16,
-        a_blocks=blocks,
-        b_blocks=blocks,
-        b_columns=recipe == "row",
-        op=freeze(Glu(Activation(activation, rough=True))),
-        gate="stacked",
-        d_granularity="1x128" if quantize else None,
-    )
+    d = Format(E4M3, Granularity.ROW_BLOCK) if quantize else Format(torch.bfloat16)
+    op = freeze(Glu(Activation(activation, rough=True)))
+    variant = Variant(d=d, op=op, gate="stacked").with_recipe(recipe)
     return Case.of_variant(m, n, k, 1, variant)
 
 

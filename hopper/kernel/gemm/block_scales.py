@@ -50,7 +50,7 @@ class BlockScales:
         """The factors of each value's scale."""
         factors = [self.tCrScales[i] for i in self.factors[mma_tile]]
         # With a scale for each row and each column, their products would fill the registers.
-        if len(factors) == 2 and not self.traits.variant.b_columns:
+        if len(factors) == 2 and not self.traits.variant.b.per_row:
             factors = [_product(*factors)]
         return [x.load().reshape((cute.size(x),)) for x in factors]
 

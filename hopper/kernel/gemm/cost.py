@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twofold.common.device import DeviceInfo
-from twofold.common.gemm.problem import MMAS_PER_STAGE, SCALE_BLOCK, STAGE_K_BYTES, Variant
+from twofold.common.dtypes import FP8
+from twofold.common.formats import SCALE_BLOCK
+from twofold.common.gemm.problem import FP8_TILE_K, MMAS_PER_STAGE, Variant
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M, Config
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -151,7 +153,7 @@ class CostModel:
         self._facts = _Facts._make(table.T)
 
     def estimate_us(self, m: Array, n: Array, k: Array, batches: Array, r: Rates = RATES) -> Array:
-        """For each config. With a column of Ms, a row of estimates for each."""
+        """For each config, and each M of a column of them. `k` counts FP8 elements."""
         return _Estimate(self._facts, self.variant, self.card, r, m, n, k, batches).total_us()
 
 
@@ -166,19 +168,19 @@ class _Estimate:
         self.padding = np.maximum(np.log2(f.tile_m / _round_up(m, WARP_ROWS)), 0)
         m, n = np.where(f.swap_ab, n, m), np.where(f.swap_ab, m, n)
         grid_m, grid_n = np.ceil(m / (f.rows * f.along_m)), np.ceil(n / (f.columns * f.along_n))
-        self.k_tiles, self.steps = np.ceil(k / STAGE_K_BYTES), grid_m * grid_n * batches
+        self.k_tiles, self.steps = np.ceil(k / FP8_TILE_K), grid_m * grid_n * batches
         self.waves, self.multicasts = np.ceil(self.steps / f.resident), f.along_m * f.along_n > 1
         self.reads_twice = np.where(f.swap_ab, grid_n, grid_m) > 1
         self.straddling = 0  # the share of the rows
-        if variant.a_dtype.itemsize == 1:
-            self.straddling = 1 - np.gcd(k, STAGE_K_BYTES) / STAGE_K_BYTES
+        if variant.a.dtype in FP8:
+            self.straddling = 1 - np.gcd(k, FP8_TILE_K) / FP8_TILE_K
 
         # A tile
         busy_rows = np.ceil(m / f.consumer_rows) * f.consumer_rows
         self.rows, self.columns = np.minimum(f.rows, m), np.minimum(f.columns, n)
         self.consumers = np.minimum(f.rows, busy_rows) / f.consumer_rows
         self.acc_kib = 4 * _round_up(self.rows, WARP_ROWS) * f.columns / 1024
-        d_bytes = variant.d_dtype.itemsize / variant.n_per_output  # for each row of B
+        d_bytes = variant.d.dtype.itemsize / variant.n_per_output  # for each row of B
         self.stored_kib = self.acc_kib / 4 * d_bytes / f.split_k
 
         # Traffic
@@ -234,8 +236,8 @@ class _Estimate:
         f, r, variant = self.f, self.r, self.variant
         run = MMAS_PER_STAGE * np.maximum(f.mma_n / 2, 16 + np.maximum(f.mma_n, 32) / 4)
         pause = r.mma_latency + r.promotion_per_column * f.mma_n
-        pause += r.column_scale_pause * f.column_scales * (1 + variant.b_columns)
-        pause += variant.b_blocks * r.scaling_per_group * f.mma_n / f.scale_columns
+        pause += r.column_scale_pause * f.column_scales * (1 + variant.b.per_row)
+        pause += variant.b.block_scaled * r.scaling_per_group * f.mma_n / f.scale_columns
         pause = pause / (variant.interval / MMAS_PER_STAGE if variant.interval else self.k_tiles)
         pause = pause / np.where(f.thin, f.mma_tiles, 1)  # A thin tile's MMAs share one.
         pause = pause * np.where(f.double_buffers, r.unhidden_share, 1)
@@ -265,7 +267,7 @@ class _Estimate:
 
     def _power_us(self) -> Array:
         r, (_, busy) = self.r, self._occupancy(self.steps / self.waves)
-        scalings = self.variant.block_scaled * (1 + self.variant.b_columns)
+        scalings = self.variant.block_scaled * (1 + self.variant.b.per_row)
         return (1 + r.idle_share * (1 / busy - 1)) * (
             (r.tflop_us + r.scaled_tflop_us * scalings) * self.tflop
             + r.a_gb_us * self.mma_a_gb

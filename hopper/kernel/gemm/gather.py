@@ -14,7 +14,7 @@ from twofold.common.arith import ceil_div
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.problem import STAGE_K_BYTES
+from twofold.common.gemm.problem import FP8_TILE_K, STAGE_K_BYTES
 from twofold.common.gemm.schedulers.base import TileScheduler, WorkTile
 from twofold.hopper.kernel.gemm.loader import EPILOGUE_LOAD_WARP, SCALE_WARP, SPARE_WARP, Loader
 from twofold.hopper.kernel.gemm.traits import KernelTraits
@@ -36,7 +36,7 @@ class GatherLoader(Loader):
 
     @classmethod
     def check(cls, traits: KernelTraits) -> None:
-        if traits.variant.a_dtype != E4M3 or traits.config.cluster[1] > 1:
+        if traits.variant.a.dtype != E4M3 or traits.config.cluster[1] > 1:
             raise ValueError("gathered rows must be E4M3, and CTAs along N cannot share them")
         if traits.config.tile[0] > (most := _WARP_ROWS * len(_warps(traits))):
             raise ValueError(f"with these scales and this epilogue, a tile can gather {most} rows")
@@ -94,7 +94,7 @@ class GatherLoader(Loader):
     ) -> None:
         mA, tile_m, vector = self.a, self.traits.config.tile[0], cute.arch.lane_idx() % _LANES
         # Past the end of K, a row repeats its last vector. TMA fills B with zeros there.
-        column = min(k * STAGE_K_BYTES + vector * _VECTOR, mA.shape[1] - _VECTOR)
+        column = min(k * FP8_TILE_K + vector * _VECTOR, mA.shape[1] - _VECTOR)
         source = Int64(mA.iterator.toint()) + column
         stage = Int32(self.stages.sA.iterator.toint()) + state.index * (tile_m * STAGE_K_BYTES)
         # The swizzle exchanges a row's vectors by the row's number modulo 8.

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import cutlass
-import torch
 from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
@@ -15,7 +14,6 @@ from twofold.common.dsl.tma import evict_first_if
 from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch
 from twofold.common.gemm.params import GemmTensors, Scale
 from twofold.common.gemm.part import UNPREPARED, Part
-from twofold.common.gemm.problem import MMAS_PER_STAGE, Variant
 from twofold.common.gemm.scale_loader import load_block_scales
 from twofold.common.gemm.schedulers.base import TileScheduler, WorkTile
 from twofold.hopper.kernel.gemm.config import WGMMA_M
@@ -44,14 +42,7 @@ class Loader(Part):
     queue: TileQueue = UNPREPARED
 
     warpgroups: ClassVar[int] = 1
-    planes: ClassVar[int] = 1  # of each operand in a stage
     extra_stages: ClassVar[int] = 0  # of its own, before those that the MMAs read
-    # The MMAs of one stage, as (plane of A, plane of B, step of K).
-    mmas: ClassVar[list[tuple[int, int, int]]] = [(0, 0, k) for k in range(MMAS_PER_STAGE)]
-
-    @staticmethod
-    def mma_types(variant: Variant) -> tuple[torch.dtype, torch.dtype]:
-        return variant.a_dtype, variant.b_dtype
 
     @staticmethod
     def registers(traits: KernelTraits) -> int:
@@ -65,11 +56,14 @@ class Loader(Part):
     @classmethod
     def stage_storage(cls, traits: KernelTraits, stages: int) -> list[Buffer]:
         """The pipeline's shared memory. Its stages take what the other parts leave."""
-        return Stages.storage("stages", traits, cls.mma_types(traits.variant), stages, cls.planes)
+        a, b = traits.variant.a, traits.variant.b
+        return Stages.storage("stages", traits, (a.mma_dtype, b.mma_dtype), stages, a.planes)
 
     @classmethod
     def check(cls, traits: KernelTraits) -> None:
         tile, v = traits.config.tile, traits.variant
+        if any(x.mma_dtype != x.dtype for x in (v.a, v.b)):
+            raise ValueError(f"{cls.__name__} converts nothing, so it cannot load {v.a} by {v.b}")
         sides = zip(tile, (v.a_transposed, v.b_transposed), strict=True)
         if any(transposed and size % v.tile_k for size, transposed in sides):
             raise ValueError(
@@ -80,13 +74,13 @@ class Loader(Part):
     @classmethod
     def create(cls, traits: KernelTraits, t: GemmTensors) -> Self:
         v, sharers = traits.variant, traits.config.cluster[0]
-        b = TmaLoad.create(t.mB, v.b_dtype, traits.output_n, sharers, v.b_transposed)
+        b = TmaLoad.create(t.mB, v.b, (traits.output_n, v.tile_k), sharers, v.b_transposed)
         return cls(traits, cls._create_a(traits, t.mA), b, t.mA.shape[0], t.scale_a, t.scale_b)
 
     @staticmethod
     def _create_a(traits: KernelTraits, mA: cute.Tensor) -> Any:
         v, sharers = traits.variant, traits.config.cluster[1]
-        return TmaLoad.create(mA, v.a_dtype, traits.config.tile[0], sharers, v.a_transposed)
+        return TmaLoad.create(mA, v.a, (traits.config.tile[0], v.tile_k), sharers, v.a_transposed)
 
     def prepare(self, smem: SharedStorage) -> Self:
         return replace(

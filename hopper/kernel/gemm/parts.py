@@ -3,23 +3,22 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from twofold.common.dtypes import FP8
+from twofold.common.formats import SplitFormat
 from twofold.common.gemm.epilogue import Epilogue
-from twofold.common.gemm.problem import Variant
+from twofold.common.gemm.problem import GemmType, Variant
 from twofold.common.gemm.schedulers.base import TileScheduler
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler
 from twofold.common.gemm.schedulers.grouped import GroupedTileScheduler
 from twofold.common.gemm.schedulers.k_grouped import KGroupedTileScheduler
 from twofold.common.gemm.schedulers.split_k import SplitKTileScheduler
 from twofold.common.gemm.schedulers.triangular import TriangularTileScheduler
-from twofold.hopper.kernel.gemm.bf16x3 import Bf16x3Loader
 from twofold.hopper.kernel.gemm.config import WGMMA_M, Config
 from twofold.hopper.kernel.gemm.gather import GatherLoader
 from twofold.hopper.kernel.gemm.loader import Loader
 from twofold.hopper.kernel.gemm.quantizing import QuantizingEpilogue
 from twofold.hopper.kernel.gemm.split_k import ClusterSplitK
+from twofold.hopper.kernel.gemm.splitting import SplittingLoader
 from twofold.hopper.kernel.gemm.store import RaggedStore, Store, TransposingStore
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -35,19 +34,19 @@ class Parts(NamedTuple):
     def of(variant: Variant, config: Config | None = None) -> "Parts":
         """The usual parts for a variant."""
         parts = Parts()
-        if variant.grouped:
+        if variant.gemm_type is GemmType.M_GROUPED:
             parts = parts._replace(scheduler=GroupedTileScheduler, store=RaggedStore)
-        elif variant.k_grouped:
+        elif variant.gemm_type is GemmType.K_GROUPED:
             parts = parts._replace(scheduler=KGroupedTileScheduler)
-        elif variant.triangle:
+        elif variant.gemm_type.triangular:
             parts = parts._replace(scheduler=TriangularTileScheduler)
-        elif variant.a_dtype not in FP8:
+        elif variant.a.dtype not in FP8:
             parts = parts._replace(scheduler=SplitKTileScheduler)
-        if variant.a_dtype == torch.float32:
-            parts = parts._replace(loader=Bf16x3Loader)
+        if isinstance(variant.a, SplitFormat):
+            parts = parts._replace(loader=SplittingLoader)
         elif variant.gather_a:
             parts = parts._replace(loader=GatherLoader)
-        if variant.d_granularity == "1x128":
+        if variant.d.block_scaled:
             parts = parts._replace(epilogue=QuantizingEpilogue)
         if config is not None and config.swap_ab:
             parts = parts._replace(store=TransposingStore)

@@ -11,8 +11,8 @@ from cutlass import Float32, Int32, cute
 from twofold.common.dsl import math
 from twofold.common.dsl.amax import amax, amax_across, nan_max
 from twofold.common.dtypes import DSL_TYPE
+from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.epilogue import Chunk, Epilogue
-from twofold.common.gemm.problem import SCALE_BLOCK
 from twofold.common.gemm.schedulers.base import WorkTile
 
 _QUAD = 4  # lanes that hold one row of a wgmma's accumulator
@@ -22,7 +22,7 @@ _QUAD = 4  # lanes that hold one row of a wgmma's accumulator
 class QuantizingEpilogue(Epilogue):
     """A warp holds whole rows of the tile, so a block's amax takes just two shuffles."""
 
-    d_granularities: ClassVar[tuple[str | None, ...]] = ("1x128",)
+    finds_scales: ClassVar[bool] = True
 
     @classmethod
     def check(cls, traits: Any) -> None:
@@ -45,7 +45,7 @@ class QuantizingEpilogue(Epilogue):
             row, column = self._places(chunks[first])[0]
             self._quantize(block, tile, row, column)
             for i in range(per_block):
-                yield by_chunk[(*[None] * len(shape), i)].load().to(DSL_TYPE[self.variant.d_dtype])
+                yield by_chunk[(*[None] * len(shape), i)].load().to(DSL_TYPE[self.variant.d.dtype])
 
     @cute.jit
     def _quantize(self, block: cute.Tensor, tile: WorkTile, row: Int32, column: Int32) -> None:
@@ -60,7 +60,7 @@ class QuantizingEpilogue(Epilogue):
         for i in cutlass.range_constexpr(2):
             values = block[None, i, None]
             largest = amax_across(amax(values), _QUAD)
-            scale = largest * (1 / torch.finfo(self.variant.d_dtype).max)
+            scale = largest * (1 / torch.finfo(self.variant.d.dtype).max)
             scale = nan_max(scale, torch.finfo(torch.float32).tiny)
             values.store(values.load() * math.reciprocal(scale))
             if (cute.arch.lane_idx() % _QUAD == 0) & (row + 8 * i < tile.valid_m) & (left > 0):

@@ -15,6 +15,7 @@ from twofold.common.dsl.smem import SWIZZLE_ALIGNMENT, Buffer, SharedStorage
 from twofold.common.dtypes import FP8
 from twofold.common.gemm.epilogue import Chunk, Epilogue, Fragment
 from twofold.common.gemm.part import UNPREPARED, Part
+from twofold.common.gemm.problem import GemmType
 from twofold.common.gemm.schedulers.base import WorkTile
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M
 from twofold.hopper.kernel.gemm.fragments import (
@@ -56,16 +57,16 @@ class Store(Part):
     @classmethod
     def storage(cls, traits: KernelTraits) -> list[Buffer]:
         shape = *cls.box(traits)[::-1], traits.output_chunks[1], traits.storing_warps
-        return [Buffer("sD", traits.variant.d_dtype, shape, SWIZZLE_ALIGNMENT)]
+        return [Buffer("sD", traits.variant.d.dtype, shape, SWIZZLE_ALIGNMENT)]
 
     @classmethod
     def create(cls, traits: KernelTraits, mD: cute.Tensor) -> Self:
         variant, chunk = traits.variant, cls.box(traits)
-        op, layout = tma.store_op(variant.reduce_add), swizzled(variant.d_dtype, chunk)
+        op, layout = tma.store_op(variant.reduce_add), swizzled(variant.d.dtype, chunk)
         atom, coordinates = cpasync.make_tiled_tma_atom(op, cls._as_stored(mD), layout, chunk)
         # An output that L2 cannot keep for the next kernel should not push out our operands.
         m, n, batches = mD.shape
-        large = Int64(m) * n * batches > _LARGE_BYTES // variant.d_dtype.itemsize
+        large = Int64(m) * n * batches > _LARGE_BYTES // variant.d.dtype.itemsize
         return cls(traits, atom, mD, coordinates, tma.evict_first_if(large))
 
     @staticmethod
@@ -149,7 +150,7 @@ class TransposingStore(Store):
     def check(cls, traits: KernelTraits) -> None:
         super().check(traits)
         v = traits.variant
-        if v.a_dtype not in FP8 or v.grouped or v.gate or v.d_granularity == "1x128":
+        if v.a.dtype not in FP8 or v.gemm_type is GemmType.M_GROUPED or v.gate or v.d.block_scaled:
             raise ValueError(
                 "A and B can be swapped only in FP8, with no groups, gate or 1x128 output scales"
             )

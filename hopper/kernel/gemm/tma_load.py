@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cutlass
-import torch
 from cutlass import Boolean, Constexpr, Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
@@ -18,7 +17,7 @@ from twofold.common.arith import ceil_div, round_up
 from twofold.common.dsl import tma
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.utils import WARP_SIZE
-from twofold.common.gemm.problem import STAGE_K_BYTES
+from twofold.common.formats import Format
 from twofold.hopper.kernel.gemm.fragments import staged, swizzled
 
 _VECTOR = 16  # bytes that a lane clears at once
@@ -54,18 +53,19 @@ class TmaLoad:
     atoms: tuple[cute.CopyAtom, ...]  # one for each size of box
     mX: cute.Tensor  # (rows, K, L) of coordinates
     rows: Constexpr[int]  # of a tile
+    line_bytes: Constexpr[int]  # of one row in a stage
     sizes: Constexpr[tuple[int, ...]]  # of one CTA's part, in lines of a stage
     sharers: Constexpr[int]
     transposed: Constexpr[bool]
 
     @staticmethod
     def create(
-        mX: cute.Tensor, dtype: torch.dtype, rows: int, sharers: int, transposed: bool
+        mX: cute.Tensor, form: Format, tile: tuple[int, int], sharers: int, transposed: bool
     ) -> "TmaLoad":
         multicast = cpasync.CopyBulkTensorTileG2SMulticastOp
         op = multicast() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
-        tile_k, atoms = STAGE_K_BYTES // dtype.itemsize, []
-        swizzle = swizzled(dtype, (rows, tile_k)).inner
+        (rows, tile_k), atoms = tile, []
+        swizzle = swizzled(form.dtype, tile).inner
         # A transposed box is a square, whose side is the swizzle's.
         sizes = (tile_k // sharers,) if transposed else box_sizes(rows // sharers)
         for size in sizes:
@@ -73,7 +73,9 @@ class TmaLoad:
             layout = cute.make_composed_layout(swizzle, 0, staged(*box, transposed))
             atom, coordinates = cpasync.make_tiled_tma_atom(op, mX, layout, box, sharers)
             atoms.append(atom)
-        return TmaLoad(tuple(atoms), coordinates, rows, sizes, sharers, transposed)
+        return TmaLoad(
+            tuple(atoms), coordinates, rows, form.bytes(tile_k), sizes, sharers, transposed
+        )
 
     @property
     def side(self) -> int:
@@ -135,7 +137,9 @@ class TileSlice:
 
     def _box(self, top: Int32, size: Int32) -> Box:
         load = self.load
-        return Box(top, self.row + top, size * load.sharers * STAGE_K_BYTES, load.descriptor(size))
+        return Box(
+            top, self.row + top, size * load.sharers * load.line_bytes, load.descriptor(size)
+        )
 
     def copy(self, box: Box, k: Int32, state: PipelineState, barrier: cute.Pointer) -> None:
         load, tile_k = self.load, cute.size(self.sX, mode=[1])
@@ -156,10 +160,11 @@ class TileSlice:
     @cute.jit
     def clear_rest(self, state: PipelineState) -> None:
         """Zeroes the lines of a stage past the real rows, which are multiplied but never stored."""
-        start = Int32(self.sX.iterator.toint()) + self._line(state, 0) * STAGE_K_BYTES
-        offset, stop = cute.arch.lane_idx() * _VECTOR, self.load.rows * STAGE_K_BYTES
+        line_bytes = self.load.line_bytes
+        start = Int32(self.sX.iterator.toint()) + self._line(state, 0) * line_bytes
+        offset, stop = cute.arch.lane_idx() * _VECTOR, self.load.rows * line_bytes
         filled = round_up(max(self.rows, 0), self.load.side if self.load.transposed else 1)
-        for at in cutlass.range(filled * STAGE_K_BYTES, stop, _RUN * _CLEARED, unroll=1):
+        for at in cutlass.range(filled * line_bytes, stop, _RUN * _CLEARED, unroll=1):
             for i in cutlass.range_constexpr(_RUN):
                 cute.arch.inline_ptx(
                     f"st.shared.v4.b32 [{{$r0}}+{i * _CLEARED}], {{0, 0, 0, 0}};",

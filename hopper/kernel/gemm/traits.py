@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.dsl.smem import Buffer, total_bytes
 from twofold.common.dsl.utils import WARP_SIZE
-from twofold.common.gemm.problem import MMAS_PER_STAGE, SCALE_BLOCK, Variant
+from twofold.common.formats import SCALE_BLOCK
+from twofold.common.gemm.problem import MMAS_PER_STAGE, GemmType, Variant
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WARPGROUP, WGMMA_M, Config
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 SM_REGISTERS = 65536
 SM_SMEM = 233472  # of which the system keeps 1 KiB for each CTA
 MAX_STAGES = 16
+MMA_K_BYTES = 32
 
 # Registers that a consumer needs beside its accumulators: addresses, counters and a chunk of D.
 _WORKING_REGISTERS = 24
@@ -116,6 +118,18 @@ class KernelTraits:
         return (self.variant.interval or 0) // MMAS_PER_STAGE
 
     @property
+    def stage_mmas(self) -> list[tuple[int, int, int]]:
+        """The MMAs of one stage, as (plane of A, plane of B, step of K), the least product first.
+
+        Products that are smaller than the last plane's rounding are left out.
+        """
+        a = self.variant.a
+        terms = [(i, j) for i in range(a.planes) for j in range(a.planes - i)]
+        terms.sort(key=lambda term: (sum(term), max(term), term), reverse=True)
+        steps = self.variant.tile_k * a.mma_dtype.itemsize // MMA_K_BYTES
+        return [(*term, k) for term in terms for k in range(steps)]
+
+    @property
     def mma_n(self) -> int:
         columns = self.config.acc_tile[1]
         return 128 if self.promotes and columns == 256 else columns
@@ -139,7 +153,7 @@ class KernelTraits:
         tile N is no multiple of 64, wgmma reads up to 48 rows before sB. They must fall inside sA,
         and their results are discarded.
         """
-        rows, fp8 = self.config.tile[0], self.variant.a_dtype.itemsize == 1
+        rows, fp8 = self.config.tile[0], self.variant.a.dtype.itemsize == 1
         suits = fp8 and rows == WARP_ROWS and self.interval_stages == 1
         return suits and self.overhang <= self.stages * rows
 
@@ -157,7 +171,7 @@ class KernelTraits:
         """Whether an MMA tile has two partial accumulators. Three consumers need no such help."""
         suits = self.interval_stages == 1 and not (self.thin or self.takes_turns)
         spare = self.consumer_registers - self.register_need
-        if self.variant.b_blocks and self.variant.b_columns and self.config.split_k > 1:
+        if self.variant.b.block_scaled and self.variant.b.per_row and self.config.split_k > 1:
             spare -= 16  # Beside those scales, cluster split-K's addresses would spill.
         return suits and self.consumers < 3 and spare > self.mma_tile_registers
 
@@ -168,7 +182,7 @@ class KernelTraits:
     @property
     def scale_b_columns(self) -> int:
         """Columns that surely share a block scale of B, wherever the tile starts."""
-        if self.variant.b_columns:
+        if self.variant.b.per_row:
             return 1
         block = SCALE_BLOCK // 2 if self.variant.gate == "interleaved" else SCALE_BLOCK
         return math.gcd(self.output_n, block)
@@ -178,14 +192,20 @@ class KernelTraits:
         """Whether two MMA tiles of a plain 1x128 by 1x128 product share their columns' scales."""
         v = self.variant
         extras = v.fused or v.bias_dtype or self.config.swap_ab
-        plain = not extras and (v.d_dtype.itemsize == 2 or v.reduce_add)
-        return plain and v.a_blocks and v.b_blocks and v.b_columns and self.consumer_rows > WGMMA_M
+        plain = not extras and (v.d.dtype.itemsize == 2 or v.reduce_add)
+        return (
+            plain
+            and v.a.block_scaled
+            and v.b.block_scaled
+            and v.b.per_row
+            and self.consumer_rows > WGMMA_M
+        )
 
     @property
     def column_scales(self) -> int:
         """The block scales that a thread loads for an MMA tile, if each column has its own."""
         v = self.variant
-        has_them = v.a_blocks if self.config.swap_ab else v.b_blocks and v.b_columns
+        has_them = v.a.block_scaled if self.config.swap_ab else v.b.block_scaled and v.b.per_row
         return has_them * self.mma_n // 4
 
     @property
@@ -194,7 +214,7 @@ class KernelTraits:
         v = self.variant
         if self.column_scales:
             return self.column_scales
-        if not v.b_blocks or self.config.swap_ab or self.scale_b_columns == SCALE_BLOCK:
+        if not v.b.block_scaled or self.config.swap_ab or self.scale_b_columns == SCALE_BLOCK:
             return 0
         return 2 * (self.mma_n // self.scale_b_columns)
 
@@ -236,7 +256,7 @@ class KernelTraits:
     def _widest_chunk(self) -> int:
         """A chunk and its inputs must fit in registers, and its row in one swizzle of 128 bytes."""
         by_registers = 64 if self._input_bytes <= 2 else 32 if self._input_bytes <= 4 else 16
-        return min(by_registers, 128 // self.variant.d_dtype.itemsize)
+        return min(by_registers, 128 // self.variant.d.dtype.itemsize)
 
     @property
     def _stored_across(self) -> int:
@@ -251,7 +271,7 @@ class KernelTraits:
     def output_chunks(self) -> tuple[int, int]:
         """The width of the chunks in which a warp stores its share, and how many it can buffer."""
         room = self._flexible_bytes - self.stages * self.stage_bytes
-        column_bytes = self.storing_warps * WARP_ROWS * self.variant.d_dtype.itemsize
+        column_bytes = self.storing_warps * WARP_ROWS * self.variant.d.dtype.itemsize
         across = self._stored_across
         widths = [each for each in self.parts.store.chunk_widths if each <= self._widest_chunk]
         columns = max(
@@ -266,7 +286,7 @@ class KernelTraits:
         """A stage's scales of A and of B."""
         rows, columns = self.config.tile
         b_count = round_up(columns // self.scale_b_columns, 4)
-        return rows * self.variant.a_blocks, b_count * self.variant.b_blocks
+        return rows * self.variant.a.block_scaled, b_count * self.variant.b.block_scaled
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -289,7 +309,10 @@ class KernelTraits:
             (self._flexible_bytes - self.storing_warps * output) // self.stage_bytes
             for output in (2048, 4096)
         )
-        return min(max(roomy, min(tight, 3 if self.variant.k_grouped else 4)), MAX_STAGES)
+        return min(
+            max(roomy, min(tight, 3 if self.variant.gemm_type is GemmType.K_GROUPED else 4)),
+            MAX_STAGES,
+        )
 
     @property
     def storage(self) -> list[Buffer]:

@@ -16,7 +16,7 @@ from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 
 def _make_mma(traits: KernelTraits) -> cute.TiledMma:
-    types = [DSL_TYPE[dtype] for dtype in traits.parts.loader.mma_types(traits.variant)]
+    types = [DSL_TYPE[x.mma_dtype] for x in (traits.variant.a, traits.variant.b)]
     sides = traits.variant.a_transposed, traits.variant.b_transposed
     majors = (OperandMajorMode.MN if transposed else OperandMajorMode.K for transposed in sides)
     tile = WGMMA_M, traits.config.tile[0] if traits.thin else traits.mma_n
@@ -60,11 +60,11 @@ class Wgmma:
 
     def issue(self, targets: dict[int, cute.Tensor], state: PipelineState, overwrite: bool) -> None:
         """Starts one stage's MMAs. `targets` maps MMA tiles to their accumulators."""
-        traits, loader = self.traits, self.traits.parts.loader
+        traits = self.traits
         atom = cute.make_mma_atom(_make_mma(traits).op)
-        first = state.index * loader.planes
+        first = state.index * traits.variant.a.planes
         warpgroup.fence()
-        for i, (of_a, of_b, k) in enumerate(loader.mmas):
+        for i, (of_a, of_b, k) in enumerate(traits.stage_mmas):
             atom.set(warpgroup.Field.ACCUMULATE, i > 0 or not overwrite)
             for mma_tile, target in targets.items():
                 down, across = (mma_tile, 0) if traits.thin else traits.mma_tiles[mma_tile]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from twofold.common.device import DeviceInfo
-from twofold.common.gemm.problem import Problem, Variant
+from twofold.common.gemm.problem import GemmType, Problem, Variant
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.hopper.kernel.gemm.launch import Plan
 
@@ -11,11 +11,11 @@ from twofold.hopper.kernel.gemm.launch import Plan
 class HopperKGroupedGemm(HopperGemm):
     """The problem has a batch for each group, and `Operands.rows` holds their ends along K.
 
-    Without the variant's `k_grouped`, it is a dense GEMM: one group.
+    A dense variant has just one group.
     """
 
     recordable = True
-    typical = Problem.packed(4096, 4096, 8192, 8, Variant(k_grouped=True))
+    typical = Problem.packed(4096, 4096, 8192, 8, Variant(gemm_type=GemmType.K_GROUPED))
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
         return super().plan(_as_batches(problem), card)

@@ -16,7 +16,8 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
     sys.path.append(str(Path(__file__).resolve().parents[3]))
 
 from twofold.common.device import HOPPER
-from twofold.common.gemm.problem import SCALE_BLOCK, Extras, Operands, Problem
+from twofold.common.formats import SCALE_BLOCK
+from twofold.common.gemm.problem import Extras, GemmType, Operands, Problem
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.common.gemm.testing.case import Case
 from twofold.common.gemm.testing.inputs import Draw, ends_of, generator, small_integers
@@ -35,14 +36,14 @@ class KGroupedCase(Case):
     @staticmethod
     def around(dense: Case, sizes: Sequence[int]) -> "KGroupedCase":
         p = dense.problem
-        variant, shared = replace(p.variant, k_grouped=True), p.b._replace(batch=0)
+        variant, shared = replace(p.variant, gemm_type=GemmType.K_GROUPED), p.b._replace(batch=0)
         problem = replace(p, variant=variant, batches=len(sizes), b=shared)
         return KGroupedCase(problem, dense.numbers, tuple(sizes))
 
     def tensors(self, draw: Draw) -> tuple[Operands, Extras]:
         p = self.problem
         operands, extras = Case(replace(p, batches=1), self.numbers).tensors(draw)
-        d = small_integers((p.batches, p.m, p.n), p.variant.d_dtype, generator())
+        d = small_integers((p.batches, p.m, p.n), p.variant.d.dtype, generator())
         return operands._replace(d=d, rows=ends_of(self.sizes, d.device)), extras
 
     def _product(self, operands: Operands, index: torch.Tensor | None) -> torch.Tensor:

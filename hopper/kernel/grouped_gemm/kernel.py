@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from twofold.common.device import DeviceInfo
-from twofold.common.gemm.problem import Problem, Variant
+from twofold.common.gemm.problem import GemmType, Problem, Variant
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.hopper.kernel.gemm.launch import Plan
 from twofold.hopper.kernel.grouped_gemm import heuristic
@@ -12,7 +12,9 @@ from twofold.hopper.kernel.grouped_gemm import heuristic
 class HopperGroupedGemm(HopperGemm):
     """To choose your own tiles, subclass it and override `plan`."""
 
-    typical = replace(HopperGemm.typical, variant=Variant(grouped=True), groups=8, offsets=True)
+    typical = replace(
+        HopperGemm.typical, variant=Variant(gemm_type=GemmType.M_GROUPED), groups=8, offsets=True
+    )
     recordable = True
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:

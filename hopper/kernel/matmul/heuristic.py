@@ -10,7 +10,13 @@ import numpy as np
 from twofold.common.arith import ceil_div
 from twofold.common.device import DeviceInfo
 from twofold.common.gemm.buckets import bucketed, row_buckets, table_limit
-from twofold.common.gemm.problem import MMAS_PER_STAGE, STAGE_K_BYTES, Problem, Variant, interval_of
+from twofold.common.gemm.problem import (
+    FP8_TILE_K,
+    MMAS_PER_STAGE,
+    Problem,
+    Variant,
+    interval_of,
+)
 from twofold.hopper.kernel.dense_gemm.heuristic import fitting, tile_order
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.cost import RATES, Array, CostModel, resident_clusters
@@ -55,7 +61,7 @@ def _plans(
 
 def _candidates(ms: list[int], p: Problem, card: DeviceInfo) -> tuple[list[Config], Array, Array]:
     """Configs, and with a row for each M, their slices and their times: infinite if not allowed."""
-    m, dtype = np.array(ms)[:, None], p.variant.a_dtype
+    m, dtype = np.array(ms)[:, None], p.variant.a.dtype
     each: list[Config] = []
     all_slices, times = [], []
     # Slices may be short enough to need no promotion, which leaves room for wider tiles.
@@ -75,7 +81,7 @@ def _candidates(ms: list[int], p: Problem, card: DeviceInfo) -> tuple[list[Confi
 
 def _estimate_us(model: CostModel, m: Array, p: Problem, slices: Array) -> Array:
     # An MMA takes as long in any type, so this is the K of an FP8 GEMM with as many.
-    k = p.k_tiles * STAGE_K_BYTES * len(model.all_traits[0].parts.loader.mmas) / MMAS_PER_STAGE
+    k = p.k_tiles * FP8_TILE_K * len(model.all_traits[0].stage_mmas) / MMAS_PER_STAGE
     add_us = _ADD_US + 4.0 * slices * p.batches * m * p.n / _ADD_BYTES_PER_US
     multiply_us = model.estimate_us(m, p.n, k / slices, p.batches * slices, _RATES)
     return multiply_us + (slices > 1) * add_us
@@ -101,4 +107,6 @@ def plan(config: Config, p: Problem, card: DeviceInfo, slices: int = 1) -> Matmu
 def _most_slices(config: Config, m: Array, p: Problem, card: DeviceInfo) -> Array:
     """As many as one wave holds, which also bounds their workspace."""
     room = resident_clusters(config, card) // (math.prod(config.grid(m, p.n)) * p.batches)
-    return np.clip(room, 1, 1 if p.variant.triangle else max(p.k_tiles // _LEAST_SLICE, 1))
+    return np.clip(
+        room, 1, 1 if p.variant.gemm_type.triangular else max(p.k_tiles // _LEAST_SLICE, 1)
+    )

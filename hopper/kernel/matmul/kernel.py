@@ -34,7 +34,7 @@ class HopperMatmul(GemmKernel[MatmulPlan]):
     ) -> None:
         super().compile(arch, problem, card)
         if problem and self.plan(problem, card or self.usual_card).slices > 1:
-            Repack().compile(arch, problem.variant.d_dtype, sums=True)
+            Repack().compile(arch, problem.variant.d.dtype, sums=True)
 
     def launcher(self, problem: Problem, plan: MatmulPlan, device: int) -> Launcher:
         return launch.launcher(plan.launched(problem), plan, device, self.fingerprint)

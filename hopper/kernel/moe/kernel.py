@@ -50,7 +50,7 @@ class HopperMoe(Kernel):
 
 
 def programs_of(p: MoeProblem, plan: MoePlan) -> list[Program]:
-    dtype = p.down.variant.d_dtype
+    dtype = p.down.variant.d.dtype
     passes = [p.up] if plan.quantizes else [p.up, p.down]
     tasks = (Task.packed(x.granularity, 1, x.k, dtype, x.static) for x in passes)
     row_dtype = torch.int32 if plan.sorts else p.id_dtype

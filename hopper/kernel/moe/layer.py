@@ -11,15 +11,9 @@ import torch
 
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import SCALE_BLOCK, Granularity
 from twofold.common.gemm.kernel import run
-from twofold.common.gemm.problem import (
-    SCALE_BLOCK,
-    Extras,
-    Operands,
-    Problem,
-    ScaleStrides,
-    Strides,
-)
+from twofold.common.gemm.problem import Extras, Operands, Problem, ScaleStrides, Strides
 from twofold.common.kernel.moe.combine import combine
 from twofold.common.kernel.moe.dispatch import dispatch
 from twofold.common.kernel.moe.problem import ExpertWeights, MoeOperands, MoeProblem, Projection
@@ -59,9 +53,11 @@ def _up(p: MoeProblem, plan: MoePlan, t: MoeOperands, routing: Sorted | None) ->
     """The second GEMM's input, with a row for each slot."""
     hidden = t.x.new_empty((p.slots, p.down.k), dtype=E4M3 if plan.quantizes else t.x.dtype)
     static = t.down.input_scale
-    if p.down.granularity == "tensor" and static is None:
+    if p.down.granularity == Granularity.TENSOR and static is None:
         hidden.zero_()  # Rows that no slot writes must not reach the amax.
-    found = empty_scale(hidden, "1x128") if plan.quantizes and static is None else None
+    found = (
+        empty_scale(hidden, Granularity.ROW_BLOCK) if plan.quantizes and static is None else None
+    )
     x = _quantize(t.x, p.up, t.up.input_scale, gathered=plan.sorts)
     if routing:
         x, index = (
@@ -89,7 +85,9 @@ def _quantize(
     (rows, width), granularity = x.shape, projection.granularity
     if static is not None:
         scale = static
-    elif gathered and granularity == "1x128":  # A row's scales then share a cache line.
+    elif (
+        gathered and granularity == Granularity.ROW_BLOCK
+    ):  # A row's scales then share a cache line.
         scale = x.new_empty((rows, ceil_div(width, SCALE_BLOCK)), dtype=torch.float32)
     else:
         scale = empty_scale(x, granularity)

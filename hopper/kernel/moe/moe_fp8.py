@@ -16,7 +16,7 @@ import torch
 
 from twofold.common.device import HOPPER, card_at_hand
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.formats import RECIPES
 from twofold.common.harness import Script, Trial, require_integer
 from twofold.common.kernel.moe.arguments import MoeArguments, describe, operands_of
 from twofold.common.kernel.moe.testing import exact_moe, random_layer, token_errors, with_tokens

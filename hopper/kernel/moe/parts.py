@@ -15,7 +15,6 @@ from cutlass.cute.nvgpu import cpasync
 from twofold.common.arith import ceil_div
 from twofold.common.dsl.tma import evict_first_if
 from twofold.common.gemm.params import GemmShape
-from twofold.common.gemm.problem import STAGE_K_BYTES
 from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler, Tiling, WorkTile
 from twofold.common.gemm.schedulers.grouped import GroupedTileScheduler
 from twofold.common.kernel.moe.routing import NO_EXPERT, index_or_none, load_early
@@ -104,7 +103,7 @@ class ExpertLoader(Loader):
         # the hint only slows them.
         is_last = tile.valid_m < self.traits.config.tile[0]
         outputs = Int64(self.m) * self.b.mX.shape[0]
-        small = outputs <= _KEPT_OUTPUT_BYTES // self.traits.variant.d_dtype.itemsize
+        small = outputs <= _KEPT_OUTPUT_BYTES // self.traits.variant.d.dtype.itemsize
         policy = evict_first_if(is_last & small)
         slices = super()._slices(stages, tile)
         return [replace(x, l2_policy=policy) if x.load is self.b else x for x in slices]
@@ -122,7 +121,7 @@ class PrefetchingLoader(ExpertLoader):
     def _prefetch_weights(self, warp: Int32, scheduler: TileScheduler) -> None:
         """Has L2 fetch the start of this CTA's first tile of B."""
         config = self.traits.config
-        most = _PREFETCH_BYTES // (config.ctas_per_sm * config.tile[1] * STAGE_K_BYTES)
+        most = _PREFETCH_BYTES // (config.ctas_per_sm * config.tile[1] * self.b.line_bytes)
         first, stop, _ = scheduler.steps()
         if (warp == EPILOGUE_LOAD_WARP) & (first < stop):
             tile = scheduler.tile(first)
@@ -138,7 +137,7 @@ class PrefetchingGatherLoader(PrefetchingLoader, GatherLoader):
 
 
 def _prefetch(region: TileSlice, k: Int32) -> None:
-    atom, shape = region.load.atoms[0], (region.load.rows, STAGE_K_BYTES)
+    atom, shape = region.load.atoms[0], (region.load.rows, cute.size(region.sX, mode=[1]))
     mX = cute.domain_offset((region.row, 0), region.load.mX[None, None, region.batch])
     ends = (
         cute.make_tensor(region.sX.iterator, staged(*shape, False)),

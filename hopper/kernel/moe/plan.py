@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import Format, Granularity
 from twofold.common.gemm.problem import Variant
 from twofold.common.kernel.moe.problem import MoeProblem
 from twofold.hopper.kernel.gemm.config import Config
@@ -45,7 +46,7 @@ class MoePlan:
         if self.quantizes:
             if not can_quantize(p):
                 raise ValueError(f"a GEMM cannot find {p.down.granularity!r} scales of its result")
-            variant = replace(variant, d_dtype=E4M3, d_granularity=p.down.granularity)
+            variant = replace(variant, d=Format(E4M3, p.down.granularity))
         return self._step(self.up, variant, p)
 
     def down_step(self, p: MoeProblem) -> Step:
@@ -65,4 +66,4 @@ class MoePlan:
 
 def can_quantize(p: MoeProblem) -> bool:
     """Whether a tile of the first GEMM sees all that the second one's input scales depend on."""
-    return p.down.static or p.down.granularity == "1x128"
+    return p.down.static or p.down.granularity == Granularity.ROW_BLOCK

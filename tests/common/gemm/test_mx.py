@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import label, operands, to_blocked, torchs_own
+from tests.support import MX, label, operands, to_blocked, torchs_own
 from twofold import dequantize, scaled_mm
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3, E8M0
@@ -44,14 +44,14 @@ def test_dequantize_undoes_it(shape):
 def test_type_and_count_decide_whatever_the_shape():
     a, b, of_a, of_b = operands(200, 384, 512, "mx", device="cpu")
     for scales in ((of_a, of_b), (of_a.view(256, 16), of_b.view(-1, 32, 16))):
-        assert describe(Arguments(a, b, *scales)).problem.variant == Variant(mx=True)
+        assert describe(Arguments(a, b, *scales)).problem.variant == Variant(**MX)
 
 
 def test_coarser_e8m0_scales_are_not_mx():
     a, b, *scales = operands(128, 128, 512, ("1x128", "1x128"), device="cpu")
     a, scales[0] = a.expand(4, -1, -1), scales[0].expand(4, -1, -1)  # as many as one MX matrix has
     variant = describe(Arguments(a, b, *(each.to(E8M0) for each in scales))).problem.variant
-    assert (variant.mx, variant.a_blocks) == (False, True)
+    assert (variant.mx, variant.a.block_scaled) == (False, True)
 
 
 def test_batches_keep_their_own_scales():
@@ -76,7 +76,7 @@ def test_misfits(change, words):
 
 def test_the_hopper_kernel_refuses():
     with pytest.raises(ValueError, match="MXFP8 scales need a Blackwell GPU"):
-        HopperGemm().compile(90, Problem.packed(128, 128, 128, 1, Variant(mx=True)))
+        HopperGemm().compile(90, Problem.packed(128, 128, 128, 1, Variant(**MX)))
 
 
 @pytest.mark.L1

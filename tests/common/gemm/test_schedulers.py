@@ -11,7 +11,7 @@ from cutlass import Constexpr, Int32, Int64, cute
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.dsl.utils import symbolic
 from twofold.common.gemm.params import GemmShape
-from twofold.common.gemm.problem import Problem, Variant
+from twofold.common.gemm.problem import Problem, Variant, variant_of
 from twofold.common.gemm.schedulers.base import SchedulerParams, Tiling, WorkTile
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler, Raster
 from twofold.common.gemm.schedulers.split_k import SplitKTileScheduler
@@ -107,7 +107,7 @@ def test_slices_cover_k_once_and_each_has_its_own_output():
 
 @pytest.mark.parametrize("triangle", ["upper", "lower"])
 def test_a_triangles_tiles_read_what_is_not_zero_and_are_dealt_evenly(triangle):
-    variant, rng = Variant(torch.bfloat16, torch.bfloat16, triangle=triangle), random.Random(0)
+    variant, rng = variant_of(torch.bfloat16, 1, False, False, triangle), random.Random(0)
     tiles = lister(TriangularTileScheduler, Tiling((64, 128), (2, 1)), variant)
     for size in (1, 128, 129, 4096, 70_000, *(rng.randint(1, 3000) for _ in range(20))):
         batches = rng.randint(1, 3) if size < 4096 else 1

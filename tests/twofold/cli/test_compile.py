@@ -17,6 +17,7 @@ from tests.twofold.nn.models import small
 from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
 from twofold.cli import app
 from twofold.common.device import CARDS
+from twofold.common.gemm.problem import GemmType
 from twofold.common.kernel.quantize import Quantize, Task
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.ops.gemm.dense import Arguments, describe
@@ -136,7 +137,11 @@ def test_no_worker_outlives_the_command(empty_cache):
 def test_experts_get_the_grouped_kernels():
     programs = programs_for(CARDS["H100"], (8, 256, 512), "block", torch.bfloat16, bias=True)
     assert {type(program).__name__ for program in programs} == {"Gemm", "QuantizeProgram"}
-    assert all(each.traits.variant.grouped for each in programs if hasattr(each, "traits"))
+    assert all(
+        each.traits.variant.gemm_type is GemmType.M_GROUPED
+        for each in programs
+        if hasattr(each, "traits")
+    )
 
 
 @pytest.mark.parametrize("weight", ["row", "128x128"])

@@ -15,10 +15,11 @@ from unittest.mock import patch
 
 import torch
 
-from tests.support import RECIPES, quantised_by_definition
+from tests.support import quantised_by_definition
 from twofold import dequantize
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, FLOATS, require_tensor
+from twofold.common.formats import RECIPES
 from twofold.common.kernel.moe.arguments import MoeArguments
 from twofold.common.kernel.moe.testing import exact_moe
 from twofold.nn.analysis.gating import Gating

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import twofold
-from tests.support import RECIPES, same_bits
+from tests.support import same_bits
 from tests.twofold.nn.models import small, tokens, typical_error
 from tests.twofold.nn.toys import mixture
+from twofold.common.formats import RECIPES
 from twofold.nn.convert.calibration import input_scales
 
 

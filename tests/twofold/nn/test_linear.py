@@ -8,7 +8,6 @@ from safetensors.torch import load_file, save_file
 import twofold
 from tests.support import (
     CUDA,
-    RECIPES,
     ROOT,
     assert_right,
     label,
@@ -18,6 +17,7 @@ from tests.support import (
     same_bits,
 )
 from twofold.common.dtypes import E4M3, FLOATS
+from twofold.common.formats import RECIPES
 from twofold.common.kernel.quantize import Quantize
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.nn import Linear

@@ -3,9 +3,10 @@ import pytest
 import torch
 
 import twofold
-from tests.support import RECIPES, randn, same_bits
+from tests.support import randn, same_bits
 from twofold.common.device import CARDS
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import RECIPES
 from twofold.nn.weights import scale_shape
 from twofold.ops.fused import Projection, gated_mlp, norm_linear
 

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 import twofold
-from tests.support import CUDA, RECIPES, label, launches, operands, randn, same_bits
+from tests.support import CUDA, label, launches, operands, randn, same_bits
 from twofold import dequantize, gated_mm, quantize
 from twofold.common import reference
 from twofold.common.bench import timing
 from twofold.common.dtypes import E4M3, E5M2
+from twofold.common.formats import RECIPES
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS
 from twofold.ops import EpilogueOp
 

@@ -7,9 +7,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
-from tests.support import CUDA, RECIPES, assert_right, operands, randn, same_bits
+from tests.support import CUDA, assert_right, operands, randn, same_bits
 from twofold import quantize, scaled_mm
 from twofold.common.dtypes import E4M3, FP8
+from twofold.common.formats import RECIPES
 from twofold.ops import ScaledMmOp
 
 L1 = pytest.mark.L1

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import twofold
-from tests.support import FORMS, RECIPES
+from tests.support import FORMS
 from tests.twofold.nn.models import small
 from tests.twofold.training.emulation import device  # noqa: F401
 from tests.twofold.training.test_experts import batch
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import RECIPES
 from twofold.common.reference import relative_error
 
 

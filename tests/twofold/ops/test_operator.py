@@ -12,9 +12,10 @@ import torch
 
 import twofold
 from tests.fake_gpu import FakeGpu
-from tests.support import FORMS, RECIPES
+from tests.support import FORMS
 from twofold import ops
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import RECIPES
 from twofold.common.gemm.problem import Operands, Problem
 from twofold.common.kernel.quantize import Quantize, Task
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm

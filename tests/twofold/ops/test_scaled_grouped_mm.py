@@ -3,10 +3,11 @@ import random
 import pytest
 import torch
 
-from tests.support import CUDA, FORMS, RECIPES, assert_right, launches, randn, same_bits
+from tests.support import CUDA, FORMS, assert_right, launches, randn, same_bits
 from twofold import quantize, scaled_grouped_mm, scaled_mm
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, FLOATS
+from twofold.common.formats import RECIPES
 from twofold.common.gemm.testing.inputs import ends_of, gaussian, generator, random_scale
 from twofold.hopper.kernel.grouped_gemm.kernel import HopperGroupedGemm
 from twofold.ops import ScaledGroupedMmOp

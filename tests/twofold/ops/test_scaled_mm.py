@@ -7,21 +7,12 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support import (
-    CUDA,
-    FORMS,
-    RECIPES,
-    assert_right,
-    label,
-    launches,
-    operands,
-    randn,
-    same_bits,
-)
+from tests.support import CUDA, FORMS, assert_right, label, launches, operands, randn, same_bits
 from twofold import quantize, scaled_mm
 from twofold.common import reference
 from twofold.common.arith import round_up
 from twofold.common.dtypes import E4M3, E5M2, FLOATS
+from twofold.common.formats import RECIPES
 from twofold.common.gemm.testing.inputs import gaussian, generator, random_scale
 
 pytestmark = pytest.mark.L1

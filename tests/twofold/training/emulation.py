@@ -9,6 +9,7 @@ import torch
 from tests.support import quantised_by_definition
 from twofold.common import reference
 from twofold.common.gemm.kernel import GemmKernel
+from twofold.common.gemm.problem import GemmType
 from twofold.common.jit.replay import defer
 from twofold.common.kernel.k_groups import FillKGroups, PadKGroups
 from twofold.common.kernel.moe.arguments import MoeArguments
@@ -120,7 +121,9 @@ def _transposing(_, task):
 
 def _gemm(_, problem, operands):
     a, b, d, scale_a, scale_b, bias, _, offs = operands
-    if getattr(scale_a, "ndim", 0) == 1 and problem.variant.k_grouped:  # torch's flat form
+    if (
+        getattr(scale_a, "ndim", 0) == 1 and problem.variant.gemm_type is GemmType.K_GROUPED
+    ):  # torch's flat form
         scale_a, scale_b = scale_a.view(len(d), -1, 1), scale_b.view(len(d), 1, -1)
 
     def values(x, scale, group):
@@ -133,7 +136,7 @@ def _gemm(_, problem, operands):
         return
     for group, (start, stop) in enumerate(spans(offs)):
         left, right = values(a, scale_a, group), values(b, scale_b, group)
-        if problem.variant.k_grouped:
+        if problem.variant.gemm_type is GemmType.K_GROUPED:
             start, stop = (end + -end % 128 for end in (start, stop))
             d[group] = left[:, start:stop] @ right[start:stop]
         else:

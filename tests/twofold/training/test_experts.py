@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import twofold
-from tests.support import RECIPES
 from tests.twofold.nn.models import small
+from twofold.common.formats import RECIPES
 from twofold.common.reference import relative_error
 from twofold.training import convert_for_training
 

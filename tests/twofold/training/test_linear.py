@@ -5,8 +5,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import twofold
-from tests.support import RECIPES, label, quantised_by_definition
+from tests.support import label, quantised_by_definition
 from twofold.common.dtypes import E4M3, E5M2
+from twofold.common.formats import RECIPES
 from twofold.common.reference import relative_error
 from twofold.training import convert_for_training, shared_input
 

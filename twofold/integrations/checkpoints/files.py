@@ -10,7 +10,7 @@ import torch
 
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3, E5M2, E8M0, SCALES
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 from twofold.integrations.checkpoints.damage import open_tensors
 from twofold.integrations.checkpoints.scales import by_row, coarsest, merged
 from twofold.integrations.checkpoints.schemes import Form, Scheme

@@ -27,7 +27,7 @@ from transformers.core_model_loading import (
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 from twofold.integrations.checkpoints import widened, writing
 from twofold.integrations.checkpoints.converters import expert_converters
 from twofold.integrations.checkpoints.folders import require_no_other_weights, staged, weight_files

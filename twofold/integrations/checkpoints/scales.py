@@ -2,7 +2,7 @@
 
 import torch
 
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.scales import spread
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twofold.common.gemm.problem import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK
 from twofold.integrations.checkpoints.scales import by_row, merged
 from twofold.integrations.checkpoints.schemes import INPUT_STRATEGIES, WEIGHT_STRATEGIES, Form
 

@@ -8,7 +8,7 @@ import torch
 from twofold import precompile
 from twofold.common.device import DeviceInfo
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.formats import RECIPES
 from twofold.nn.layer import Layer
 from twofold.nn.weights import Weights, scale_shape
 from twofold.ops import moe

@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 
 from twofold.common.dtypes import FLOATS
-from twofold.common.gemm.scales import RECIPES
+from twofold.common.formats import RECIPES
 from twofold.nn.analysis.guards import Premise, hold
 from twofold.nn.fusion.probes import AttentionForm, LayerForm, MlpForm, NormForm
 from twofold.nn.linear import Linear

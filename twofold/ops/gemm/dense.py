@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from twofold.common.dtypes import FLOATS, FP8, require_dtype, require_tensor
+from twofold.common.formats import Format, Granularity
 from twofold.common.gemm import mx
 from twofold.common.gemm.epilogue_ops import EpilogueOp, freeze
 from twofold.common.gemm.problem import (
@@ -90,7 +91,7 @@ def _describe_mx(args: Arguments, shape: tuple[int, ...], dtype: torch.dtype) ->
     of_a = ScaleForm(mx.strides("scale_a", args.scale_a, args.a.shape))
     of_b = ScaleForm(mx.strides("scale_b", args.scale_b, args.b.mT.shape))
     call = assemble(args, shape, dtype, of_a, of_b)
-    variant = replace(call.problem.variant, mx=True)
+    variant = call.problem.variant.with_recipe(Granularity.MX)
     return replace(call, problem=replace(call.problem, variant=variant))
 
 
@@ -106,14 +107,12 @@ def assemble(
     a, b, out = args.a, args.b, args.out
     (batches, m, width), (k, n) = (1, *shape)[-3:], b.shape[-2:]
     interval = None if args.use_fast_accum else args.promotion_interval
+    by_column = scale_b.per_row or (scale_b.per_band and not scale_b.blocks)
     variant = Variant(
-        a.dtype,
-        b.dtype,
-        dtype,
+        Format(a.dtype, Granularity.of(True, scale_a.blocks)),
+        Format(b.dtype, Granularity.of(by_column, scale_b.blocks)),
+        Format(dtype),
         MMAS_PER_STAGE if scale_a.blocks or scale_b.blocks else interval,
-        a_blocks=scale_a.blocks,
-        b_blocks=scale_b.blocks,
-        b_columns=scale_b.per_row or (scale_b.per_band and not scale_b.blocks),
         bias_dtype=None if args.bias is None else args.bias.dtype,
         accumulate=bool(args.accumulate),
     )
@@ -143,11 +142,12 @@ def _with_epilogue(variant: Variant, args: Arguments, shape: tuple[int, ...]) ->
         variant = replace(variant, residual=TileInput(residual.dtype))
     if args.gate is not None:
         granularity = "1x128" if args.scale_d is not None else "tensor" if args.divides else None
-        return replace(variant, op=freeze(args.gate, 2), gate="stacked", d_granularity=granularity)
+        d = Format(variant.d.dtype, granularity)
+        return replace(variant, d=d, op=freeze(args.gate, 2), gate="stacked")
     if args.activation is None:
         return variant
     # A sum may cancel, and would then show the error of a rough activation.
-    rough = variant.d_dtype.itemsize <= 2 and residual is None and not args.accumulate
+    rough = variant.d.dtype.itemsize <= 2 and residual is None and not args.accumulate
     op = freeze(epilogue.op_named(args.activation, rough), 1 + len(inputs))
     return replace(variant, op=op, op_inputs=tuple(epilogue.form_of(x, shape) for x in inputs))
 

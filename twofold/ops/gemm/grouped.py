@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from twofold.common.dtypes import FLOATS, FP8, require_tensor
-from twofold.common.gemm.problem import check_sizes
+from twofold.common.gemm.problem import GemmType, check_sizes
 from twofold.common.gemm.scales import scale_form
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.ops.gemm import k_grouped
@@ -37,7 +37,7 @@ def describe(args: Arguments) -> Call:
     scale_a = scale_form("scale_a", of_a, groups, m, k, k_first=False, batched=not offsets)
     of_b = _torchs_rows(args.scale_b, (groups, n), -2)
     call = assemble(args, shape, dtype, scale_a, scale_form("scale_b", of_b, groups, n, k, True))
-    variant = replace(call.problem.variant, grouped=True)
+    variant = replace(call.problem.variant, gemm_type=GemmType.M_GROUPED)
     return replace(
         call, problem=replace(call.problem, variant=variant, groups=groups, offsets=offsets)
     )

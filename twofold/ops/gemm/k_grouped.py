@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from twofold.common.dtypes import FP8, require_tensor
-from twofold.common.gemm.problem import check_sizes
+from twofold.common.gemm.problem import GemmType, check_sizes
 from twofold.common.gemm.scales import ScaleForm, scale_form
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.common.kernel.k_groups import FillKGroups, PadKGroups
@@ -58,7 +58,7 @@ class KGroupedMmOp(GemmOp):
         shape, dtype = result_of(args)
         check_sizes(shape[1], shape[2], padded_rows(args.a.shape[1], shape[0]), shape[0])
         call = assemble(args, shape, dtype, *_scale_forms(args, shape))
-        variant = replace(call.problem.variant, k_grouped=True)
+        variant = replace(call.problem.variant, gemm_type=GemmType.K_GROUPED)
         return replace(call, problem=replace(call.problem, variant=variant))
 
     def multiply_any(self, args: Arguments) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from twofold.common.device import card_of
 from twofold.common.gemm import mx
-from twofold.common.gemm.problem import Extras, Operands
+from twofold.common.gemm.problem import Extras, GemmType, Operands
 from twofold.common.jit.replay import defer
 from twofold.common.memory import ALIGNMENT, aligned_copy, new_aligned, overlap, same_view
 from twofold.ops.base import KernelMap
@@ -43,16 +43,16 @@ class GemmOp(TraceableOp):
         """Checks, copies what the kernel cannot read in place, and launches. Operators call it."""
         call = self.describe(args)
         variant, out = call.problem.variant, args.out
-        kernel = self.kernels["gemm"]
+        kernel, grouped = self.kernels["gemm"], variant.gemm_type is GemmType.M_GROUPED
         if variant.fused:
             epilogue.require_support(kernel)
         if variant.mx:
             mx.require_support(card_of(args.a.get_device()).arch)
         if out is None:
-            out = args.a.new_empty(call.shape, dtype=variant.d_dtype)
+            out = args.a.new_empty(call.shape, dtype=variant.d.dtype)
         else:
             claim(out, args)
-        if 0 in call.shape or (variant.grouped and call.problem.groups == 0):
+        if 0 in call.shape or (grouped and call.problem.groups == 0):
             return out
 
         if (normal := _normalised(args, call)) is not args:
@@ -60,7 +60,7 @@ class GemmOp(TraceableOp):
         a = aligned_copy(args.a) if call.copy_a else args.a
         b = aligned_copy(k_major(args.b)).mT if call.copy_b else args.b
         d = new_aligned(out, call.shape, out.dtype) if call.copy_out else out
-        if call.copy_out and (args.accumulate or variant.grouped):  # which may skip rows
+        if call.copy_out and (args.accumulate or grouped):  # which may skip rows
             d.copy_(out)
         rows = args.live_rows if args.offs is None else args.offs
         operands = Operands(a, b, d, args.scale_a, args.scale_b, args.bias, args.scale_result, rows)

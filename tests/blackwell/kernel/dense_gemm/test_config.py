@@ -10,22 +10,22 @@ import torch
 from cutlass import Constexpr, Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
-from tests.support import label, to_blocked
+from tests.support import BLOCK, MX, ROW, WGRAD, label, to_blocked
 from twofold.blackwell.kernel.dense_gemm import config as limits
 from twofold.blackwell.kernel.dense_gemm import heuristic
 from twofold.blackwell.kernel.dense_gemm.config import Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.loader import OperandLayout, mx_layout
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import Format
 from twofold.common.gemm.problem import Variant
 
 CONFIGS = []
 for *tile, cluster in itertools.product(limits.TILE_ROWS, limits.TILE_COLUMNS, limits.CLUSTERS):
     with contextlib.suppress(ValueError):
         CONFIGS.append(Config(tuple(tile), cluster))
-SCALES = [{}, {"b_columns": True}, {"a_blocks": True}, {"mx": True}]
-SCALES += [{"a_blocks": True, "b_blocks": True, "b_columns": each} for each in (False, True)]
+SCALES = [{}, ROW, {"a": BLOCK["a"]}, MX, BLOCK, WGRAD]
 VARIANTS = [
-    Variant(d_dtype=dtype, bias_dtype=bias, **scales)
+    Variant(d=Format(dtype), bias_dtype=bias, **scales)
     for dtype in (E4M3, torch.bfloat16, torch.float32)
     for bias in (None, torch.float32)
     for scales in SCALES
@@ -60,7 +60,7 @@ def test_memory_budgets(variant):
 
 
 @every_cluster
-@pytest.mark.parametrize("variant", [Variant(), Variant(mx=True)], ids=["plain", "mx"])
+@pytest.mark.parametrize("variant", [Variant(), Variant(**MX)], ids=["plain", "mx"])
 def test_a_stage_fills_with_the_right_parts_and_empties_when_all_have_read(config, variant):
     """Plays one stage through the cluster."""
     traits, ranks = KernelTraits.fit(config, variant), range(config.tiling.ctas)

@@ -7,14 +7,15 @@ import pytest
 import torch
 from cutlass import BFloat16, Float8E4M3FN, Float16, Float32
 
-from blackwell.kernel.dense_gemm.dense_gemm_fp8 import RECIPES, run
-from tests.support import clean_gemm_sass, label, python, sampled
+from blackwell.kernel.dense_gemm.dense_gemm_fp8 import run
+from tests.support import WGRAD, clean_gemm_sass, label, python, sampled
 from twofold.blackwell.kernel.dense_gemm import heuristic
 from twofold.blackwell.kernel.dense_gemm.config import CLUSTERS, Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.blackwell.kernel.dense_gemm.first_use import sample_for
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
 from twofold.common.dtypes import E4M3, E5M2
+from twofold.common.formats import Format
 from twofold.common.gemm.epilogue_ops import Activation, freeze
 from twofold.common.gemm.problem import TileInput, Variant
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler
@@ -43,19 +44,25 @@ GRID = list(
         + [(recipe, (256, 128), (2, 1), dtype) for recipe in ("row", "block") for dtype in DTYPES]
     )
 )
-WHOLE = Variant(E5M2, E4M3, torch.float32, bias_dtype=torch.bfloat16, accumulate=True)
+
+
+def whole(of_a="row", of_b="tensor", d=torch.float32, bias=torch.bfloat16, b=E4M3):
+    formats = Format(E5M2, of_a), Format(b, of_b), Format(d)
+    return Variant(*formats, bias_dtype=bias, accumulate=True)
+
+
 # What `run()` cannot ask for. Promotion with the whole epilogue needs the most registers.
 VARIANTS = {
-    "row": replace(WHOLE, b_columns=True),
-    "a-blocks": replace(WHOLE, a_blocks=True, b_columns=True),
-    "a-blocks-bf16": replace(WHOLE, a_blocks=True, b_columns=True, d_dtype=torch.bfloat16),
-    "a-blocks-no-bias": replace(WHOLE, a_blocks=True, b_columns=True, bias_dtype=None),
-    "b-blocks": replace(WHOLE, b_blocks=True, d_dtype=E5M2),
-    "1x128": replace(WHOLE, a_blocks=True, b_blocks=True, b_columns=True),
-    "1x128-on-b": replace(WHOLE, b_blocks=True, b_columns=True),
-    "1x128-bf16": Variant(a_blocks=True, b_blocks=True, b_columns=True),
+    "row": whole(of_b="row"),
+    "a-blocks": whole("1x128", "row"),
+    "a-blocks-bf16": whole("1x128", "row", torch.bfloat16),
+    "a-blocks-no-bias": whole("1x128", "row", bias=None),
+    "b-blocks": whole(of_b="128x128", d=E5M2),
+    "1x128": whole("1x128", "1x128"),
+    "1x128-on-b": whole(of_b="1x128"),
+    "1x128-bf16": Variant(**WGRAD),
     "gelu-residual": Variant(op=freeze(Activation("gelu")), residual=TileInput(torch.bfloat16)),
-    "mx": replace(WHOLE, mx=True, b_dtype=E5M2, d_dtype=E4M3),
+    "mx": whole("mx", "mx", E4M3, b=E5M2),
 }
 SCRIPT = "blackwell/kernel/dense_gemm/dense_gemm_fp8.py"
 
@@ -117,7 +124,9 @@ def assert_compiles(config, variant):
 @pytest.mark.L0
 @over(("recipe", "tile", "cluster", "dtype"), sampled(GRID, 3))
 def test_compiles_cleanly(recipe, tile, cluster, dtype):
-    assert_compiles(Config(tile, cluster), Variant(d_dtype=OUTPUT_TYPES[dtype], **RECIPES[recipe]))
+    assert_compiles(
+        Config(tile, cluster), Variant(d=Format(OUTPUT_TYPES[dtype])).with_recipe(recipe)
+    )
 
 
 @pytest.mark.L0
@@ -184,7 +193,7 @@ def test_tile_orders(swizzle, along_m):
 
 @pytest.mark.L1
 @pytest.mark.smoke
-@over("recipe", RECIPES)
+@over("recipe", WIDTHS)
 def test_script(recipe):
     result = python(SCRIPT, "--mnkl", "512,512,512,1", "--recipe", recipe, "--iterations", 3)
     assert all(word in result.stdout for word in ("config", "TFLOPS", "PASS")), result.stderr
@@ -193,8 +202,8 @@ def test_script(recipe):
 BENCH = [
     (mnk, recipe, traits.config.tile)
     for mnk in ((16, 8192, 8192), (4096, 4096, 4096), (8192, 8192, 4096))
-    for recipe, scales in RECIPES.items()
-    for traits in heuristic.menu(Variant(**scales))
+    for recipe in WIDTHS
+    for traits in heuristic.menu(Variant().with_recipe(recipe))
 ]
 
 

@@ -9,16 +9,18 @@ from twofold.blackwell.kernel.dense_gemm.config import Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.blackwell.kernel.dense_gemm.loader import OperandLayout
 from twofold.common.dtypes import E5M2
+from twofold.common.formats import Format
 from twofold.common.gemm.problem import Variant
 from twofold.common.program import trace
 
 pytestmark = [pytest.mark.needs_blackwell, pytest.mark.L0]
 
+A_E5M2, B_E5M2 = Variant(a=Format(E5M2, "row")), Variant(b=Format(E5M2, "tensor"))
 TRAITS = [
-    KernelTraits.fit(Config((128, 64)), Variant(b_dtype=E5M2)),
-    KernelTraits.fit(Config((256, 64), (4, 2)), Variant(a_dtype=E5M2)),
-    KernelTraits.fit(Config((128, 256), (1, 2)), Variant(b_dtype=E5M2, mx=True)),
-    KernelTraits.fit(Config((256, 128), (2, 1)), Variant(a_dtype=E5M2, mx=True)),
+    KernelTraits.fit(Config((128, 64)), B_E5M2),
+    KernelTraits.fit(Config((256, 64), (4, 2)), A_E5M2),
+    KernelTraits.fit(Config((128, 256), (1, 2)), B_E5M2.with_recipe("mx")),
+    KernelTraits.fit(Config((256, 128), (2, 1)), A_E5M2.with_recipe("mx")),
 ]
 
 
@@ -32,7 +34,7 @@ def compiled(request, tmp_path_factory):
 def test_mma_descriptors_have_the_shape_and_types(compiled):
     traits, ptx = compiled
     (m, n), variant = traits.config.tile, traits.variant
-    wanted = (variant.a_dtype == E5M2) << 7 | (variant.b_dtype == E5M2) << 10
+    wanted = (variant.a.dtype == E5M2) << 7 | (variant.b.dtype == E5M2) << 10
     wanted |= n // 8 << 17 | m // 16 << 24
     wanted |= 1 << 23 if variant.mx else 1 << 4  # E8M0 scales, or else fp32 sums
     registers = re.findall(r"tcgen05\.mma\S+\s+\[\S+, \S+, \S+, (%r\d+),", ptx)

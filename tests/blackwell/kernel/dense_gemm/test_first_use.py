@@ -13,9 +13,11 @@ from twofold.blackwell.kernel.dense_gemm.config import Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.launch import Plan
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, E5M2
+from twofold.common.formats import Format
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.common.gemm.testing import case as cases
 from twofold.common.gemm.testing import inputs
+from twofold.common.kernel.quantize import GRANULARITIES
 from twofold.ops.gemm.dense import Arguments, describe
 
 pytestmark = pytest.mark.filterwarnings("ignore:twofold's Blackwell")
@@ -81,12 +83,12 @@ def test_it_warns_once(card):
     assert ["never been run" in str(each.message) for each in caught] == [True]
 
 
-@pytest.mark.parametrize("flags", [*itertools.product([False, True], repeat=3), None], ids=str)
-def test_a_sample_is_a_call_that_needs_its_variant(card, flags):
-    scales = {"mx": True}
-    if flags:
-        scales = dict(zip(("a_blocks", "b_blocks", "b_columns"), flags, strict=True))
-    variant = Variant(E5M2, E4M3, E4M3, bias_dtype=torch.float16, accumulate=True, **scales)
+@pytest.mark.parametrize(
+    ("of_a", "of_b"), [*itertools.product(["row", "1x128"], GRANULARITIES), ("mx", "mx")]
+)
+def test_a_sample_is_a_call_that_needs_its_variant(card, of_a, of_b):
+    formats = Format(E5M2, of_a), Format(E4M3, of_b), Format(E4M3)
+    variant = Variant(*formats, bias_dtype=torch.float16, accumulate=True)
     case = first_use.sample_for(KernelTraits(Config((128, 128)), variant))
     a, b, d, *factors, _ = case.tensors(inputs.small_integers)[0]
     assert describe(Arguments(a, b.mT, *factors, out=d, accumulate=True)).problem == case.problem

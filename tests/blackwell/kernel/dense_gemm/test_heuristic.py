@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support import BLOCK, MX
 from twofold.blackwell.kernel.dense_gemm import heuristic
 from twofold.common.device import CARDS
 from twofold.common.gemm.problem import Problem, Variant
 
-BLOCKS = Variant(a_blocks=True, b_blocks=True)
+BLOCKS = Variant(**BLOCK)
 
 
 def tile_for(m, variant, **changes):
@@ -19,7 +20,7 @@ def tile_for(m, variant, **changes):
     [
         (Variant(), (128, 64), (256, 256)),
         (BLOCKS, (128, 64), (256, 128)),
-        (Variant(mx=True), (128, 128), (256, 256)),
+        (Variant(**MX), (128, 128), (256, 256)),
     ],
 )
 def test_few_rows_get_narrow_tiles_and_many_get_pairs(variant, few, many):

@@ -13,6 +13,7 @@ from twofold.common import reference
 from twofold.common.bench import timing
 from twofold.common.device import CARDS, card_of
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import Format
 from twofold.common.gemm.problem import Operands, Problem, Variant
 from twofold.common.gemm.testing.case import OUTPUT_TYPES
 from twofold.hopper.kernel.dense_gemm import heuristic
@@ -43,7 +44,7 @@ def check(mnkl, dtype=Float16, tile=(128, 128), cluster=(1, 2), **options):
 
 
 def launcher(mnk, tile, cluster, interval=4, dtype=torch.float32):
-    problem = Problem.packed(*mnk, 1, Variant(d_dtype=dtype, interval=interval))
+    problem = Problem.packed(*mnk, 1, Variant(d=Format(dtype), interval=interval))
     plan = Plan(Config(tile, cluster)) if tile else heuristic.choose(problem, card_of(0))
     return bind(problem, plan, 0)
 
@@ -94,7 +95,9 @@ def test_bad_flags_give_one_line(flags):
 @pytest.mark.L0
 @over(("tile", "cluster", "dtype", "interval"), sampled(GRID, 5))
 def test_compiles_cleanly(tile, cluster, dtype, interval):
-    problem = Problem.packed(1, 16, 16, 1, Variant(d_dtype=OUTPUT_TYPES[dtype], interval=interval))
+    problem = Problem.packed(
+        1, 16, 16, 1, Variant(d=Format(OUTPUT_TYPES[dtype]), interval=interval)
+    )
     sass = clean_sass(Plan(Config(tile, cluster)).program(problem))
     assert all(instruction in sass for instruction in ("QGMMA", "UTMALDG", "UTMASTG", "FADD"))
     assert ("MULTICAST" in sass) == (cluster != (1, 1))
@@ -209,7 +212,7 @@ def test_speed(mnk, tile, cluster, dtype, interval, bench_row):
     theirs = [partial(torch._scaled_mm, *copy, out_dtype=d.dtype, out=d) for copy in copies]
     times = timing.sustained({"ours": ours, "theirs": theirs})
 
-    problem = Problem.packed(*mnk, 1, Variant(d_dtype=d.dtype))
+    problem = Problem.packed(*mnk, 1, Variant(d=Format(d.dtype)))
     config = Config(tile, cluster) if tile else heuristic.choose(problem, CARDS["H100"]).config
     shapes = "/".join(map(label, (config.tile, config.cluster)))
     name = f"{label(mnk)} {'' if tile else 'heuristic '}{shapes} {label(dtype)} i{interval}"

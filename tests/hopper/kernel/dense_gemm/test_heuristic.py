@@ -11,7 +11,7 @@ from twofold.hopper.kernel.gemm.cost import CostModel
 from twofold.hopper.kernel.gemm.parts import fit
 
 H100 = CARDS["H100"]
-BLOCK = Variant(a_blocks=True, b_blocks=True)
+BLOCK = Variant().with_recipe("block")
 
 
 @pytest.mark.parametrize("variant", [Variant(), BLOCK], ids=["tensor", "block"])

@@ -7,8 +7,10 @@ import torch
 
 import twofold
 from tests.support import (
+    BLOCK,
     CUDA,
-    RECIPES,
+    ROW,
+    WGRAD,
     assert_right,
     clean_gemm_sass,
     label,
@@ -16,6 +18,7 @@ from tests.support import (
     randn,
     sampled,
 )
+from twofold.common.formats import RECIPES, Format
 from twofold.common.gemm.problem import Variant
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.hopper.kernel.dense_gemm import heuristic
@@ -42,10 +45,10 @@ THIN = [Config((16, 80), ctas_per_sm=2), Config((16, 32), (2, 1)), Config((16, 2
 SWAPPED = [*THIN, Config((80, 256), (2, 1), swap_ab=True)]
 WHOLE_EPILOGUE = {"bias_dtype": torch.float32, "accumulate": True}
 CROWDED = {
-    "unpromoted": Variant(interval=None, b_columns=True, **WHOLE_EPILOGUE),
-    "block": Variant(a_blocks=True, b_blocks=True, **WHOLE_EPILOGUE),
-    "fp8-output": Variant(d_dtype=torch.float8_e4m3fn),
-    "1x128-by-1x128": Variant(a_blocks=True, b_blocks=True, b_columns=True),
+    "unpromoted": Variant(interval=None, **ROW, **WHOLE_EPILOGUE),
+    "block": Variant(**BLOCK, **WHOLE_EPILOGUE),
+    "fp8-output": Variant(d=Format(torch.float8_e4m3fn)),
+    "1x128-by-1x128": Variant(**WGRAD),
 }
 every_plan = pytest.mark.parametrize("plan", PLANS, ids=lambda plan: label(plan.config))
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)

@@ -8,11 +8,12 @@ import torch
 from cutlass import Int32
 
 from tests.epilogues import ScaleAndShift
-from tests.support import clean_gemm_sass
+from tests.support import BLOCK, ROW, WGRAD, clean_gemm_sass
 from twofold.common.dsl.smem import Buffer
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import Format
 from twofold.common.gemm.epilogue_ops import Activation, Glu, freeze
-from twofold.common.gemm.problem import TileInput, Variant
+from twofold.common.gemm.problem import GemmType, TileInput, Variant
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler
 from twofold.common.gemm.testing.case import Case
 from twofold.common.gemm.testing.inputs import small_integers
@@ -21,12 +22,11 @@ from twofold.hopper.kernel.gemm.launch import Plan, bind
 from twofold.hopper.kernel.gemm.parts import Parts, fit
 
 BF16, FP32 = torch.bfloat16, torch.float32
-ROW, BLOCK = {"b_columns": True}, {"a_blocks": True, "b_blocks": True}
 GELU = {"op": freeze(Activation("gelu", rough=True)), "bias_dtype": BF16}
 SWIGLU = {"op": freeze(Glu(Activation("silu"))), "gate": "stacked"}
 CLAMPED = {"op": freeze(Glu(Activation("silu"), 2.0, 1.702, 1.0)), "gate": "interleaved"}
-QUANTISED = {"d_dtype": E4M3, "d_granularity": "1x128"}
-EXPERTS = {"grouped": True, "gather_a": True}
+QUANTISED = {"d": Format(E4M3, "1x128")}
+EXPERTS = {"gemm_type": GemmType.M_GROUPED, "gather_a": True}
 RESIDUAL = {"residual": TileInput(BF16)}
 LARGE, PAIRED = Config((128, 256)), Config((128, 256), (2, 1))
 
@@ -35,22 +35,25 @@ CASES = {
     "gelu-residual": (Config((192, 128), (1, 2)), ROW | GELU | RESIDUAL),
     "residual": (Config((256, 128), (1, 2)), BLOCK | RESIDUAL),
     "residual-split": (Config((16, 48), split_k=4, ctas_per_sm=2), BLOCK | RESIDUAL),
-    "fp8-out": (Config((128, 144)), GELU | RESIDUAL | {"d_dtype": E4M3}),
-    "fp8-added-to": (Config((128, 128)), GELU | RESIDUAL | {"d_dtype": E4M3, "accumulate": True}),
-    "reduce-add": (LARGE, BLOCK | {"d_dtype": FP32, "accumulate": True}),
+    "fp8-out": (Config((128, 144)), GELU | RESIDUAL | {"d": Format(E4M3)}),
+    "fp8-added-to": (Config((128, 128)), GELU | RESIDUAL | {"d": Format(E4M3), "accumulate": True}),
+    "reduce-add": (LARGE, BLOCK | {"d": Format(FP32), "accumulate": True}),
     "swapped": (Config((144, 128), (1, 2), swap_ab=True), ROW | GELU | RESIDUAL),
     "swapped-block": (Config((112, 256), (2, 1), swap_ab=True), BLOCK),
-    "swapped-split": (Config((80, 128), split_k=2, swap_ab=True), BLOCK | {"d_dtype": E4M3}),
-    "swapped-fp32": (Config((96, 192), swap_ab=True), {"d_dtype": FP32, "accumulate": True}),
-    "wgrad": (Config((256, 128), (1, 2)), BLOCK | ROW),
-    "wgrad-reduce-add": (Config((256, 128)), BLOCK | ROW | {"d_dtype": FP32, "accumulate": True}),
-    "grouped-reduce-add": (LARGE, {"grouped": True, "d_dtype": FP32, "accumulate": True}),
+    "swapped-split": (Config((80, 128), split_k=2, swap_ab=True), BLOCK | {"d": Format(E4M3)}),
+    "swapped-fp32": (Config((96, 192), swap_ab=True), {"d": Format(FP32), "accumulate": True}),
+    "wgrad": (Config((256, 128), (1, 2)), WGRAD),
+    "wgrad-reduce-add": (Config((256, 128)), WGRAD | {"d": Format(FP32), "accumulate": True}),
+    "grouped-reduce-add": (
+        LARGE,
+        {"gemm_type": GemmType.M_GROUPED, "d": Format(FP32), "accumulate": True},
+    ),
     "swapped-narrow": (Config((48, 64), split_k=2, ctas_per_sm=2, swap_ab=True), ROW | RESIDUAL),
     "swiglu": (PAIRED, ROW | SWIGLU | {"bias_dtype": BF16}),
     "swiglu-narrow": (Config((16, 96), ctas_per_sm=2), BLOCK | SWIGLU),
     "swiglu-quantised": (PAIRED, BLOCK | SWIGLU | QUANTISED),
     "swiglu-quantised-split": (Config((16, 256), split_k=2), BLOCK | SWIGLU | QUANTISED),
-    "swiglu-static": (Config((256, 128)), SWIGLU | {"d_dtype": E4M3, "d_granularity": "tensor"}),
+    "swiglu-static": (Config((256, 128)), SWIGLU | {"d": Format(E4M3, "tensor")}),
     "gelu-quantised": (Config((256, 128), (1, 2)), ROW | GELU | QUANTISED),
     "experts": (LARGE, BLOCK | SWIGLU | QUANTISED | EXPERTS),
     "experts-clamped": (
@@ -84,11 +87,11 @@ def test_block_scales_stay_out_of_the_mmas_way(config):
 
 
 def case_of(variant, m, n, k):
-    if variant.gate == "stacked" and variant.b_blocks:
+    if variant.gate == "stacked" and variant.b.block_scaled:
         n += -n % 256  # Each half starts a block of scales.
     if variant.gather_a:
         k += -k % 16
-    if variant.grouped:
+    if variant.gemm_type is GemmType.M_GROUPED:
         return Case.of_variant(m, n, k, 1, variant, [m // 7, 0, 1, m - m // 7 - 1])
     return Case.of_variant(m, n, k, 2, variant)
 
@@ -121,7 +124,7 @@ def test_narrow_tiles_promote_beside_their_own_mmas(options):
 @pytest.mark.L0
 @pytest.mark.parametrize(
     ("config", "options"),
-    [(Config((128, 112), split_k=2), BLOCK | ROW), (Config((64, 128), (1, 1), 2, 2), ROW)],
+    [(Config((128, 112), split_k=2), WGRAD), (Config((64, 128), (1, 1), 2, 2), ROW)],
     ids=["wgrad", "half-an-sm"],
 )
 def test_a_second_partial_accumulator_is_left_out_where_it_would_spill(config, options):
@@ -191,10 +194,6 @@ def test_a_parts_shared_memory_is_paid_for_in_stages():
         (Config((128, 144)), SWIGLU, "a multiple of 32"),
         (Config((128, 128), (1, 2)), EXPERTS, "cannot share them"),
         (Config((144, 128), swap_ab=True), SWIGLU, "no groups, gate"),
-        (LARGE, {"a_transposed": True}, "K-major"),
-        (LARGE, BLOCK | {"interval": None}, "need promotion"),
-        (LARGE, {"grouped": True, "triangle": "upper"}, "cannot be triangular"),
-        (LARGE, {"gate": "stacked"}, "need an op"),
     ],
 )
 def test_each_part_refuses_what_it_cannot_do(config, options, words):

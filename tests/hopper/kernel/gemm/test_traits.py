@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.support import ROW, WGRAD
+from twofold.common.formats import Format
 from twofold.common.gemm.problem import Variant
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.config import Config
@@ -9,8 +11,8 @@ from twofold.hopper.kernel.gemm.parts import fit
 VARIANTS = [
     Variant(),
     Variant(interval=None),
-    Variant(interval=64, d_dtype=torch.float32, bias_dtype=torch.float32, b_columns=True),
-    Variant(a_blocks=True, b_blocks=True, b_columns=True, d_dtype=torch.float8_e4m3fn),
+    Variant(interval=64, d=Format(torch.float32), bias_dtype=torch.float32, **ROW),
+    Variant(**WGRAD, d=Format(torch.float8_e4m3fn)),
 ]
 
 

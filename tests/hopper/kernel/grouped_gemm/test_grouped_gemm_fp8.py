@@ -6,16 +6,16 @@ import pytest
 from cutlass import BFloat16, Float8E4M3FN, Float16, Float32
 
 from hopper.kernel.grouped_gemm.grouped_gemm_fp8 import run
-from tests.support import clean_gemm_sass, label, python
-from twofold.common.gemm.problem import Variant
+from tests.support import BLOCK, ROW, clean_gemm_sass, label, python
+from twofold.common.gemm.problem import GemmType, Variant
 from twofold.common.gemm.testing.inputs import uneven_sizes
 from twofold.hopper.kernel.gemm.driver import Gemm
 from twofold.hopper.kernel.grouped_gemm import heuristic
 
 SIZES = [162, 0, 2577, 446, 0, 83]
 VARIANTS = {
-    "row": Variant(b_columns=True, grouped=True),
-    "block": Variant(a_blocks=True, b_blocks=True, grouped=True),
+    "row": Variant(**ROW, gemm_type=GemmType.M_GROUPED),
+    "block": Variant(**BLOCK, gemm_type=GemmType.M_GROUPED),
 }
 TRAITS = {
     f"{name}-{label(traits.config)}": traits

@@ -6,9 +6,9 @@ import pytest
 from cutlass import BFloat16, Float16, Float32
 
 from hopper.kernel.grouped_gemm.k_grouped_gemm_fp8 import run
-from tests.support import clean_gemm_sass, label, python
+from tests.support import ROW, WGRAD, clean_gemm_sass, label, python
 from twofold.common.device import CARDS
-from twofold.common.gemm.problem import Problem, Variant
+from twofold.common.gemm.problem import GemmType, Problem, Variant
 from twofold.hopper.kernel.grouped_gemm.k_grouped import HopperKGroupedGemm
 
 SIZES = [0, 128, 256, 0, 2688, 0]
@@ -30,7 +30,7 @@ def test_bad_arguments(arguments, words):
 @pytest.mark.L0
 @pytest.mark.parametrize("blocks", [True, pytest.param(False, marks=pytest.mark.wide)])
 def test_compiles_cleanly(blocks):
-    variant = Variant(a_blocks=blocks, b_blocks=blocks, b_columns=True, k_grouped=True)
+    variant = Variant(**WGRAD if blocks else ROW, gemm_type=GemmType.K_GROUPED)
     problem = Problem.packed(4096, 7168, 32768, 32, variant)
     program = HopperKGroupedGemm().plan(problem, CARDS["H100"]).program(problem)
     assert "QGMMA" in clean_gemm_sass(program)

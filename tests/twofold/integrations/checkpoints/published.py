@@ -9,8 +9,9 @@ import transformers
 from safetensors.torch import save_file
 
 import twofold
-from tests.support import RECIPES, quantised_by_definition, same_bits
+from tests.support import quantised_by_definition, same_bits
 from tests.twofold.nn.models import small
+from twofold.common.formats import RECIPES
 from twofold.nn.layer import Layer
 
 STATIC = 0.02  # every activation scale

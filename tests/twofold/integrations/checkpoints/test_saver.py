@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import twofold
-from tests.support import CUDA, RECIPES, same_bits
+from tests.support import CUDA, same_bits
 from tests.twofold.integrations.checkpoints.published import (
     assert_same,
     float_state,
@@ -22,6 +22,7 @@ from tests.twofold.nn.emulation import emulated_kernels
 from tests.twofold.nn.models import tokens, typical_error
 from tests.twofold.nn.writers import as_with_a_gpu
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import RECIPES
 from twofold.common.reference import relative_error
 
 RAGGED = {"hidden_size": 320, "intermediate_size": 192, "moe_intermediate_size": 96}

@@ -11,11 +11,12 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import twofold
-from tests.support import CUDA, RECIPES, label, randn, same_bits
+from tests.support import CUDA, label, randn, same_bits
 from tests.twofold.nn.emulation import emulated
 from tests.twofold.nn.models import small, tokens, typical_error
 from twofold.benchmark.generation import Decoding
 from twofold.common.bench import timing
+from twofold.common.formats import RECIPES
 from twofold.common.reference import relative_error
 from twofold.nn import Linear
 from twofold.nn.convert.calibration import input_scales

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import twofold
-from tests.support import RECIPES, ROOT, same_bits
+from tests.support import ROOT, same_bits
 from tests.twofold.nn.emulation import emulated_kernels
 from tests.twofold.nn.models import small, tokens, typical_error
 from tests.twofold.nn.toys import mixture
+from twofold.common.formats import RECIPES
 from twofold.nn import Linear
 
 

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import twofold
-from tests.support import RECIPES, operands
+from tests.support import operands
 from twofold.common.dtypes import E4M3
+from twofold.common.formats import RECIPES
 from twofold.ops.gemm.dense import Arguments, describe
 
 A, B, _, _ = operands(8, 32, 64, device="cpu")

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import twofold
-from tests.support import CUDA, RECIPES, label, launches, operands, randn, same_bits
+from tests.support import CUDA, label, launches, operands, randn, same_bits
 from twofold.common import reference
+from twofold.common.formats import RECIPES
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS
 from twofold.common.gemm.problem import Extras
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm

@@ -1,8 +1,8 @@
-"""bf16x3: fp32 operands on the tensor cores, each number split into three of bf16 that sum to it.
+"""The splitting loader, for fp32 operands: each number becomes 16-bit ones that sum to it.
 
-    TMA warp --fp32--> raw stages --> second producer warpgroup --3 planes of bf16--> stages
+    TMA warp --fp32--> raw stages --> second producer warpgroup --16-bit planes--> stages
 
-The MMAs read bf16 in either major order, so the split is the same for all: line for line.
+The MMAs read 16-bit types in either major order, so the split is the same for all: line for line.
 """
 
 from dataclasses import dataclass, replace
@@ -10,13 +10,13 @@ from typing import ClassVar, Self
 
 import cutlass
 import torch
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Int32, Uint32, cute
 
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.smem import Buffer, SharedStorage
 from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.formats import SplitFormat
 from twofold.common.gemm.part import UNPREPARED
-from twofold.common.gemm.problem import Variant
 from twofold.common.gemm.schedulers.base import TileScheduler
 from twofold.hopper.kernel.gemm.config import WARPGROUP, WGMMA_M
 from twofold.hopper.kernel.gemm.loader import TMA_WARP, Loader
@@ -25,23 +25,14 @@ from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 _RUN = 8 * WARPGROUP  # elements split together: 16 bytes of each plane for each thread
 _WORKING_REGISTERS = 32  # beside a quarter of a register for each row of A or B
-# Which planes of A and B are multiplied, the smallest products first. Those left out are about
-# 2^-24 of the whole, as fp32's own rounding is.
-_TERMS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
 
 
 @dataclass(frozen=True)
-class Bf16x3Loader(Loader):
+class SplittingLoader(Loader):
     raw: Stages = UNPREPARED  # where TMA puts the fp32 operands
 
     warpgroups: ClassVar[int] = 2
-    planes: ClassVar[int] = 3
     extra_stages: ClassVar[int] = 3
-    mmas: ClassVar[list[tuple[int, int, int]]] = [(*term, k) for term in _TERMS for k in range(2)]
-
-    @staticmethod
-    def mma_types(variant: Variant) -> tuple[torch.dtype, torch.dtype]:
-        return torch.bfloat16, torch.bfloat16
 
     @staticmethod
     def registers(traits: KernelTraits) -> int:
@@ -54,6 +45,8 @@ class Bf16x3Loader(Loader):
 
     @classmethod
     def check(cls, traits: KernelTraits) -> None:
+        if not isinstance(traits.variant.a, SplitFormat):
+            raise ValueError(f"{cls.__name__} cannot load {traits.variant.a}")
         if any(size % WGMMA_M for size in traits.config.tile):
             raise ValueError(
                 f"tile {traits.config.tile} is not allowed: in fp32, each side must be a multiple "
@@ -92,7 +85,9 @@ def _split_operands(raw: Stages, stages: Stages, scheduler: TileScheduler) -> No
 
 
 def _split_stage(raw: Stages, source: PipelineState, stages: Stages, target: PipelineState) -> None:
-    planes, thread = Bf16x3Loader.planes, cute.arch.thread_idx()[0] % WARPGROUP
+    form = stages.traits.variant.a
+    assert isinstance(form, SplitFormat)
+    planes, thread = form.planes, cute.arch.thread_idx()[0] % WARPGROUP
     # The registers serve as one more stage: they are filled before the planes are free.
     raw.pipeline.consumer_wait(source)
     held = [
@@ -107,7 +102,7 @@ def _split_stage(raw: Stages, source: PipelineState, stages: Stages, target: Pip
     for halves, sX in zip(held, (stages.sA, stages.sB), strict=True):
         tXsX = [_chunks(sX, target.index * planes + plane, thread) for plane in range(planes)]
         for run in range(tXsX[0].shape[1]):
-            pairs = [_split(half[i, run], half[i + 1, run]) for half in halves for i in (0, 2)]
+            pairs = [form.split(half[i, run], half[i + 1, run]) for half in halves for i in (0, 2)]
             for plane in range(planes):
                 rChunk = cute.make_rmem_tensor(len(pairs), Uint32)
                 for i, pair in enumerate(pairs):
@@ -129,21 +124,3 @@ def _chunks(sX: cute.Tensor, index: Int32, chunk: Int32) -> cute.Tensor:
     return cute.make_tensor(
         start, cute.make_layout((width, lines * tile_k // _RUN), stride=(1, _RUN))
     )
-
-
-def _split(x: Float32, y: Float32) -> list[Uint32]:
-    """Two numbers as a pair of bf16 for each plane.
-
-    Cutting towards zero gives all pieces the number's sign. An infinity shows in the last plane
-    alone, which meets only the first of the other operand. So it makes a NaN only where fp32 would.
-    """
-    pairs = []
-    for mode in ("rz.satfinite", "rz.satfinite", "rz"):
-        pair = cute.arch.inline_ptx(
-            f"cvt.{mode}.bf16x2.f32 {{$w0}}, {{$r1}}, {{$r0}};",
-            write_only_types=[Uint32],
-            read_only_args=[x, y],
-        )
-        x, y = x - (pair << 16).bitcast(Float32), y - (pair >> 16 << 16).bitcast(Float32)
-        pairs.append(pair)
-    return pairs
