@@ -66,8 +66,8 @@ def _run(
     output = _output(query, key, value, is_causal, scale, enable_gqa)
     if not (output.numel() and key.numel()):
         return output.zero_()  # With no keys, torch gives zeros too.
-    config = AttentionConfig(query.dtype, int(query.shape[3]))
-    task = Task(config, is_causal, config.head_dim**-0.5 if scale is None else scale)
+    config = AttentionConfig(query.dtype, int(query.shape[3]), is_causal)
+    task = Task(config, config.head_dim**-0.5 if scale is None else scale)
     inputs = [x if addressable(x) else aligned_copy(x) for x in (query, key, value)]
     launch(op.kernels["attention"], task, *inputs, output)
     return output

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from cutlass import Constexpr, Float32, Int64, cute
 
+from twofold.common.dsl.math import choose
 from twofold.common.kernel.stream.vectors import Vector
 from twofold.hopper.kernel.attention.config import AttentionConfig
 from twofold.hopper.kernel.attention.softmax import ROWS, Pair, exp2
@@ -23,13 +24,16 @@ class Accumulator:
     reference: cute.Tensor  # (row)
 
     @staticmethod
-    def create(config: AttentionConfig, offsets: Pair) -> "Accumulator":
+    def create(config: AttentionConfig) -> "Accumulator":
         acc = cute.make_rmem_tensor((2, 2, config.head_dim // 8), Float32)
         row_sum, reference = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
         acc.fill(0.0)
         row_sum.fill(0.0)
-        reference[0], reference[1] = offsets
         return Accumulator(config, acc, row_sum, reference)
+
+    def set_reference(self, offsets: Pair) -> None:
+        """To the offsets of the first tile."""
+        self.reference[0], self.reference[1] = offsets
 
     @cute.jit
     def weights_for(self, offsets: Pair) -> Pair:
@@ -41,7 +45,9 @@ class Accumulator:
 
     def _rescale(self, offsets: Pair) -> None:
         for row in ROWS:
-            reference = cute.arch.fmax(offsets[row], self.reference[row])
+            # Only rows that need it move, or one query could change the rounding of another.
+            moves = offsets[row] - self.reference[row] > _HEADROOM
+            reference = choose(moves, offsets[row], self.reference[row])
             factor, sums = exp2(self.reference[row] - reference), self.acc[None, row, None]
             sums.store(sums.load() * factor)
             self.row_sum[row] *= factor

@@ -42,7 +42,7 @@ def run(
     require_integer("batches", batches)
     if q_heads % kv_heads:
         raise ValueError(f"the query's heads must be a multiple of the keys'; got {heads}")
-    config = AttentionConfig(dtype, head_dim, promote=promote)
+    config = AttentionConfig(dtype, head_dim, is_causal, promote)
 
     @cache
     def inputs() -> list[torch.Tensor]:
@@ -51,7 +51,7 @@ def run(
         return [testing.gaussian_heads(shape, dtype, rng) for shape in shapes]
 
     def call() -> torch.Tensor:
-        return testing.attention_with(config, *inputs(), is_causal=is_causal)
+        return testing.attention_with(config, *inputs())
 
     def check(tolerance: float) -> None:
         result = call()

@@ -22,6 +22,7 @@ CLUSTER_CONSUMERS = CLUSTER_CTAS * CONSUMERS
 
 ONES_ROWS = 8  # appended to V^T, so that P·V also sums P's rows. wgmma's N grows in eights.
 KEY_GROUPS = 4  # scales in a tile of K: one for the keys whose scores each lane of a quad holds
+KEY_FIELDS = K_SCALE, V_SCALE, BIAS = range(3)  # that a diagonal tile has for each key
 Q_STAGES, KV_STAGES = 2, 5  # as many as fit with heads of 128
 
 
@@ -31,10 +32,13 @@ class AttentionConfig:
 
     Q tile    INT8 (Q_TILE, D) | fp32 scale of each query
     KV tile   INT8 K (TILE, D) | FP8 V^T (D + ONES_ROWS, TILE) | K's KEY_GROUPS scales, V's scale
+
+    A diagonal tile (see diagonal.py) is a KV tile that goes on with fp32 (KEY_FIELDS, TILE).
     """
 
     dtype: torch.dtype
     head_dim: int
+    is_causal: bool = False
     promote: bool = True  # False leaves the whole sum to the tensor cores, to show the drift
 
     def __post_init__(self) -> None:
@@ -65,10 +69,23 @@ class AttentionConfig:
         return self.kv_scales_offset + 128  # The scales are padded to a cache line.
 
     @property
+    def diagonal_tile_bytes(self) -> int:
+        return self.key_field_offset(len(KEY_FIELDS))
+
+    def key_field_offset(self, field: int) -> int:
+        return self.kv_tile_bytes + 4 * TILE * field
+
+    @property
+    def smoothings(self) -> int:
+        """Sets of statistics for each KV head: see smoothing.py."""
+        return 2 if self.is_causal else 1
+
+    @property
     def buffers(self) -> list[Buffer]:
+        kv_stage_bytes = self.diagonal_tile_bytes if self.is_causal else self.kv_tile_bytes
         return [
             _tiles("q", self.q_tile_bytes, CONSUMERS, Q_STAGES),
-            _tiles("kv", self.kv_tile_bytes, 1, KV_STAGES),
+            _tiles("kv", kv_stage_bytes, 1, KV_STAGES),
             barriers("q barriers", Q_STAGES),
             barriers("kv barriers", KV_STAGES),
         ]

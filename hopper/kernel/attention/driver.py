@@ -59,7 +59,9 @@ class Attention(Program):
         config, quantizer = self.config, Quantizer(self.config)
         options = {"use_pdl": True, "stream": stream}
         smoothing.Smoothing(config).kernel(query, key, workspace.smoothing, shape, scale).launch(
-            grid=(shape.all_kv_heads, 1, 1), block=(smoothing.THREADS, 1, 1), **options
+            grid=(shape.all_kv_heads, config.smoothings, 1),
+            block=(smoothing.THREADS, 1, 1),
+            **options,
         )
         quantizer.kernel(query, key, value, workspace, shape).launch(
             grid=(shape.all_kv_heads * quantizer.ctas_per_head(shape), 1, 1),
@@ -81,7 +83,8 @@ class Attention(Program):
         self, output: Heads, workspace: Workspace, shape: AttentionShape, params: SchedulerParams
     ) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        scheduler = TileScheduler(shape, params, cute.arch.block_idx()[0] // CLUSTER_CTAS)
+        cluster = cute.arch.block_idx()[0] // CLUSTER_CTAS
+        scheduler = TileScheduler(self.config.is_causal, shape, params, cluster)
         storage = SharedStorage.allocate(self.config)
         if warp == 0:
             with cute.arch.elect_one():

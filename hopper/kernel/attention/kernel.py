@@ -20,7 +20,6 @@ _SECTION_BYTES = 20 << 20
 
 class Task(NamedTuple):
     config: AttentionConfig
-    is_causal: bool = False
     scale: float = 1.0
 
 
@@ -28,7 +27,7 @@ _TYPICAL = Task(AttentionConfig(torch.bfloat16, 128))
 
 
 class HopperAttention(Kernel):
-    """One binary for each dtype and head size serves all lengths, head counts and masks."""
+    """One binary for each dtype, head size and mask serves all lengths and head counts."""
 
     supported_archs = [HOPPER]
     recordable = True
@@ -44,15 +43,17 @@ class HopperAttention(Kernel):
         """Takes the query, key, value and output: not empty, with rows that start on 16 bytes."""
         config, (query, key, _, _) = task.config, tensors
         (batches, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
-        if task.is_causal:  # Keys that no query sees may hold anything, as in a static cache.
+        if config.is_causal:  # Keys that no query sees may hold anything, as in a static cache.
             keys = apply(min, keys, queries)
         shape = AttentionShape(batches, kv_heads, heads // kv_heads, queries, keys)
         device = query.get_device()
 
         kv_head_bytes = shape.kv_tiles * config.kv_tile_bytes
-        q_start = shape.all_kv_heads * len(FIELDS) * config.head_dim * 4
+        q_start = shape.all_kv_heads * config.smoothings * len(FIELDS) * config.head_dim * 4
         kv_start = q_start + batches * heads * shape.q_tiles * config.q_tile_bytes
-        size = kv_start + shape.all_kv_heads * kv_head_bytes
+        size = diagonal_start = kv_start + shape.all_kv_heads * kv_head_bytes
+        if config.is_causal:
+            size += shape.all_kv_heads * shape.kv_tiles * config.diagonal_tile_bytes
         workspace = query.new_empty((size,), dtype=torch.uint8)
 
         fitting = apply(max, _SECTION_BYTES // kv_head_bytes, 1)
@@ -61,9 +62,11 @@ class HopperAttention(Kernel):
         run_program(
             load(self.program(task), HOPPER, self.fingerprint),
             *map(_heads, tensors),
-            tuple(workspace.data_ptr() + offset for offset in (0, q_start, kv_start)),
+            tuple(
+                workspace.data_ptr() + offset for offset in (0, q_start, kv_start, diagonal_start)
+            ),
             shape,
-            (int(task.is_causal), apply(min, fitting, shape.all_kv_heads), clusters),
+            (apply(min, fitting, shape.all_kv_heads), clusters),
             task.scale,
             current_stream(device),
         )

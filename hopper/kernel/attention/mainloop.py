@@ -19,6 +19,7 @@ from twofold.common.dsl.utils import WARP_SIZE
 from twofold.hopper.kernel.attention import softmax
 from twofold.hopper.kernel.attention.accumulator import Accumulator
 from twofold.hopper.kernel.attention.config import CONSUMERS, ONES_ROWS, Q_TILE, TILE
+from twofold.hopper.kernel.attention.diagonal import attend_diagonal
 from twofold.hopper.kernel.attention.params import Heads
 from twofold.hopper.kernel.attention.scheduler import TileScheduler, WorkTile
 from twofold.hopper.kernel.attention.softmax import ROWS, Pair
@@ -40,56 +41,81 @@ class Consumer:
         rank = cute.arch.block_idx_in_cluster() * CONSUMERS + self.wgmma.consumer
         for step in cutlass.range(self.scheduler.steps(), unroll=1):
             work = self.scheduler.work_tile(step, rank)
-            # The tiles past our diagonal are for other consumers.
-            for _ in cutlass.range(work.cluster_kv_tiles - work.kv_tiles, unroll=1):
+            q.pipeline.consumer_wait(q_state)
+            q_scales = [self.storage.q_scale(self.wgmma.consumer, x, q_state) for x in _tile_rows()]
+            if cutlass.const_expr(self.storage.config.is_causal):
+                kv_state = self.skip(kv_state, work.cluster_kv_tiles - work.kv_tiles)
                 kv.pipeline.consumer_wait(kv_state)
+                visible = self.visible_on_diagonal(work)
+                accumulator = attend_diagonal(self.wgmma, (q_state, kv_state), q_scales, visible)
                 kv.consumer_release(kv_state)
-                kv_state = kv_state.next()
-            kv_state = self.mainloop(work, q_state, kv_state)
+                # Lower diagonals and higher KV tiles come next, and always add up to this many.
+                kv_state = self.skip(kv_state.next(), work.cluster_diagonals - 1)
+                tiles = work.kv_tiles - 1
+                if tiles > 0:
+                    kv_state = self.mainloop(accumulator, tiles, q_scales, q_state, kv_state)
+            else:
+                accumulator = Accumulator.create(self.storage.config)
+                kv_state = self.mainloop(accumulator, work.kv_tiles, q_scales, q_state, kv_state)
+            q.consumer_release(q_state)
+            self.store(accumulator, work)
             q_state = q_state.next()
 
     @cute.jit
+    def skip(self, state: PipelineState, tiles: Int32) -> PipelineState:
+        """Passes over tiles that were loaded for other consumers."""
+        for _ in cutlass.range(tiles, unroll=1):
+            self.storage.kv.pipeline.consumer_wait(state)
+            self.storage.kv.consumer_release(state)
+            state = state.next()
+        return state
+
+    @cute.jit
     def mainloop(
-        self, work: WorkTile, q_state: PipelineState, state: PipelineState
+        self,
+        accumulator: Accumulator,
+        tiles: Int32,
+        q_scales: Pair,
+        q_state: PipelineState,
+        state: PipelineState,
     ) -> PipelineState:
-        """Computes and stores a work tile. Returns the state after its KV tiles."""
+        """Adds one KV tile or more to `accumulator`. Returns the state after them."""
         storage, config = self.storage, self.storage.config
         scores = cute.make_rmem_tensor((2, 2, TILE // 8), Int32)
         logits = cute.make_rmem_tensor(scores.shape, Float32)
         p = cute.make_rmem_tensor(TILE // 8, Int32)
         acc_partial = cute.make_rmem_tensor((2, 2, (config.head_dim + ONES_ROWS) // 8), Float32)
 
-        # The last KV tile comes first. It is the only one that needs a mask.
-        storage.q.pipeline.consumer_wait(q_state)
         storage.kv.pipeline.consumer_wait(state)
         self.wgmma.qk(scores, q_state, state)
-        q_scales = [storage.q_scale(self.wgmma.consumer, row, q_state) for row in _tile_rows()]
         scales = self.logit_scales(q_scales, state)
         warpgroup.wait_group(0)
-        offsets = softmax.to_masked_logits(scores, scales, self.visible_keys(work), logits)
-        self.wait_following(state, work.kv_tiles > 1)
+        if cutlass.const_expr(config.is_causal):
+            offsets = softmax.to_logits(scores, scales, logits)
+        else:  # The last KV tile comes first. It is the only one that can be ragged.
+            visible = self.scheduler.shape.keys - (tiles - 1) * TILE
+            offsets = softmax.to_masked_logits(scores, scales, visible, logits)
+            accumulator.set_reference(offsets)
+        self.wait_following(state, tiles > 1)
         softmax.exponentiate(logits, p)
-        accumulator = Accumulator.create(config, offsets)
 
-        for tile in cutlass.range(2, work.kv_tiles + 1, unroll=1):
+        for tile in cutlass.range(2, tiles + 1, unroll=1):
             previous, state = state, state.next()
             self.wgmma.qk(scores, q_state, state)
             weights, v_scale = self.start_pv(accumulator, acc_partial, p, offsets, previous)
             scales = self.logit_scales(q_scales, state)
             warpgroup.wait_group(1)
             offsets = softmax.to_logits(scores, scales, logits)
-            self.wait_following(state, tile < work.kv_tiles)
+            self.wait_following(state, tile < tiles)
             warpgroup.wait_group(0)
             storage.kv.consumer_release(previous)
             accumulator.promote(acc_partial, weights, v_scale)
             softmax.exponentiate(logits, p)
 
-        storage.q.consumer_release(q_state)
         weights, v_scale = self.start_pv(accumulator, acc_partial, p, offsets, state)
         warpgroup.wait_group(0)
         storage.kv.consumer_release(state)
         accumulator.promote(acc_partial, weights, v_scale)
-        self.store(accumulator, work)
         return state.next()
 
     def start_pv(
@@ -104,7 +130,7 @@ class Consumer:
         v_scale = self.storage.v_scale(state)
         if not self.storage.config.promote:
             accumulator.demote(acc_partial, accumulator.weights_for(offsets), v_scale)
-        self.wgmma.pv(acc_partial, p, state)
+        self.wgmma.pv(acc_partial, p, state, accumulate=not self.storage.config.promote)
         return accumulator.weights_for(offsets), v_scale
 
     def wait_following(self, state: PipelineState, exists: Boolean) -> None:
@@ -122,12 +148,10 @@ class Consumer:
         k_scale = self.storage.k_scale(state)
         return [q_scale * k_scale for q_scale in q_scales]
 
-    def visible_keys(self, work: WorkTile) -> list[Int32]:
-        """How many keys of the work tile's last KV tile each of this thread's rows sees."""
-        keys, causal = self.scheduler.shape.keys, self.scheduler.params.causal != 0
-        ends = [cutlass.min(work.q_tile * Q_TILE + row + 1, keys) for row in _tile_rows()]
-        first = (work.kv_tiles - 1) * TILE
-        return [Int32(cutlass.select_(causal, end, keys)) - first for end in ends]
+    def visible_on_diagonal(self, work: WorkTile) -> list[Int32]:
+        """How many keys of the work tile's diagonal tile each of this thread's rows sees."""
+        keys, first = self.scheduler.shape.keys, (work.kv_tiles - 1) * TILE
+        return [cutlass.min(work.q_tile * Q_TILE + row + 1, keys) - first for row in _tile_rows()]
 
     @cute.jit
     def store(self, accumulator: Accumulator, work: WorkTile) -> None:

@@ -27,6 +27,7 @@ class Workspace(NamedTuple):
     smoothing: Int64  # for each KV head: see smoothing.py
     q_tiles: Int64  # in the order (batch, head, tile)
     kv_tiles: Int64  # in the order (batch, KV head, tile)
+    diagonal_tiles: Int64  # likewise, for causal attention
 
 
 class AttentionShape(NamedTuple):

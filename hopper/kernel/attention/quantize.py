@@ -1,9 +1,11 @@
 """The quantising kernel: tiles of Q and K to INT8, and of V to transposed FP8.
 
 Each CTA holds one tile in registers, and writes it in the swizzled layout that wgmma reads.
+For causal attention it writes K and V a second time, with scales for each key: see diagonal.py.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 import cutlass
@@ -11,16 +13,21 @@ import torch
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.dsl.amax import amax_across, nan_max
+from twofold.common.dsl.math import choose
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch
 from twofold.common.kernel.stream.vectors import Values, Vector, Words
 from twofold.hopper.kernel.attention.config import (
+    BIAS,
+    K_SCALE,
     KEY_GROUPS,
     ONES_ROWS,
     Q_TILE,
     TILE,
+    V_SCALE,
     AttentionConfig,
 )
 from twofold.hopper.kernel.attention.params import AttentionShape, Heads, Workspace
+from twofold.hopper.kernel.attention.powers import inverse_power, power_at_least, significand
 from twofold.hopper.kernel.attention.smoothing import K_FACTOR, K_MEAN, Q_FACTOR, smoothing_of
 from twofold.hopper.kernel.attention.wgmma import KEY_ORDER, pack_fp8, v_row_of
 
@@ -60,9 +67,8 @@ class Quantizer:
         """Threads that share a row of Q or K."""
         return self.config.head_dim // CHUNK
 
-    @staticmethod
-    def ctas_per_head(shape: AttentionShape) -> Int32:
-        return 2 * shape.kv_tiles + shape.group * shape.q_tiles
+    def ctas_per_head(self, shape: AttentionShape) -> Int32:
+        return 2 * shape.kv_tiles + shape.group * shape.q_tiles + int(self.config.is_causal)
 
     @cute.kernel
     def kernel(
@@ -72,24 +78,40 @@ class Quantizer:
         sAmax = cutlass.memory.SmemAllocator().allocate_tensor(Float32, self.threads // WARP_SIZE)
         kv_head, index = cta // self.ctas_per_head(shape), cta % self.ctas_per_head(shape)
         batch, head = kv_head // shape.kv_heads, kv_head % shape.kv_heads
-        gSmoothing = smoothing_of(workspace.smoothing, kv_head, config.head_dim)
+        # The first diagonal tile of K is smoothed in its own way, by a CTA of its own.
+        is_first_diagonal = index < int(config.is_causal)
+        index = cutlass.max(index - int(config.is_causal), 0)
         pdl_wait_and_launch()
         if index < 2 * shape.kv_tiles:
-            number = kv_head * shape.kv_tiles + index // 2
-            target = workspace.kv_tiles + Int64(number) * config.kv_tile_bytes
+            number = Int64(kv_head * shape.kv_tiles + index // 2)
+            target = workspace.kv_tiles + number * config.kv_tile_bytes
+            diagonal = workspace.diagonal_tiles + number * config.diagonal_tile_bytes
             if index % 2 == 0:
                 source = SourceTile(key, batch, head, index // 2 * TILE, shape.keys)
-                self.quantize_k(source, gSmoothing, target, sAmax)
+                gSmoothing = smoothing_of(workspace.smoothing, kv_head, is_first_diagonal, config)
+                keys = self.smoothed_keys(source, gSmoothing)
+                if not is_first_diagonal:
+                    self.quantize_k(keys, target, sAmax)
+                if cutlass.const_expr(config.is_causal):
+                    if is_first_diagonal | (index > 0):
+                        self.quantize_diagonal_k(keys, diagonal)
             else:
-                source = SourceTile(value, batch, head, index // 2 * TILE, shape.keys)
-                self.quantize_v(source, target, sAmax)
+                values = self.load_v(SourceTile(value, batch, head, index // 2 * TILE, shape.keys))
+                amaxes = [_amax(channels) for channels in values]
+                self.quantize_v(values, _amax(amaxes), target, sAmax)
+                if cutlass.const_expr(config.is_causal):
+                    self.quantize_diagonal_v(values, amaxes, diagonal)
         else:
             index -= 2 * shape.kv_tiles
-            number = kv_head * shape.group * shape.q_tiles + index
-            target = workspace.q_tiles + Int64(number) * config.q_tile_bytes
+            number = Int64(kv_head * shape.group * shape.q_tiles + index)
+            first_row = index % shape.q_tiles * Q_TILE
             head = head * shape.group + index // shape.q_tiles
-            source = SourceTile(query, batch, head, index % shape.q_tiles * Q_TILE, shape.queries)
-            self.quantize_q(source, gSmoothing, target)
+            first_tile = (first_row < TILE) | (shape.kv_tiles == 1)
+            self.quantize_q(
+                SourceTile(query, batch, head, first_row, shape.queries),
+                smoothing_of(workspace.smoothing, kv_head, first_tile, config),
+                workspace.q_tiles + number * config.q_tile_bytes,
+            )
 
     def quantize_q(self, source: SourceTile, gSmoothing: cute.Tensor, target: Int64) -> None:
         """One scale for each query."""
@@ -105,39 +127,98 @@ class Quantizer:
             gScales = _floats(target + self.config.q_scales_offset, Q_TILE)
             _store_if(thread % self.row_lanes == 0, gScales, row, scale / CHUNK)
 
-    def quantize_k(
-        self, source: SourceTile, gSmoothing: cute.Tensor, target: Int64, sAmax: cute.Tensor
-    ) -> None:
-        """One scale for each group of keys. Of every 8 keys, group g has keys 2g and 2g + 1."""
-        thread, group_threads = cute.arch.thread_idx()[0], self.threads // KEY_GROUPS
-        group, member = thread // group_threads, thread // self.row_lanes % 8
-        rows = [first + member // 2 * 8 + 2 * group + member % 2 for first in range(0, TILE, 32)]
-        loaded = [self.load_row(source, row) for row in rows]
+    def key_rows(self) -> list[Int32]:
+        """This thread's rows of K, all in one group. Of every 8 keys, group g has 2g and 2g + 1."""
+        thread = cute.arch.thread_idx()[0]
+        group, member = thread // (self.threads // KEY_GROUPS), thread // self.row_lanes % 8
+        return [first + member // 2 * 8 + 2 * group + member % 2 for first in range(0, TILE, 32)]
+
+    def smoothed_keys(self, source: SourceTile, gSmoothing: cute.Tensor) -> list[Values]:
+        loaded = [self.load_row(source, row) for row in self.key_rows()]
         means, factors = (self.load_channels(gSmoothing[None, i]) for i in (K_MEAN, K_FACTOR))
-        smoothed = [
+        return [
             _hadamard([(x - mean) * f for x, mean, f in zip(values, means, factors, strict=True)])
             for values in loaded
         ]
-        scale = _scale_for(_amax_of_warps(smoothed, group_threads, sAmax), INT8_MAX)
-        for row, values in zip(rows, smoothed, strict=True):
+
+    def quantize_k(self, keys: list[Values], target: Int64, sAmax: cute.Tensor) -> None:
+        """One scale for each group of keys."""
+        thread, group_threads = cute.arch.thread_idx()[0], self.threads // KEY_GROUPS
+        amax = _amax_of_warps(_amax([_amax(values) for values in keys]), group_threads, sAmax)
+        scale = _scale_for(amax, INT8_MAX)
+        for row, values in zip(self.key_rows(), keys, strict=True):
             self.store_row(target, row, values, scale)
         gScales = _floats(target + self.config.kv_scales_offset, KEY_GROUPS)
-        _store_if(thread % group_threads == 0, gScales, group, scale)
+        _store_if(thread % group_threads == 0, gScales, thread // group_threads, scale)
 
-    def quantize_v(self, source: SourceTile, target: Int64, sAmax: cute.Tensor) -> None:
-        """One scale for the tile: FP8's exponent covers the differences within it.
+    def quantize_diagonal_k(self, keys: list[Values], target: Int64) -> None:
+        """One scale for each key."""
+        gScales = _floats(target + self.config.key_field_offset(K_SCALE), TILE)
+        for row, values in zip(self.key_rows(), keys, strict=True):
+            scale = _scale_for(amax_across(_amax(values), self.row_lanes), INT8_MAX)
+            self.store_row(target, row, values, scale)
+            scale = choose(scale < math.inf, scale, math.nan)  # A logit of -inf would hide it.
+            _store_if(cute.arch.thread_idx()[0] % self.row_lanes == 0, gScales, row, scale)
 
-        A thread reads 4 channels of 16 keys, and writes them as a chunk in each of 4 rows of V^T.
+    def v_place(self) -> tuple[Int32, Int32]:
+        """A thread has 4 channels of 16 keys, which make a chunk in each of 4 rows of V^T.
+
+        Returns that chunk, and which four channels they are.
         """
+        thread = cute.arch.thread_idx()[0]
+        return thread // 8 % 8, thread // 64 * 8 + thread % 8
+
+    def load_v(self, source: SourceTile) -> list[Values]:
+        vector, (chunk, four) = Vector(self.config.dtype, 4), self.v_place()
+        return [vector.load(source.row(chunk * CHUNK + i) + four * vector.size) for i in KEY_ORDER]
+
+    def quantize_v(
+        self, values: list[Values], amax: Float32, target: Int64, sAmax: cute.Tensor
+    ) -> None:
+        """One scale for the tile: FP8's exponent covers the differences within it."""
+        scale = _scale_for(_amax_of_warps(amax, self.threads, sAmax), FP8_MAX)
+        inverse = 1 / scale
+        self.store_v(target, [[x * inverse for x in channels] for channels in values], scale)
+
+    def quantize_diagonal_v(self, values: list[Values], amaxes: Values, target: Int64) -> None:
+        """For each key a power of two, times a scale that makes the first key's amax exact."""
+        (chunk, four), thread = self.v_place(), cute.arch.thread_idx()[0]
+        smem, fours = cutlass.memory.SmemAllocator(), self.config.head_dim // 4
+        layout = cute.make_layout((TILE, fours), stride=(1, TILE + 4))  # padded for the banks
+        sAmax, sScale = (
+            smem.allocate_tensor(Float32, layout, 16),
+            smem.allocate_tensor(Float32, TILE, 16),
+        )
+        keys = [chunk * CHUNK + i for i in KEY_ORDER]
+        for key, amax in zip(keys, amaxes, strict=True):
+            sAmax[key, four] = amax
+        cute.arch.sync_threads()
+        own_key, is_owner = thread % TILE, thread < TILE
+        scale = _scale_for(_amax([sAmax[own_key, i] for i in range(fours)]), FP8_MAX)
+        _store_if(is_owner, sScale, own_key, scale)
+        cute.arch.sync_threads()
+
+        base, is_finite = significand(sScale[0]), scale < math.inf
+        fields = {
+            V_SCALE: choose(is_finite, power_at_least(scale, base), 1),
+            BIAS: choose(is_finite, 0, math.nan),
+        }
+        for field, value in fields.items():
+            gField = _floats(target + self.config.key_field_offset(field), TILE)
+            _store_if(is_owner, gField, own_key, value)
+        scaled = []
+        for key, channels in zip(keys, values, strict=True):
+            inverse = inverse_power(power_at_least(sScale[key], base)) * (1 / base)
+            scaled.append([choose(sScale[key] < math.inf, x * inverse, 0) for x in channels])
+        self.store_v(target, scaled, base)
+
+    def store_v(self, target: Int64, scaled: list[Values], scale: Float32) -> None:
+        """Writes V^T, its rows of ones, and the tile's scale."""
         config, thread = self.config, cute.arch.thread_idx()[0]
-        vector = Vector(config.dtype, 4)
-        chunk, first_channel = thread // 8 % 8, (thread // 64 * 8 + thread % 8) * 4
-        keys = [vector.load(source.row(chunk * CHUNK + i) + 2 * first_channel) for i in KEY_ORDER]
-        scale = _scale_for(_amax_of_warps(keys, self.threads, sAmax), FP8_MAX)
-        inverse, v = 1 / scale, target + config.operand_bytes
+        (chunk, four), v = self.v_place(), target + config.operand_bytes
         for i in range(4):
-            words = pack_fp8([values[i] * inverse for values in keys])
-            _store_chunk(v, TILE, v_row_of(first_channel + i), chunk, words)
+            words = pack_fp8([channels[i] for channels in scaled])
+            _store_chunk(v, TILE, v_row_of(4 * four + i), chunk, words)
         ones = ONES_ROWS * TILE // 4
         gOnes = cute.make_tensor(global_pointer(torch.int32, v + config.operand_bytes), ones)
         for first in range(0, ones, self.threads):
@@ -175,10 +256,10 @@ def _amax(values: Values) -> Float32:
     return functools.reduce(nan_max, map(cute.math.absf, values))
 
 
-def _amax_of_warps(rows: list[Values], threads: int, sAmax: cute.Tensor) -> Float32:
+def _amax_of_warps(amax: Float32, threads: int, sAmax: cute.Tensor) -> Float32:
     """The amax over each run of `threads` threads, which are whole warps."""
     warp, warps = cute.arch.warp_idx(), threads // WARP_SIZE
-    sAmax[warp] = amax_across(_amax([_amax(values) for values in rows]), WARP_SIZE)
+    sAmax[warp] = amax_across(amax, WARP_SIZE)
     cute.arch.sync_threads()
     return _amax([sAmax[warp // warps * warps + i] for i in range(warps)])
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Uint32
+from cutlass import Constexpr, Int32, Uint32
 
 from twofold.common.arith import ceil_div
 from twofold.hopper.kernel.attention.config import CLUSTER_CONSUMERS, Q_TILE, TILE
@@ -16,7 +16,6 @@ from twofold.hopper.kernel.attention.params import AttentionShape
 
 
 class SchedulerParams(NamedTuple):
-    causal: Int32
     section_heads: Int32
     clusters: Int32
 
@@ -28,6 +27,7 @@ class WorkTile:
     q_tile: Int32
     kv_tiles: Int32  # that these queries see. The mainloop takes them from last to first.
     cluster_kv_tiles: Int32  # that the cluster loads: the most that any of its consumers sees
+    cluster_diagonals: Int32  # how many different last KV tiles its consumers have
 
 
 def steps_per_head(shape: AttentionShape) -> Int32:
@@ -39,6 +39,7 @@ def steps_per_head(shape: AttentionShape) -> Int32:
 class TileScheduler:
     """In each step, all consumers of a cluster take work tiles of one KV head."""
 
+    is_causal: Constexpr[bool]
     shape: AttentionShape
     params: SchedulerParams
     cluster: Int32
@@ -59,8 +60,10 @@ class TileScheduler:
         # over repeat the first work tile, and store the same bits.
         longest = shape.group * shape.q_tiles - 1 - index * CLUSTER_CONSUMERS
         q_tile, member = _divmod(cutlass.max(longest - rank, 0), shape.group)
-        cluster_kv_tiles = self._kv_tiles(_divmod(longest, shape.group)[0])
-        return WorkTile(first_head + head, member, q_tile, self._kv_tiles(q_tile), cluster_kv_tiles)
+        shortest = cutlass.max(longest - (CLUSTER_CONSUMERS - 1), 0)
+        most, least = (self._kv_tiles(_divmod(x, shape.group)[0]) for x in (longest, shortest))
+        kv_tiles = self._kv_tiles(q_tile)
+        return WorkTile(first_head + head, member, q_tile, kv_tiles, most, most - least + 1)
 
     def _index(self, step: Int32) -> Int32:
         clusters, is_odd = self.params.clusters, step % 2 == 1
@@ -69,8 +72,7 @@ class TileScheduler:
 
     def _kv_tiles(self, q_tile: Int32) -> Int32:
         every = self.shape.kv_tiles
-        to_diagonal = cutlass.min(q_tile // (TILE // Q_TILE) + 1, every)
-        return Int32(cutlass.select_(self.params.causal != 0, to_diagonal, every))
+        return cutlass.min(q_tile // (TILE // Q_TILE) + 1, every) if self.is_causal else every
 
 
 def _divmod(a: Int32, b: Int32) -> tuple[Int32, Int32]:

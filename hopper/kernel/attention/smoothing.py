@@ -6,7 +6,9 @@ Two changes leave softmax(Q K^T) as it is, whatever values they use:
   mean, INT8 spends its range on what tells keys apart.
 - Dividing a channel of K by a factor, and multiplying Q's by it, shares an outlier between them.
 
-As any values are correct, they are estimated from a fixed sample of rows.
+As any values are correct, they are estimated from a fixed sample of rows. In causal attention
+a row must not depend on later tokens, so the sample is the first tile. That tile's own rows get a
+second set of statistics, from the first token alone: its key as the mean, and no factors.
 """
 
 import math
@@ -14,30 +16,41 @@ from dataclasses import dataclass
 
 import cutlass
 import torch
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch
 from twofold.common.kernel.stream.vectors import Vector
-from twofold.hopper.kernel.attention.config import AttentionConfig
+from twofold.hopper.kernel.attention.config import TILE, AttentionConfig
 from twofold.hopper.kernel.attention.params import AttentionShape, Heads
 
 THREADS = 512
 SAMPLES = 256
-# Added to each channel's power, as a share of the average, so that a channel which happens to be
-# quiet in the sample is not blown up.
-POWER_FLOOR = 1 / 16
 FIELDS = K_MEAN, K_FACTOR, Q_FACTOR = range(3)
 
 
-def smoothing_of(address: Int64, kv_head: Int32, head_dim: int) -> cute.Tensor:
-    """(channel, field) of a KV head, counted through all batches."""
-    start = address + Int64(kv_head) * (len(FIELDS) * head_dim * 4)
+def power_floor(is_causal: bool) -> float:
+    """What is added to each channel's power, as a share of the average.
+
+    It keeps a channel that happens to be quiet in the sample from being blown up. A causal sample
+    needs more, as RoPE goes on to turn channels that are still constant in the first tile.
+    """
+    return 1.0 if is_causal else 1 / 16
+
+
+def smoothing_of(
+    address: Int64, kv_head: Int32, first_tile: Boolean, config: AttentionConfig
+) -> cute.Tensor:
+    """(channel, field) of a KV head, counted through all batches: its set for those queries."""
+    head_dim, number = config.head_dim, kv_head
+    if config.is_causal:
+        number = config.smoothings * kv_head + Int32(first_tile)
+    start = address + Int64(number) * (len(FIELDS) * head_dim * 4)
     return cute.make_tensor(global_pointer(torch.float32, start, 16), (head_dim, len(FIELDS)))
 
 
 @dataclass(frozen=True)
 class Smoothing:
-    """One CTA for each KV head."""
+    """One CTA for each set of statistics of each KV head."""
 
     config: Constexpr[AttentionConfig]
 
@@ -47,6 +60,11 @@ class Smoothing:
     ) -> None:
         head_dim = self.config.head_dim
         thread, kv_head = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
+        first_tile = cute.arch.block_idx()[1] == 1
+        if cutlass.const_expr(self.config.is_causal):
+            most = Int32(cutlass.select_(first_tile, Int32(1), Int32(TILE)))
+            queries, keys = cutlass.min(shape.queries, most), cutlass.min(shape.keys, most)
+            shape = shape._replace(queries=queries, keys=keys)
         smem = cutlass.memory.SmemAllocator()
         rows = THREADS * 8 // head_dim
         sSums = smem.allocate_tensor(Float32, cute.make_layout((head_dim, rows, 3)), 16)
@@ -62,12 +80,14 @@ class Smoothing:
             sPower[channel, 0], sPower[channel, 1] = k_power, q_power
         cute.arch.sync_threads()
         if thread < head_dim:
-            k_power += _sum(sPower[None, 0]) * (POWER_FLOOR / head_dim)
-            q_power += _sum(sPower[None, 1]) * (POWER_FLOOR / head_dim)
+            floor = power_floor(self.config.is_causal) / head_dim
+            k_power += _sum(sPower[None, 0]) * floor
+            q_power += _sum(sPower[None, 1]) * floor
             factor = cute.math.sqrt(cute.math.sqrt(k_power / q_power))
             # Constant keys, or a NaN in the sample, must not spoil the other rows.
-            factor = factor if (factor > 0.0) & (factor < math.inf) else Float32(1)
-            gSmoothing = smoothing_of(smoothing, kv_head, head_dim)
+            is_usable = (factor > 0.0) & (factor < math.inf) & (shape.keys > 1)
+            factor = factor if is_usable else Float32(1)
+            gSmoothing = smoothing_of(smoothing, kv_head, first_tile, self.config)
             gSmoothing[channel, K_MEAN] = k_mean if abs(k_mean) < math.inf else Float32(0)
             gSmoothing[channel, K_FACTOR] = 1 / factor
             # Q also carries the softmax scale, in base 2 for the exponential.

@@ -8,8 +8,9 @@ import functools
 import math
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
+from twofold.common.dsl.math import choose
 from twofold.hopper.kernel.attention.wgmma import pack_fp8
 
 ROWS = range(2)  # that a thread holds
@@ -36,19 +37,22 @@ def to_logits(scores: cute.Tensor, scales: Pair, logits: cute.Tensor) -> Pair:
 
 
 def to_masked_logits(
-    scores: cute.Tensor, scales: Pair, visible: list[Int32], logits: cute.Tensor
+    scores: cute.Tensor, scales: Pair, visible: Int32, logits: cute.Tensor
 ) -> Pair:
-    """`to_logits` for a tile in which each row sees only its first `visible` keys, one or more."""
-    lane_column = 2 * (cute.arch.thread_idx()[0] % 4)
+    """`to_logits` for a ragged tile, which has only `visible` keys: one or more."""
     for i, row, eight in _places(scores):
-        seen = 8 * eight + i < visible[row] - lane_column
         logit = Float32(scores[i, row, eight]) * scales[row]
-        logits[i, row, eight] = cutlass.select_(seen, logit, Float32(-math.inf))
+        logits[i, row, eight] = choose(is_seen(i, eight, visible), logit, -math.inf)
     maxima = [functools.reduce(cute.arch.fmax, _row(logits, row)) for row in ROWS]
     offsets = [_offset(maximum, Float32(1)) for maximum in maxima]
     for i, row, eight in _places(scores):
         logits[i, row, eight] -= offsets[row]
     return offsets
+
+
+def is_seen(i: int, eight: int, visible: Int32) -> Boolean:
+    """Whether that column of this thread's fragment is among the first `visible` keys."""
+    return 8 * eight + i < visible - 2 * (cute.arch.thread_idx()[0] % 4)
 
 
 def exponentiate(logits: cute.Tensor, p: cute.Tensor) -> None:
@@ -57,6 +61,12 @@ def exponentiate(logits: cute.Tensor, p: cute.Tensor) -> None:
         for row in ROWS:
             four = [logits[i % 2, row, 2 * sixteen + i // 2] for i in range(4)]
             (p[2 * sixteen + row],) = pack_fp8([exp2(logit) for logit in four])
+
+
+def pack_row(probabilities: list[Float32], row: int, p: cute.Tensor) -> None:
+    """Fills one row of `p`, in the same order."""
+    for sixteen, word in enumerate(pack_fp8(probabilities)):
+        p[2 * sixteen + row] = word
 
 
 def _offset(maximum: Float32, scale: Float32) -> Float32:

@@ -10,7 +10,6 @@ from twofold.hopper.kernel.attention.config import (
     CLUSTER_CTAS,
     CONSUMER_WARPS,
     KEY_GROUPS,
-    ONES_ROWS,
     Q_TILE,
     TILE,
     AttentionConfig,
@@ -23,7 +22,6 @@ class Stages:
 
     pipeline: Pipeline
     sBytes: cute.Tensor  # (byte, tile, stage)
-    tile_bytes: Constexpr[int]
     sharers: Constexpr[int]  # CTAs that fill each stage together
 
     def initialize(self) -> None:
@@ -56,14 +54,10 @@ class SharedStorage:
     def allocate(config: AttentionConfig) -> "SharedStorage":
         buffers = smem.allocate(config.buffers)
 
-        def stages(name: str, tile_bytes: int, sharers: int) -> Stages:
-            return Stages(
-                Pipeline.of(buffers[f"{name} barriers"]), buffers[name], tile_bytes, sharers
-            )
+        def stages(name: str, sharers: int) -> Stages:
+            return Stages(Pipeline.of(buffers[f"{name} barriers"]), buffers[name], sharers)
 
-        q = stages("q", config.q_tile_bytes, 1)
-        kv = stages("kv", config.kv_tile_bytes, CLUSTER_CTAS)
-        return SharedStorage(config, q, kv)
+        return SharedStorage(config, stages("q", 1), stages("kv", CLUSTER_CTAS))
 
     def sQ(self, consumer: Int32) -> cute.Tensor:
         return self.q.operand(consumer, 0, Int8, Q_TILE, self.config.head_dim)
@@ -71,9 +65,10 @@ class SharedStorage:
     def sK(self) -> cute.Tensor:
         return self.kv.operand(0, 0, Int8, TILE, self.config.head_dim)
 
-    def sV(self) -> cute.Tensor:
-        rows = self.config.head_dim + ONES_ROWS
-        return self.kv.operand(0, self.config.operand_bytes, Float8E4M3FN, rows, TILE)
+    def sV(self, first_row: int, rows: int) -> cute.Tensor:
+        """Rows of V^T, which ends in its ones."""
+        offset = self.config.operand_bytes + first_row * TILE
+        return self.kv.operand(0, offset, Float8E4M3FN, rows, TILE)
 
     def q_scale(self, consumer: Int32, row: Int32, state: PipelineState) -> Float32:
         return self.q.scale(consumer, self.config.q_scales_offset, row, state)
@@ -85,3 +80,11 @@ class SharedStorage:
 
     def v_scale(self, state: PipelineState) -> Float32:
         return self.kv.scale(0, self.config.kv_scales_offset, KEY_GROUPS, state)
+
+    def key_values(self, field: int, state: PipelineState) -> list[Float32]:
+        """A field of a diagonal tile, for each key whose scores this thread holds."""
+        start = self.kv.sBytes[None, 0, state.index].iterator.toint()
+        start += self.config.key_field_offset(field) + cute.arch.thread_idx()[0] % 4 * 8
+        pairs = cute.make_ptr(Float32, start, cute.AddressSpace.smem, assumed_align=8)
+        values = cute.make_tensor(pairs, cute.make_layout((2, TILE // 8), stride=(1, 8))).load()
+        return [values[i] for i in range(TILE // 4)]

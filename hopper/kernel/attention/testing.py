@@ -20,12 +20,10 @@ def gaussian_heads(
     return x.transpose(1, 2)
 
 
-def attention_with(
-    config: AttentionConfig, *qkv: torch.Tensor, is_causal: bool = False
-) -> torch.Tensor:
+def attention_with(config: AttentionConfig, *qkv: torch.Tensor) -> torch.Tensor:
     """One config, past the op and its checks."""
     output = torch.empty_like(qkv[0])
-    HopperAttention()(Task(config, is_causal, config.head_dim**-0.5), *qkv, output)
+    HopperAttention()(Task(config, config.head_dim**-0.5), *qkv, output)
     return output
 
 

@@ -10,7 +10,7 @@ from cutlass import Float8E4M3FN, Float32, Int8, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from twofold.common.dsl.pipeline import PipelineState
-from twofold.hopper.kernel.attention.config import ONES_ROWS, Q_TILE, TILE
+from twofold.hopper.kernel.attention.config import Q_TILE, TILE
 from twofold.hopper.kernel.attention.storage import SharedStorage
 
 # Of 16 keys, lane q has the scores of 2q, 2q + 1, 2q + 8 and 2q + 9, but wgmma takes its four bytes
@@ -62,14 +62,22 @@ class Wgmma:
         a, b = tSrQ[None, 0, None, q_state.index], tSrK[None, 0, None, kv_state.index]
         _gemm(mma.op, scores, a, b, accumulate=False)
 
-    def pv(self, acc_partial: cute.Tensor, p: cute.Tensor, state: PipelineState) -> None:
-        """`p` is 16 words, four for each K step."""
-        mma = cute.make_tiled_mma(_pv_op(self.storage.config.head_dim + ONES_ROWS))
+    def pv(
+        self,
+        acc: cute.Tensor,
+        p: cute.Tensor,
+        state: PipelineState,
+        first_column: int = 0,
+        accumulate: bool = False,
+    ) -> None:
+        """P times as many columns of V as `acc` has. `p` is 16 words, four for each K step."""
+        columns = 8 * acc.shape[2]
+        mma = cute.make_tiled_mma(_pv_op(columns))
         fp8 = cute.recast_ptr(p.iterator, dtype=Float8E4M3FN)
         tOrP = cute.make_tensor(fp8, ((4, 2, 2), TILE // 32))
-        tOrV = mma.make_fragment_B(mma.get_slice(0).partition_B(self.storage.sV()))
-        accumulate = not self.storage.config.promote
-        _gemm(mma.op, acc_partial, tOrP, tOrV[None, 0, None, state.index], accumulate)
+        sV = self.storage.sV(first_column, columns)
+        tOrV = mma.make_fragment_B(mma.get_slice(0).partition_B(sV))
+        _gemm(mma.op, acc, tOrP, tOrV[None, 0, None, state.index], accumulate)
 
 
 def _gemm(

@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 from tests.support import same_bits
 from twofold import attention
 from twofold.common.reference import relative_error
+from twofold.hopper.kernel.attention.emulation import emulated_attention
 from twofold.hopper.kernel.attention.testing import (
     MAX_ERROR,
     assert_accurate,
@@ -88,10 +90,10 @@ def test_one_recording_serves_every_length_and_scale(fake_gpu):
     for length in range(130, 9000, 777):
         q, kv = (torch.empty(2, length, h, 64, dtype=torch.float16).transpose(1, 2) for h in (6, 2))
         result = attention(q, kv, kv, is_causal=True, scale=1 / length, enable_gqa=True)
-        query, _, _, output, workspace, shape, params, scale, _ = fake_gpu.launched[-1].args
+        query, _, _, output, workspace, shape, _, scale, _ = fake_gpu.launched[-1].args
         assert (query[0], output[0]) == (q.data_ptr(), result.data_ptr())
         assert query[1:] == output[1:] == (length * 768, 128, 768)
-        assert (shape, params[0], scale) == ((2, 2, 3, length, length), 1, 1 / length)
+        assert (shape, scale) == ((2, 2, 3, length, length), 1 / length)
         assert all(address % 16 == 0 for address in workspace)
     assert fake_gpu.recordings == 1
 
@@ -167,6 +169,53 @@ def test_means_outliers_and_peaks(head_dim):
 
 
 @L1
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_causal_rows_survive_means_outliers_and_uneven_values(head_dim):
+    q, k, v = inputs(700, 700, head_dim=head_dim)
+    outliers = torch.ones(head_dim, device="cuda", dtype=q.dtype)
+    outliers[::37] = 20
+    uneven = v * 2 ** (3 * torch.randn_like(v[..., :1]))
+    for qkv in [
+        (q, k + 10, v),
+        (q, k * outliers, v),
+        (q, k, uneven),
+        (q * 1e-6, k * 1e6, v * 1e20),
+    ]:
+        assert error(*qkv, is_causal=True) < MAX_ERROR
+    assert attention(q * 3e4, k * 3e4, v, is_causal=True).isfinite().all()
+    assert not attention(q, k, v * 0, is_causal=True).any()
+    constant = torch.full_like(v, 0.3)
+    assert same_bits(attention(q, k, constant, is_causal=True), constant)
+
+
+def later_tokens(rng, x, finite):
+    """Other values for the tokens that follow."""
+    changes = [lambda: x + 100, lambda: x * 100, lambda: x * 1e-3, lambda: x * 0, lambda: x.flip(2)]
+    if not finite:
+        changes += [lambda bad=bad: torch.full_like(x, bad) for bad in (math.nan, -math.inf)]
+    return rng.choice(changes)()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=L1)])
+def test_a_causal_row_keeps_its_bits_whatever_follows(device):
+    rng, generator = random.Random(0), torch.Generator(device).manual_seed(0)
+    attend = partial(
+        attention if device == "cuda" else emulated_attention, is_causal=True, enable_gqa=True
+    )
+    for _ in range(200 if device == "cuda" else 12):
+        length, head_dim = rng.randint(2, rng.choice([128, 300, 1100])), rng.choice([64, 128])
+        cut, heads = rng.randint(1, length - 1), (2 * rng.randint(1, 4), 2, 2)
+        qkv = [gaussian_heads((1, h, length, head_dim), torch.bfloat16, generator) for h in heads]
+        qkv[0] *= rng.choice([1, 8])
+        before = attend(*qkv)[:, :, :cut]
+        for x in qkv:
+            x[:, :, cut:] = later_tokens(rng, x[:, :, cut:], finite=device == "cpu")
+        assert same_bits(attend(*qkv)[:, :, :cut], before)
+        if device == "cuda":  # A CPU's matmul sums in an order that depends on the sizes.
+            assert same_bits(attend(*(x[:, :, :cut] for x in qkv)), before)
+
+
+@L1
 def test_equal_logits_over_128k_keys_give_the_value():
     q, k, v = inputs(1, 2**17)
     assert (attention(q, torch.zeros_like(k), torch.ones_like(v)) == 1).all()
@@ -202,13 +251,14 @@ def test_extreme_magnitudes():
 
 @L1
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_a_nan_or_infinity_is_not_hidden(bad):
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_nan_or_infinity_is_not_hidden(bad, is_causal):
     for which in range(3):
-        qkv = inputs(200, 300)
+        qkv = inputs(300, 300)
         qkv[which][0, 1, 150, 3] = bad
-        spoiled = ~attention(*qkv).isfinite().all(-1)
+        spoiled = ~attention(*qkv, is_causal=is_causal).isfinite().all(-1)
         assert spoiled[0, 1, 150]
-        assert spoiled.sum() == (1 if which == 0 else 200)
+        assert spoiled.sum() == (1 if which == 0 else 150 if is_causal else 300)
 
 
 @L1

@@ -15,7 +15,12 @@ from twofold.hopper.kernel.attention.config import DTYPES, HEAD_DIMS, AttentionC
 from twofold.hopper.kernel.attention.driver import Attention
 from twofold.testing import assert_compiles_cleanly
 
-CONFIGS = [AttentionConfig(dtype, head_dim) for dtype in DTYPES for head_dim in HEAD_DIMS]
+CONFIGS = [
+    AttentionConfig(dtype, head_dim, is_causal)
+    for dtype in DTYPES
+    for head_dim in HEAD_DIMS
+    for is_causal in (False, True)
+]
 
 
 @pytest.mark.parametrize(
@@ -33,7 +38,11 @@ def test_bad_arguments(arguments, words):
 
 
 @pytest.mark.L0
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda c: f"{label(c.dtype)}-{c.head_dim}")
+@pytest.mark.parametrize(
+    "config",
+    CONFIGS,
+    ids=lambda c: f"{label(c.dtype)}-{c.head_dim}-{'causal' if c.is_causal else 'full'}",
+)
 def test_compiles_cleanly(config):
     assert total_bytes(config.buffers) <= MOST_SMEM
     instructions = "IGMMA", "QGMMA", "UBLKCP", "VIMNMX3", "STG.E.128"

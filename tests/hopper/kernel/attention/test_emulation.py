@@ -35,9 +35,10 @@ def test_the_reference_is_torchs_attention():
 
 @pytest.mark.L1
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_the_kernels_round_as_the_emulation_does(head_dim):
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_kernels_round_as_the_emulation_does(head_dim, is_causal):
     qkv = uneven_inputs(head_dim, "cuda")
-    result = testing.attention_with(AttentionConfig(torch.float16, head_dim), *qkv, is_causal=True)
-    emulated = emulated_attention(*qkv, is_causal=True).double()
-    exact = testing.exact_attention(*qkv, is_causal=True)
+    result = testing.attention_with(AttentionConfig(torch.float16, head_dim, is_causal), *qkv)
+    emulated = emulated_attention(*qkv, is_causal=is_causal).double()
+    exact = testing.exact_attention(*qkv, is_causal=is_causal)
     assert relative_error(result, emulated) < relative_error(result, exact) / 10
