@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 import transformers
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -69,7 +71,9 @@ def _obstacle(
         return "head sizes other than 64 and 128"
     if query.shape[0] != key.shape[0] or key.shape != value.shape:
         return "tensors that are broadcast"
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+    if _sdpa_is_intercepted(tensors):
+        return "calls that other code intercepts, as context parallelism does"
+    if _may_be_recomputed() or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
         return "calls that need gradients; for inference, use torch.no_grad()"
     if dropout or any(options.get(name) is not None for name in ("position_bias", "softcap")):
         return "dropout, position biases and soft caps"
@@ -78,6 +82,30 @@ def _obstacle(
     if mask is not None:
         return "calls with a mask: padding, a sliding window, or a prompt that extends a cache"
     return None
+
+
+def _sdpa_is_intercepted(tensors: tuple[torch.Tensor, ...]) -> bool:
+    """Whether torch's function would do more than attend to these tensors, such as gather keys."""
+    if functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+        return True
+    return any(isinstance(x, DTensor) for x in tensors) or _has_function_mode()
+
+
+@torch.compiler.assume_constant_result  # Dynamo guards on the stack of modes by itself.
+def _has_function_mode() -> bool:
+    """A mode that is not one of torch's own, which only set a default device or trace."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(not type(mode).__module__.startswith("torch.") for mode in modes)
+
+
+@torch.compiler.assume_constant_result
+def _may_be_recomputed() -> bool:
+    """Whether this is inside an autograd function's forward pass, as in reentrant checkpointing.
+
+    That pass runs without gradients, but its backward pass runs the same code with them, and the
+    two must agree. Only it and inference mode switch forward-mode AD off.
+    """
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _on_hopper(x: torch.Tensor) -> bool:
@@ -118,6 +146,8 @@ def _require_support(model_class: Any) -> None:
         reason = "it does not use transformers' attention interface"
     elif re.search(r'_attn_implementation (==|!=|in|not in) .*"sdpa"', source):
         reason = 'it has code of its own for the name "sdpa"'
+    elif re.search(r"_CLASSES\[[\w.]*_attn_implementation\]", source):
+        reason = "it has a class for each attention that it takes"
     else:
         return
     raise ValueError(f'{model_class.__name__} cannot take attn_implementation="{NAME}": {reason}')

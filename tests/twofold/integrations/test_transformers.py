@@ -1,5 +1,7 @@
 """`attn_implementation="twofold"`. With no GPU, torch's attention stands in for the kernel."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
@@ -92,6 +94,41 @@ def test_training_and_other_head_sizes_go_to_torch(calls, caplog):
     assert all(words in caplog.text for words in ("need gradients", "head sizes other than"))
 
 
+@pytest.mark.parametrize("how", ["replaced", "mode"])
+def test_code_that_intercepts_torchs_attention_still_does(how, calls, monkeypatch):
+    """Context parallelism replaces the function with one that brings in the other ranks' keys."""
+    plain = torch.nn.functional.scaled_dot_product_attention
+
+    def with_more_keys(query, key, value, **options):
+        return plain(query, key.flip(2), value.flip(2), **options)
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return (with_more_keys if func is plain else func)(*args, **(kwargs or {}))
+
+    if how == "replaced":
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", with_more_keys)
+    with Mode() if how == "mode" else contextlib.nullcontext():
+        assert torch.equal(*both(small("llama"), lambda model: model(tokens("cpu")).logits))
+    assert not calls
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_layer_is_recomputed_as_it_ran(reentrant, compiled, calls):
+    model = small("llama", attn_implementation="twofold", num_hidden_layers=1).train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    if compiled:
+        model.model.layers[0].self_attn.compile(backend="eager", fullgraph=True)
+    model(tokens("cpu")).logits.sum().backward()
+    assert not calls
+    model.eval()
+    for context in (torch.no_grad, torch.inference_mode):
+        with context(), torch.device("cpu"):
+            model(tokens("cpu"))
+    assert calls == [(24, 24)] * 2
+
+
 @torch.no_grad()
 def test_it_is_still_used_under_torch_compile(calls, caplog):
     model = small("llama", attn_implementation="twofold", num_hidden_layers=1)
@@ -103,7 +140,13 @@ def test_it_is_still_used_under_torch_compile(calls, caplog):
 
 
 @pytest.mark.parametrize(
-    ("kind", "words"), [("gpt_oss", 'more than "sdpa"'), ("bloom", "BloomModel cannot take")]
+    ("kind", "words"),
+    [
+        ("gpt_oss", 'more than "sdpa"'),
+        ("bloom", "BloomModel cannot take"),
+        ("sam", "a class for each attention"),
+        ("data2vec-vision", "cannot take"),
+    ],
 )
 def test_models_that_would_be_wrong_are_refused(kind, words):
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1)
