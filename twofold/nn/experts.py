@@ -82,6 +82,10 @@ class Experts(torch.nn.Module):
             vars(self.rest).pop(name, None)
         self._recognise()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the premises, which may name a class that was made at run time."""
+        return {**super().__getstate__(), "_premises": ()}  # type: ignore[no-untyped-call]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._recognise()
@@ -179,9 +183,11 @@ class Experts(torch.nn.Module):
         offs = torch.searchsorted(experts, every, right=True, out_int32=True)
         # The GEMMs leave dropped rows unwritten, and no such row may reach a shared scale.
         dropped = (experts == self.num_experts).unsqueeze(1)
-        rows = hidden_states.index_select(0, order // top_k).masked_fill(dropped, 0)
+        # The gradient of a gather that repeats rows would be summed with atomics, in any order.
+        slots = hidden_states[:, None].expand(-1, top_k, -1).flatten(0, 1)
+        rows = slots.index_select(0, order).masked_fill(dropped, 0)
         rows = activate(rest, self.up(rows, offs).masked_fill(dropped, 0))
-        rows = self.down(rows, offs)
+        rows = self.down(rows.masked_fill(dropped, 0), offs).masked_fill(dropped, 0)
         if getattr(rest, "has_post_expert_norm", False):
             rows = rest._apply_post_expert_norm(rows, experts.clamp(max=self.num_experts - 1))
         weights = top_k_weights.flatten().index_select(0, order).unsqueeze(1)

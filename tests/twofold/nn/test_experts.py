@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import twofold
-from tests.support import same_bits
+from tests.support import CUDA, randn, same_bits
 from tests.twofold.nn.models import small, tokens, typical_error
-from tests.twofold.nn.toys import mixture
+from tests.twofold.nn.toys import Stacks, mixture
 from twofold.common.formats import RECIPES
 from twofold.nn.convert.calibration import input_scales
 
@@ -47,3 +47,32 @@ def test_llama_4(place, recipe, static):
     converted, _ = twofold.convert(model, recipe, calibrate=[ids] if static else None)
     assert "model.layers.0.feed_forward.experts" in converted
     assert typical_error(model(ids).logits, before) < 0.1
+
+
+class Normed(Stacks):
+    has_post_expert_norm = True
+
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.RMSNorm(32)
+
+    def _apply_post_expert_norm(self, rows, _):
+        return self.norm(rows)
+
+
+def test_a_norm_after_frozen_experts_never_sees_an_unwritten_row(place):
+    twofold.convert(model := torch.nn.Sequential(Normed()).to(place))
+    x, ids = torch.randn(6, 32, device=place), torch.tensor([[0, 4]] * 6, device=place)
+    torch.full((1 << 16,), torch.nan, device=place)  # for the allocator to hand out again
+    model[0](x, ids, torch.ones_like(x[:, :2])).square().sum().backward()
+    assert model[0].rest.norm.weight.grad.isfinite().all()
+
+
+@pytest.mark.L1
+def test_the_backward_pass_of_frozen_experts_repeats():
+    twofold.convert(model := torch.nn.Sequential(Stacks()).to(CUDA, torch.bfloat16))
+    x = randn(4096, 32).requires_grad_()
+    ids = torch.rand(4096, 4, device=CUDA).argsort(1)
+    y, dy = model[0](x, ids, randn(4096, 4)), randn(4096, 32)
+    first, *others = (torch.autograd.grad(y, x, dy, retain_graph=True)[0] for _ in range(4))
+    assert all(same_bits(first, each) for each in others)

@@ -6,6 +6,7 @@ import torch
 
 import twofold
 from tests.twofold.nn.models import small, tokens
+from tests.twofold.nn.toys import mixture
 from twofold.common.reference import relative_error
 from twofold.training import convert_for_training
 
@@ -29,6 +30,12 @@ def test_a_second_call_changes_the_recipe():
     kind = type(layer)
     assert convert_for_training(layer, "row").converted == [""]
     assert (type(layer), layer.recipe) == (kind, "row")
+
+
+def test_batch_invariant_experts_can_be_pickled():
+    model, _ = mixture()
+    convert_for_training(model, batch_invariant=True)
+    assert pickle.loads(pickle.dumps(model)).experts._served[0].moe_arguments()
 
 
 def test_copies_and_pickles_stay_converted():
