@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from twofold.common.dtypes import FLOATS, require_tensor
+from twofold.common.dtypes import FLOATS, FP8, require_tensor
 from twofold.common.formats import RECIPES
 from twofold.nn.weights import Weights, require_invariance
 from twofold.ops.linear import linear
@@ -24,9 +24,12 @@ class Layer(torch.nn.Module):
     bias: torch.nn.Parameter | None
     weight_scale: torch.Tensor
     input_scale: torch.Tensor | None
+    # The static scale of a layer that has since become dynamic. A CUDA graph may still read it.
+    _last_input_scale: torch.Tensor | None = None
+    _is_hf_initialized = True  # or transformers draws new weights when it wraps the model
 
     def __init__(self, weights: Weights, batch_invariant: bool) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # `Linear` has a second base, which would make weights.
         self.recipe, self.batch_invariant = weights.recipe, bool(batch_invariant)
         require_invariance(self.recipe, weights.input_scale is not None, batch_invariant)
         self.out_features, self.in_features = weights.weight.shape[-2:]
@@ -55,6 +58,14 @@ class Layer(torch.nn.Module):
             require_tensor("the input", input, FLOATS)
             input = input.to(torch.get_autocast_dtype(device))
         return linear(input, weight, scale, static, bias, offs, granularity, self.batch_invariant)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if name == "weight" and param is not None and param.dtype not in FP8:
+            raise ValueError(
+                f"an FP8 layer cannot take a {param.dtype} weight, as tie_weights would give a "
+                "converted head: tie the weights first, or leave this layer out of twofold.convert"
+            )
+        super().register_parameter(name, param)
 
     def extra_repr(self) -> str:
         return (
@@ -98,11 +109,15 @@ class Layer(torch.nn.Module):
                 others[-1].append(f"{prefix}{fault}")  # torch raises these together
                 return
             # Whether activation scales are static is part of the state.
-            if "input_scale" not in own:
-                self.input_scale = None
-            elif self.input_scale is None:
-                self.input_scale = self.weight_scale.new_empty(())
+            self._set_static("input_scale" in own)
         super()._load_from_state_dict(state_dict, prefix, *others)
+
+    def _set_static(self, static: bool) -> None:
+        """Adds or removes the static scale's buffer, which keeps its address for CUDA graphs."""
+        scale = self._last_input_scale if self.input_scale is None else self.input_scale
+        if static and (scale is None or scale.device != self.weight_scale.device):
+            scale = self.weight_scale.new_full((), torch.nan)
+        self.input_scale, self._last_input_scale = (scale, None) if static else (None, scale)
 
     def _fault_in(self, state: dict[str, torch.Tensor]) -> str | None:
         """Why the state does not fit. torch would cast it, or overwrite a part and then fail."""
@@ -148,6 +163,8 @@ def add_input_scale(state: Any, prefix: str) -> None:
     """
     extra_state = state[prefix + FORMAT]
     scale = state[f"{prefix}weight_scale"].new_full((), torch.nan)
-    state[f"{prefix}input_scale"] = extra_state.input_scale = scale
     if extra_state in _givers and (layer := _givers[extra_state]()) is not None:
+        layer._set_static(True)
+        scale = layer.input_scale if layer.input_scale.device == scale.device else scale
         layer.input_scale = scale
+    state[f"{prefix}input_scale"] = extra_state.input_scale = scale

@@ -12,11 +12,12 @@ from twofold.nn.shards import require_whole_blocks
 from twofold.nn.weights import Weights, quantized, scale_shape
 
 
-class Linear(Layer):
+class Linear(Layer, torch.nn.Linear):  # type: ignore[misc]
     """Quantises its input, and multiplies it by an FP8 weight.
 
     The result has the input's dtype or, under autocast, autocast's. The constructor makes a layer
-    of zeros, for `load_state_dict` to fill.
+    of zeros, for `load_state_dict` to fill. It is a `torch.nn.Linear`, so that libraries which look
+    for those, to hook or offload them, find it.
 
     Args:
         dtype: That of the bias.

@@ -83,6 +83,17 @@ def test_offloading_to_disk(tmp_path, level, convert_first):
     assert relative_error(run(model, inputs), before.double()) < 1e-3
 
 
+def test_smoothed_energy_guidance_finds_fp8_layers():
+    from diffusers.hooks import smoothed_energy_guidance_utils as guidance
+
+    model, inputs = wan()
+    twofold.convert(model)
+    before = run(model, inputs)
+    config = guidance.SmoothedEnergyGuidanceConfig([0], "blocks")
+    guidance._apply_smoothed_energy_guidance_hook(model, config, blur_sigma=1e7)
+    assert not torch.equal(run(model, inputs), before)
+
+
 def test_the_dtype_stays_float_past_the_layers_kept_in_fp32():
     model, _ = flux()
     model._keep_in_fp32_modules = ["time_text_embed"]

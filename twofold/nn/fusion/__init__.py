@@ -19,6 +19,7 @@ from twofold.nn.fusion.modules import (
     difference,
     has_hooks,
 )
+from twofold.nn.fusion.scales import are_equal
 from twofold.nn.layer import Layer
 from twofold.nn.weights import float_dtype
 
@@ -158,7 +159,11 @@ def _require_plain(module: Any, names: Any) -> None:
 
 
 def _require_alike(module: Any, names: tuple[str, ...]) -> None:
-    if trait := difference([module._modules[name] for name in names]):
+    layers = [module._modules[name] for name in names]
+    trait, scales = difference(layers), [layer.input_scale for layer in layers]
+    if not trait and scales[0] is not None and not are_equal(scales):
+        trait = "static scale"
+    if trait:
         raise Mismatch(f"{' and '.join(names)} differ in their {trait}")
 
 

@@ -15,9 +15,9 @@ from twofold.common.dtypes import FLOATS
 from twofold.common.formats import RECIPES
 from twofold.nn.analysis.guards import Premise, hold
 from twofold.nn.fusion.probes import AttentionForm, LayerForm, MlpForm, NormForm
+from twofold.nn.fusion.scales import SharedScale
 from twofold.nn.linear import Linear
 from twofold.ops.base import is_replaced
-from twofold.ops.checks import version_of
 from twofold.ops.fused import end_to_end, gated_mlp, norm_linear
 from twofold.ops.quantize import QuantizeOp
 from twofold.ops.scaled_mm import ScaledMmOp
@@ -75,8 +75,6 @@ class Fused(torch.nn.Module):
         for name, layer in self.layers:
             if owner._modules[name] is not layer:
                 return False
-        if not self._still_alike():
-            return False
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *owner.parameters())):
             return False
         device = "cpu" if x.is_cpu else "cuda"
@@ -84,25 +82,25 @@ class Fused(torch.nn.Module):
             return False
         if x.dtype not in FLOATS or not x.dim() or is_replaced(QuantizeOp, ScaledMmOp):
             return False
-        return self.width is None or x.shape[-1] == self.width
+        return (self.width is None or x.shape[-1] == self.width) and self._still_alike()
 
     def _still_alike(self) -> bool:
-        """Whether no joined layer has gained or lost a bias, or has another static scale."""
-        for layer, unbiased, dynamic, seen in self.compared:
+        """Whether no joined layer has gained or lost a bias, and one static scale serves all."""
+        scales = []
+        for layer, unbiased, dynamic in self.compared:
             scale = layer._buffers["input_scale"]
             if (layer._parameters["bias"] is None) != unbiased or (scale is None) != dynamic:
                 return False
-            if not (dynamic or torch.compiler.is_compiling()):
-                if scale is not seen[0] or version_of(scale) != seen[1]:
-                    return False
-        return self.alike
+            if not dynamic:
+                scales.append(scale)
+        return self.alike and (not scales or self.static.holds(scales))
 
     @torch.no_grad()
     def _settle(self) -> None:
         """Runs whenever torch may have replaced the layers' tensors."""
-        self.alike = difference(self.joined) is None
+        self.alike, self.static = difference(self.joined) is None, SharedScale()
         self.compared: Any = tuple(
-            (x, x.bias is None, x.input_scale is None, (x.input_scale, version_of(x.input_scale)))
+            (x, x.bias is None, x.input_scale is None)
             for x in (self.joined if len(self.joined) > 1 else ())
         )
         for name in ("weight", "weight_scale", "bias") if self.alike else ():
@@ -119,7 +117,7 @@ class Fused(torch.nn.Module):
         self._settle()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"owner": self.owner()}
+        return vars(self) | {"owner": self.owner(), "static": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, owner=weakref.ref(state["owner"]))
@@ -148,7 +146,7 @@ class FusedMlp(Fused):
     def arguments(self, x: Tensor, residual: Tensor | None, norm: Norm, add: bool) -> Any:
         """Those of `gated_mlp`."""
         invariant = self.joined[0].batch_invariant or self.down[0].batch_invariant
-        layers = *_projection(self.joined), *_projection(self.down)
+        layers = *_projection(self.joined, self.static.alias), *_projection(self.down)
         return x, residual, *norm, *layers, *self.gate, add, invariant
 
 
@@ -176,7 +174,13 @@ class FusedAttention(Fused):
 
     def arguments(self, x: Any, norm: Norm) -> Any:
         """Those of `norm_linear`."""
-        return x, None, *norm, *_projection(self.joined), self.joined[0].batch_invariant
+        return (
+            x,
+            None,
+            *norm,
+            *_projection(self.joined, self.static.alias),
+            self.joined[0].batch_invariant,
+        )
 
 
 class FusedLayer(Fused):
@@ -270,7 +274,7 @@ def difference(layers: Sequence[Linear]) -> str | None:
         "FP8 type": lambda x: x.weight.dtype,
         "recipe": lambda x: (x.recipe, x.weight_scale.shape[-1], x.batch_invariant),
         "bias": lambda x: x.bias is not None and x.bias.dtype,
-        "static scale": lambda x: (s := x.input_scale) is not None and (s.is_meta or s.item()),
+        "static scale": lambda x: x.input_scale is not None,
     }
     return next((name for name, of in traits.items() if len(set(map(of, layers))) > 1), None)
 
@@ -318,9 +322,9 @@ class _Overlay:
         return _Overlay if self._module is None else type(self._module)
 
 
-def _projection(layers: Sequence[Any]) -> tuple[Any, ...]:
+def _projection(layers: Sequence[Any], shared_scale: Tensor | None = None) -> tuple[Any, ...]:
     """The fields of `ops.fused.Projection`. As attributes, they would cost more than the launch."""
-    static = layers[0]._buffers["input_scale"]
+    static = layers[0]._buffers["input_scale"] if shared_scale is None else shared_scale
     biases = [layer._parameters["bias"] for layer in layers]
     return (
         [layer._parameters["weight"] for layer in layers],

@@ -273,3 +273,20 @@ def test_memory_grows_by_less_than_a_layer(recipe):
     twofold.convert(model, recipe)
     assert torch.cuda.max_memory_allocated() - before < 0.52 * layer
     assert before - torch.cuda.memory_allocated() > 0.48 * 6 * layer
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda model: model.tie_weights(), "tie_weights"),
+    ],
+)
+@torch.no_grad()
+def test_a_converted_head_cannot_be_tied_or_resized(place, change, words):
+    twofold.convert(model := small("qwen2", place, num_hidden_layers=1), include="lm_head")
+    before = model(tokens(place, 1, 2)).logits
+    with pytest.raises(ValueError, match=words):
+        change(model)
+    model.initialize_weights()
+    assert model.get_input_embeddings().num_embeddings == 512
+    assert torch.equal(model(tokens(place, 1, 2)).logits, before)
