@@ -8,7 +8,7 @@ UNPREPARED: Any = None  # a field's value until `prepare` sets it
 
 
 class Part:
-    """A tile scheduler, loader, reduction, epilogue or store. `traits` are the architecture's.
+    """A scheduler, loader, mainloop, reduction, epilogue or store. `traits` are the architecture's.
 
     In the kernel's host stub, a part's `create` binds it to the call's tensors. In the kernel,
     `prepare` binds it to its shared memory.

@@ -113,6 +113,12 @@ class KernelTraits:
     variant: Variant
     scheduler: type[TileScheduler] = DenseTileScheduler
 
+    def __post_init__(self) -> None:
+        if self.scheduler.has_ragged_tiles:  # The loader and the store never read `valid_m`.
+            raise ValueError(
+                f"Blackwell has only whole, aligned tiles, unlike {self.scheduler.__name__}"
+            )
+
     @staticmethod
     def fit(config: Config, variant: Variant) -> "KernelTraits":
         """The traits, or a ValueError that says what does not fit."""

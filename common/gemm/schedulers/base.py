@@ -73,6 +73,8 @@ class TileScheduler(Part, ABC):
 
     # Whether a tile may have no K tiles. The consumers then test for it, which others need not pay.
     has_empty_tiles: ClassVar[bool] = False
+    # Whether a tile may start on any row, and end before D does. Its store must heed `valid_m`.
+    has_ragged_tiles: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod

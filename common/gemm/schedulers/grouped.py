@@ -39,6 +39,8 @@ class GroupedTileScheduler(TileScheduler):
     sRows: cute.Tensor = UNPREPARED
     sTiles: cute.Tensor = UNPREPARED
 
+    has_ragged_tiles = True
+
     @classmethod
     def storage(cls, traits: Any) -> list[Buffer]:
         counts = {"sRows": MAX_GROUPS + 1, "sTiles": MAX_GROUPS + 1, "sTotals": WARP_SIZE}

@@ -88,13 +88,7 @@ def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[KernelTrait
     for config in dict.fromkeys(candidates):
         with contextlib.suppress(ValueError):
             traits = fit(config, variant)
-            deep_enough = traits.stages + traits.parts.loader.extra_stages >= 3
-            # With no register to spare, cluster split-K's addresses may spill.
-            spare = traits.consumer_registers - traits.register_need
-            spills = config.split_k > 1 and spare <= 8 * (
-                config.swap_ab or traits.column_scales > 0
-            )
-            if traits.config == config and deep_enough and not spills:
+            if traits.config == config and traits.stages + traits.parts.loader.extra_stages >= 3:
                 all_traits.append(traits)
     return tuple(all_traits)
 

@@ -18,7 +18,7 @@ class Config(Tiling):
     """Tiles of under 64 rows have a whole warpgroup, but stage and store only their own rows."""
 
     ctas_per_sm: int = 1  # with 2, the next kernel can start beside this one
-    # Compute the transposed product. wgmma's M, in steps of 64, is then the tile's N, and the
+    # Keep the accumulator transposed. wgmma's M, in steps of 64, is then the tile's N, and the
     # tile's M comes in steps of 16, which wastes less on a ragged last tile.
     swap_ab: bool = False
 

@@ -109,38 +109,38 @@ class _Facts(NamedTuple):
     chunks: Array  # that a warp stores
     buffers: Array
     scale_columns: Array
-    thin: Array
-    double_buffers: Array
+    transposes: Array  # whether the MMAs are swapped and the accumulator is not, as in a thin tile
+    partial_accs: Array
     swap_ab: Array
     tile_m: Array
     column_scales: Array
 
     @staticmethod
     def of(traits: KernelTraits, card: DeviceInfo) -> "_Facts":
-        config, thin = traits.config, traits.thin
-        by_column = config.swap_ab or traits.column_scales
-        along_m, along_n = config.cluster[::-1] if config.swap_ab else config.cluster
+        config, acc, mma = traits.config, traits.acc, traits.mma
+        by_column = acc.swap_ab or traits.column_scales
+        along_m, along_n = config.cluster[::-1] if acc.swap_ab else config.cluster
         return _Facts(
-            rows=config.acc_tile[0],
-            columns=config.acc_tile[1],
+            rows=acc.rows,
+            columns=acc.columns,
             along_m=along_m,
             along_n=along_n,
             shares_a=config.cluster[1] > 1,
             split_k=config.split_k,
             per_sm=config.ctas_per_sm,
             resident=resident_clusters(config, card),
-            consumer_rows=traits.consumer_rows,
-            mma_tiles=traits.thin_mma_tiles if thin else len(traits.mma_tiles),
-            mma_n=WARP_ROWS if thin else traits.mma_n,
+            consumer_rows=acc.consumer_rows,
+            mma_tiles=len(mma.mma_tiles),
+            mma_n=mma.mma_n,
             stages=traits.stages + traits.parts.loader.extra_stages,
             chunks=traits.warp_columns // traits.output_chunks[0],
             buffers=traits.output_chunks[1],
             scale_columns=SCALE_BLOCK if by_column else traits.scale_b_columns,
-            thin=thin,
-            double_buffers=traits.double_buffers,
-            swap_ab=config.swap_ab,
+            transposes=mma.swap_ab != acc.swap_ab,
+            partial_accs=traits.parts.mainloop.partial_accs,
+            swap_ab=acc.swap_ab,
             tile_m=config.tile[0],
-            column_scales=traits.column_scales * config.acc_tile[1] // traits.mma_n,
+            column_scales=traits.column_scales * acc.columns // acc.mma_n,
         )
 
 
@@ -188,7 +188,7 @@ class _Estimate:
         a_gb = _round_up(m, 8) * grid_n * f.along_n * gb
         b_gb = _round_up(n, 8) * grid_m * f.along_m * gb
         mma_rows = busy_rows * np.maximum(WGMMA_M / f.consumer_rows, 1)
-        a_reads = np.where(f.thin, busy_rows * f.mma_tiles / f.columns, mma_rows / f.mma_n)
+        a_reads = np.where(f.transposes, busy_rows * f.mma_tiles / f.columns, mma_rows / f.mma_n)
         self.tflop, self.mma_a_gb = m * n * gb / 500, a_reads * grid_n * f.along_n * f.columns * gb
         self.smem_gb, self.l2_gb = a_gb + b_gb, a_gb / f.along_n + b_gb / f.along_m
         self.hbm_gb = (m + n) * gb + m * n * batches * d_bytes / 1e9
@@ -204,7 +204,9 @@ class _Estimate:
         ends = r.first_load_per_row * (self.rows + self.columns) * sharing
         fixed_us += (ends + r.last_store_per_kib * self.stored_kib) / r.cycles_per_us
         total_us = fixed_us + _smooth_max(r.sharpness, waves_us, self._power_us())
-        losses = r.swap_loss * f.swap_ab + r.padding_loss * self.padding - r.thin_gain * f.thin
+        losses = (
+            r.swap_loss * f.swap_ab + r.padding_loss * self.padding - r.thin_gain * f.transposes
+        )
         return total_us * (1 + losses + r.shared_a_loss * f.shares_a * (self.waves == 1))
 
     def _occupancy(self, clusters: Array) -> tuple[Array, Array]:
@@ -239,8 +241,8 @@ class _Estimate:
         pause += r.column_scale_pause * f.column_scales * (1 + variant.b.per_row)
         pause += variant.b.block_scaled * r.scaling_per_group * f.mma_n / f.scale_columns
         pause = pause / (variant.interval / MMAS_PER_STAGE if variant.interval else self.k_tiles)
-        pause = pause / np.where(f.thin, f.mma_tiles, 1)  # A thin tile's MMAs share one.
-        pause = pause * np.where(f.double_buffers, r.unhidden_share, 1)
+        pause = pause / np.where(f.transposes, f.mma_tiles, 1)  # A thin tile's MMAs share one.
+        pause = pause * np.where(f.partial_accs > 1, r.unhidden_share, 1)
         consumers = sharing * self.consumers
         scale_loads = consumers * 4 * f.column_scales * r.column_scale_load
         asked = self.rows / f.along_n + self.columns / f.along_m  # The others come by multicast.
@@ -263,7 +265,9 @@ class _Estimate:
         per_kib = r.store_per_kib + r.unbuffered_per_kib * (1 - f.buffers / f.chunks)
         store = r.store_per_chunk * f.chunks + per_kib * self.stored_kib
         exchange = r.split_k_latency * f.split_k + r.split_k_per_kib * self.acc_kib
-        return r.tile_latency + r.transpose_latency * f.thin + store + (f.split_k > 1) * exchange
+        return (
+            r.tile_latency + r.transpose_latency * f.transposes + store + (f.split_k > 1) * exchange
+        )
 
     def _power_us(self) -> Array:
         r, (_, busy) = self.r, self._occupancy(self.steps / self.waves)

@@ -34,11 +34,9 @@ from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler
 from twofold.common.program import Program
 from twofold.hopper.kernel.gemm.config import WARP_ROWS
 from twofold.hopper.kernel.gemm.loader import EPILOGUE_LOAD_WARP, TMA_WARP, Loader
-from twofold.hopper.kernel.gemm.mainloop import mainloop, warp_row
 from twofold.hopper.kernel.gemm.split_k import ClusterSplitK
 from twofold.hopper.kernel.gemm.store import Store
 from twofold.hopper.kernel.gemm.traits import KernelTraits
-from twofold.hopper.kernel.gemm.wgmma import Wgmma
 
 PHASES = ("set up", "wait for data", "multiply the first tile", "store it", "all other tiles")
 
@@ -143,8 +141,8 @@ class Gemm(Program):
         stamps: Any,
     ) -> None:
         traits, consumer, stages, queue = self.traits, warp // 4, loader.stages, loader.queue
-        mma = Wgmma.create(stages, consumer)
-        acc = cute.make_rmem_tensor(((2, 2, traits.mma_n // 8), len(traits.mma_tiles)), Float32)
+        mainloop = traits.parts.mainloop.create(stages, warp)
+        acc = cute.make_rmem_tensor(traits.acc.shape, Float32)
         state, vectors, queued = stages.pipeline.start(), epilogue.start(), queue.pipeline.start()
         cute.arch.griddepcontrol_wait()
         self.mark(stamps, 1)
@@ -155,7 +153,7 @@ class Gemm(Program):
         for step in cutlass.range(first, stop, stride, unroll=1):
             tile, queued = queue.pop(queued), queued.next()
             if self.first_row(4 * consumer) < tile.valid_m:
-                state = mainloop(mma, acc, state, tile.k_tiles, warp)
+                state = mainloop.run(acc, state, tile.k_tiles)
                 self.mark(stamps, 3, step == first)
                 has_rows = self.first_row(warp) < tile.valid_m
                 stores = reduction.reduce(acc, warp, has_rows)
@@ -163,7 +161,7 @@ class Gemm(Program):
                 if stores:
                     store.write(acc, epilogue, tile, warp)
             else:
-                state = mma.skip(state, tile.k_tiles)
+                state = stages.skip(state, tile.k_tiles)
                 epilogue.consumer_wait(vectors)
             epilogue.consumer_release(vectors)
             vectors = vectors.next()
@@ -173,7 +171,7 @@ class Gemm(Program):
 
     def first_row(self, warp: Int32) -> Int32:
         """A consumer warp's first row of the work tile. With A and B swapped, it has every row."""
-        return 0 if self.traits.config.swap_ab else warp_row(self.traits, warp, 0) * WARP_ROWS
+        return 0 if self.traits.acc.swap_ab else self.traits.acc.warp_row(warp, 0) * WARP_ROWS
 
     @cute.jit
     def mark(self, stamps: Any, index: Int32, now: Boolean = True) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, const_expr, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from twofold.common.dsl.pipeline import PipelineState
@@ -26,6 +26,20 @@ from twofold.hopper.kernel.gemm.traits import KernelTraits
 TMA_WARP, SCALE_WARP, EPILOGUE_LOAD_WARP, SPARE_WARP = range(4)
 # Clearing a ragged tile's spare rows delays its start, so it takes many laps of the stages to pay.
 _LAPS_TO_CLEAR = 6
+
+
+class L2Policy(Part):
+    """What the loader asks of L2 for B, the weight."""
+
+    # How much of its first tile each SM fetches while the kernel before is still at work. The
+    # scheduler must be able to find that tile by then.
+    prefetch_bytes: ClassVar[int] = 0
+
+    @staticmethod
+    def of_b(loader: "Loader", tile: WorkTile) -> Int64 | None:
+        """A weight that is read just once should not push a model's activations out of L2."""
+        rows = loader.traits.config.tile[0]
+        return evict_first_if(loader.m <= rows) if rows <= WGMMA_M else None
 
 
 @dataclass(frozen=True)
@@ -104,11 +118,25 @@ class Loader(Part):
     @cute.jit
     def run(self, warp: Int32, scheduler: TileScheduler) -> None:
         """Gives each producer warp its role."""
+        if const_expr(self.traits.parts.l2_policy.prefetch_bytes > 0):
+            self._prefetch_b(warp, scheduler)
         if warp == TMA_WARP:
             self._load_by_tma(self.stages, scheduler)
         if const_expr(self.traits.variant.block_scaled):
             if warp == SCALE_WARP:
                 load_block_scales(self.stages, scheduler, self.scale_a, self.scale_b)
+
+    @cute.jit
+    def _prefetch_b(self, warp: Int32, scheduler: TileScheduler) -> None:
+        config, size = self.traits.config, self.traits.parts.l2_policy.prefetch_bytes
+        most = size // (config.ctas_per_sm * config.tile[1] * self.b.line_bytes)
+        first, stop, _ = scheduler.steps()
+        if (warp == EPILOGUE_LOAD_WARP) & (first < stop):
+            tile = scheduler.tile(first)
+            slices = self._slices(self.stages, tile)[: self.traits.variant.n_per_output]
+            for k in cutlass.range(min(tile.k_tiles, most), unroll=1):
+                for i in cutlass.range_constexpr(len(slices)):
+                    slices[i].prefetch(tile.k_start + k)
 
     @cute.jit
     def _load_by_tma(self, stages: Stages, scheduler: TileScheduler) -> None:
@@ -141,10 +169,7 @@ class Loader(Part):
         a_sharers, b_sharers = (
             (place[mode], cute.make_layout_image_mask(cluster, place, mode)) for mode in (1, 0)
         )
-        policy = None
-        if config.tile[0] <= WGMMA_M:
-            # A weight that is read just once should not push a model's activations out of L2.
-            policy = evict_first_if(self.m <= config.tile[0])
+        policy = self.traits.parts.l2_policy.of_b(self, tile)
         row = tile.n // 2 if gated else tile.n
         of_b = row, cutlass.min(self.b.mX.shape[0] - row, width), *b_sharers
         b_batch = cute.arch.make_warp_uniform(tile.b_batch)  # as in `Box.pinned`

@@ -1,7 +1,7 @@
 """The parts of one GEMM kernel. A new feature is a new class in one of these fields."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from twofold.common.dtypes import FP8
 from twofold.common.formats import SplitFormat
@@ -15,23 +15,28 @@ from twofold.common.gemm.schedulers.split_k import SplitKTileScheduler
 from twofold.common.gemm.schedulers.triangular import TriangularTileScheduler
 from twofold.hopper.kernel.gemm.config import WGMMA_M, Config
 from twofold.hopper.kernel.gemm.gather import GatherLoader
-from twofold.hopper.kernel.gemm.loader import Loader
+from twofold.hopper.kernel.gemm.loader import L2Policy, Loader
+from twofold.hopper.kernel.gemm.mainloops import MAINLOOPS, Mainloop
 from twofold.hopper.kernel.gemm.quantizing import QuantizingEpilogue
 from twofold.hopper.kernel.gemm.split_k import ClusterSplitK
 from twofold.hopper.kernel.gemm.splitting import SplittingLoader
-from twofold.hopper.kernel.gemm.store import RaggedStore, Store, TransposingStore
+from twofold.hopper.kernel.gemm.store import RaggedStore, Store
 from twofold.hopper.kernel.gemm.traits import KernelTraits
+
+_FIRST_THAT_SUITS: Any = None  # of MAINLOOPS, which `fit` finds
 
 
 class Parts(NamedTuple):
     scheduler: type[TileScheduler] = DenseTileScheduler
     loader: type[Loader] = Loader
+    l2_policy: type[L2Policy] = L2Policy
+    mainloop: type[Mainloop] = _FIRST_THAT_SUITS
     reduction: type[ClusterSplitK] = ClusterSplitK
     epilogue: type[Epilogue] = Epilogue
     store: type[Store] = Store
 
     @staticmethod
-    def of(variant: Variant, config: Config | None = None) -> "Parts":
+    def of(variant: Variant) -> "Parts":
         """The usual parts for a variant."""
         parts = Parts()
         if variant.gemm_type is GemmType.M_GROUPED:
@@ -48,21 +53,23 @@ class Parts(NamedTuple):
             parts = parts._replace(loader=GatherLoader)
         if variant.d.block_scaled:
             parts = parts._replace(epilogue=QuantizingEpilogue)
-        if config is not None and config.swap_ab:
-            parts = parts._replace(store=TransposingStore)
         return parts
 
     def __repr__(self) -> str:
-        return f"Parts({', '.join(part.__name__ for part in self)})"
+        return f"Parts({', '.join(part.__name__ for part in self if part)})"
 
 
 def fit(config: Config, variant: Variant, parts: Parts | None = None) -> KernelTraits:
     """The kernel's traits, or a ValueError that says what does not fit."""
-    traits = KernelTraits(config, variant, parts or Parts.of(variant, config))
+    parts = parts or Parts.of(variant)
+    loops = [parts.mainloop] if parts.mainloop else MAINLOOPS
+    *others, last = (KernelTraits(config, variant, parts._replace(mainloop=x)) for x in loops)
+    traits = next((each for each in others if each.parts.mainloop.suits(each)), last)
     traits.check()
-    if traits.takes_turns and traits.interval_stages > traits.stages:
-        # MMA tiles that take turns each need the whole interval in shared memory. Where it does
-        # not fit, each becomes a work tile of its own.
-        tile = WGMMA_M * traits.consumers, traits.mma_n
+    if (held := traits.parts.mainloop.held_stages(traits)) > traits.stages:
+        if len(traits.acc.mma_tiles) == 1:
+            raise ValueError(f"{config} is not allowed: shared memory must hold {held} stages")
+        # Each MMA tile then becomes a work tile of its own, whose stages are smaller.
+        tile = WGMMA_M * traits.consumers, traits.acc.mma_n
         return fit(replace(config, tile=tile[::-1] if config.swap_ab else tile), variant, parts)
     return traits

@@ -15,6 +15,7 @@ from cutlass import Boolean, Constexpr, Int32, cute
 from twofold.common.arith import ceil_div
 from twofold.common.dsl.smem import Buffer, SharedStorage
 from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.formats import Granularity
 from twofold.common.gemm.part import Part
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -33,11 +34,20 @@ class ClusterSplitK(Part):
     def storage(cls, traits: KernelTraits) -> list[Buffer]:
         split_k = traits.config.split_k
         owners = ceil_div(traits.storing_warps, split_k) if split_k > 1 else 0
-        vectors = len(traits.mma_tiles) * traits.mma_tile_registers // _VECTOR
+        vectors = traits.acc.registers // _VECTOR
         return [
             Buffer("sPartials", torch.float32, (_VECTOR, WARP_SIZE, vectors, split_k - 1, owners)),
             Buffer("split_k_barriers", torch.int64, (owners,)),
         ]
+
+    @staticmethod
+    def registers(traits: KernelTraits) -> int:
+        """The margin without which its addresses spill. Scales that change by column widen it."""
+        if traits.config.split_k == 1:
+            return 0
+        if traits.variant.b.granularity == Granularity.ROW_BLOCK:
+            return 12
+        return 9 if traits.acc.swap_ab else 1
 
     @classmethod
     def prepare(cls, traits: KernelTraits, smem: SharedStorage) -> Self:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+import cutlass
 import torch
-from cutlass import Boolean, Constexpr, const_expr, cute
+from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 
 from twofold.common.dsl.pipeline import Pipeline, PipelineState
 from twofold.common.dsl.smem import SWIZZLE_ALIGNMENT, Buffer, SharedStorage, barriers
@@ -65,3 +66,12 @@ class Stages:
                 cute.arch.mbarrier_arrive(self.pipeline.empty(state))
         elif self.releases:
             cute.arch.mbarrier_arrive(self.pipeline.empty(state), cute.arch.lane_idx())
+
+    @cute.jit
+    def skip(self, state: PipelineState, k_tiles: Int32) -> PipelineState:
+        """Keeps step with the pipeline through a tile in which this consumer has no rows."""
+        for _ in cutlass.range(k_tiles, unroll=1):
+            self.pipeline.consumer_wait(state)
+            self.consumer_release(state)
+            state = state.next()
+        return state

@@ -15,7 +15,6 @@ from twofold.common.dsl.smem import SWIZZLE_ALIGNMENT, Buffer, SharedStorage
 from twofold.common.dtypes import FP8
 from twofold.common.gemm.epilogue import Chunk, Epilogue, Fragment
 from twofold.common.gemm.part import UNPREPARED, Part
-from twofold.common.gemm.problem import GemmType
 from twofold.common.gemm.schedulers.base import WorkTile
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M
 from twofold.hopper.kernel.gemm.fragments import (
@@ -25,7 +24,6 @@ from twofold.hopper.kernel.gemm.fragments import (
     transpose,
     warp_layout,
 )
-from twofold.hopper.kernel.gemm.mainloop import warp_row
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 _LARGE_BYTES = 64 << 20
@@ -33,6 +31,8 @@ _LARGE_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Store(Part):
+    """It transposes a swapped accumulator, of which each warp holds 16 columns of D."""
+
     traits: Constexpr[KernelTraits]
     atom: cute.CopyAtom
     mD: cute.Tensor  # (M, N, L)
@@ -40,19 +40,24 @@ class Store(Part):
     l2_policy: Int64
     sD: cute.Tensor = UNPREPARED  # (row, column, buffer, warp)
 
-    chunk_widths: ClassVar[tuple[int, ...]] = (16, 32, 64)  # a swizzle spans a power of two
-    swapped: ClassVar[bool] = False  # whether it takes transposed accumulators
+    stops_at_valid_m: ClassVar[bool] = False  # or else only at the matrix's edge
 
     @classmethod
     def check(cls, traits: KernelTraits) -> None:
-        if traits.config.swap_ab != cls.swapped:
-            raise ValueError(f"{traits.config} is not allowed with {cls.__name__}")
+        v = traits.variant
+        if traits.parts.scheduler.has_ragged_tiles and not cls.stops_at_valid_m:
+            raise ValueError(f"{cls.__name__} would write past the end of a group's rows")
+        needs_rows = cls.stops_at_valid_m or v.gate or v.d.block_scaled
+        if traits.acc.swap_ab and (needs_rows or v.a.dtype not in FP8):
+            raise ValueError(
+                "A and B can be swapped only in FP8, with no groups, gate or 1x128 output scales"
+            )
 
     @classmethod
     def box(cls, traits: KernelTraits) -> tuple[int, int]:
         """A chunk's rows and columns in D."""
         width = traits.output_chunks[0]
-        return (width, WARP_ROWS) if cls.swapped else (WARP_ROWS, width)
+        return (width, WARP_ROWS) if traits.acc.swap_ab else (WARP_ROWS, width)
 
     @classmethod
     def storage(cls, traits: KernelTraits) -> list[Buffer]:
@@ -80,16 +85,16 @@ class Store(Part):
     def write(self, acc: cute.Tensor, epilogue: Epilogue, tile: WorkTile, warp: Int32) -> None:
         """Runs the epilogue on a warp's accumulators, and stores the result chunk by chunk."""
         buffers, (places, chunks) = self.traits.output_chunks[1], self._chunks(acc, warp)
-        lane = cute.arch.lane_idx()
-        if self.traits.holds_column_scales:
-            # That mainloop has no registers for our addresses. Adding a zero that depends on the
+        lane, swapped = cute.arch.lane_idx(), self.traits.acc.swap_ab
+        if self.traits.parts.mainloop.takes_working_registers(self.traits):
+            # The mainloop has no registers for our addresses. Adding a zero that depends on the
             # tile stops the compiler from computing them ahead of it.
             lane += tile.n >> 31
-        for i, values in enumerate(epilogue.finish(tile, chunks, run=1 if self.swapped else 2)):
+        for i, values in enumerate(epilogue.finish(tile, chunks, run=1 if swapped else 2)):
             if i == 0 or i >= buffers:  # TMA must have read what the buffer held.
                 tma.store_wait(keep=buffers - 1 if i else 0)
             sChunk = self.sD[None, None, i % buffers, warp]
-            _write_chunk(values, sChunk, lane, self.swapped)
+            _write_chunk(values, sChunk, lane, swapped)
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
             self._send(sChunk, epilogue.origin(tile), places[i], tile.valid_m)
@@ -97,20 +102,20 @@ class Store(Part):
 
     def _chunks(self, acc: cute.Tensor, warp: Int32) -> tuple[list[tma.Place], list[Chunk]]:
         """Each chunk's place in D's tile, and the accumulators that make it."""
-        traits, columns = self.traits, self.traits.output_chunks[0]
-        halves, down = traits.variant.n_per_output, ceil_div(traits.consumer_rows, WGMMA_M)
-        across = traits.config.acc_tile[1] // halves // columns
+        layout, columns = self.traits.acc, self.traits.output_chunks[0]
+        halves, down = self.traits.variant.n_per_output, ceil_div(layout.consumer_rows, WGMMA_M)
+        across = layout.columns // halves // columns
         # (value, chunk across, gate or up, chunk down)
         acc = cute.make_tensor(acc.iterator, ((2, 2, columns // 8), across, halves, down))
 
         def part(i: int, j: int, half: int) -> Fragment:
-            place = warp_row(traits, warp, i), half * across + j
-            partition = partial(fragment, columns=columns, place=place, swapped=self.swapped)
+            place = layout.warp_row(warp, i), half * across + j
+            partition = partial(fragment, columns=columns, place=place, swapped=layout.swap_ab)
             return Fragment(acc[None, j, half, i].load(), partition)
 
         grid = [(i, j) for i in range(down) for j in range(across)]
-        places = [(warp_row(traits, warp, i), j) for i, j in grid]
-        if self.swapped:
+        places = [(layout.warp_row(warp, i), j) for i, j in grid]
+        if layout.swap_ab:
             places = [place[::-1] for place in places]
         return places, [[part(i, j, half) for half in range(halves)] for i, j in grid]
 
@@ -126,6 +131,8 @@ class RaggedStore(Store):
     16 rows before that one. A box goes to the matrix that ends where its valid rows do.
     """
 
+    stops_at_valid_m: ClassVar[bool] = True
+
     @staticmethod
     def _as_stored(mD: cute.Tensor) -> cute.Tensor:
         (m, n, batches), (row, _, batch) = mD.shape, mD.stride
@@ -137,23 +144,6 @@ class RaggedStore(Store):
         valid = cutlass.min(cutlass.max(rows - top, 0), WARP_ROWS)
         matrix = origin[0] + top + valid, origin[2]
         super()._send(sChunk, (WARP_ROWS - valid, origin[1], matrix), (0, place[1]), rows)
-
-
-@dataclass(frozen=True)
-class TransposingStore(Store):
-    """The store for `Config.swap_ab`, where each warp holds 16 columns of D."""
-
-    chunk_widths: ClassVar[tuple[int, ...]] = (16, 32, 48, 64)
-    swapped: ClassVar[bool] = True
-
-    @classmethod
-    def check(cls, traits: KernelTraits) -> None:
-        super().check(traits)
-        v = traits.variant
-        if v.a.dtype not in FP8 or v.gemm_type is GemmType.M_GROUPED or v.gate or v.d.block_scaled:
-            raise ValueError(
-                "A and B can be swapped only in FP8, with no groups, gate or 1x128 output scales"
-            )
 
 
 def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor, lane: Int32, swapped: bool) -> None:

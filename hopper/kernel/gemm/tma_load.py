@@ -141,17 +141,24 @@ class TileSlice:
             top, self.row + top, size * load.sharers * load.line_bytes, load.descriptor(size)
         )
 
-    def copy(self, box: Box, k: Int32, state: PipelineState, barrier: cute.Pointer) -> None:
+    def _partition(self, row: Int32, line: Int32, k: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+        """The two ends of a box that starts at that row of the matrix, and that line of sX."""
         load, tile_k = self.load, cute.size(self.sX, mode=[1])
         shape = load.side, tile_k  # The descriptor alone sets the true one.
-        mX = cute.domain_offset((box.row, 0), load.mX[None, None, self.batch])
+        mX = cute.domain_offset((row, 0), load.mX[None, None, self.batch])
         # The swizzle follows the address in shared memory, so a box may start on any line.
-        start = self.sX.iterator + self._line(state, box.line) * tile_k
-        sBox = cute.make_tensor(start, staged(*shape, load.transposed))
+        sBox = cute.make_tensor(self.sX.iterator + line * tile_k, staged(*shape, load.transposed))
         ends = (cute.group_modes(x, 0, 2) for x in (sBox, cute.local_tile(mX, shape, (0, k))))
         # A square is shared out along K. Any other box is already our part.
         share, sharers = self.share if load.transposed else 0, cute.make_layout(load.sharers)
-        tXsX, tXgX = cpasync.tma_partition(load.atoms[0], share, sharers, *ends)
+        return cpasync.tma_partition(load.atoms[0], share, sharers, *ends)
+
+    def prefetch(self, k: Int32) -> None:
+        """Has L2 fetch its first box of one K tile."""
+        cute.prefetch(self.load.atoms[0], self._partition(self.row, 0, k)[1])
+
+    def copy(self, box: Box, k: Int32, state: PipelineState, barrier: cute.Pointer) -> None:
+        load, (tXsX, tXgX) = self.load, self._partition(box.row, self._line(state, box.line), k)
         options = {"tma_bar_ptr": barrier, "tma_desc_ptr": tma.descriptor_at(box.descriptor)}
         options |= {"mcast_mask": self.mask} if load.sharers > 1 else {}
         options |= {} if self.l2_policy is None else {"cache_policy": self.l2_policy}

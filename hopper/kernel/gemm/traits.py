@@ -14,6 +14,7 @@ from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.problem import MMAS_PER_STAGE, GemmType, Variant
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WARPGROUP, WGMMA_M, Config
+from twofold.hopper.kernel.gemm.mma_layout import MmaLayout
 
 if TYPE_CHECKING:
     from twofold.hopper.kernel.gemm.parts import Parts
@@ -40,14 +41,14 @@ class KernelTraits:
     def check(self) -> None:
         """Raises a ValueError that says what does not fit."""
         config = self.config
-        if self.register_need > self.consumer_registers:
+        if self.spare_registers < 0:
             raise ValueError(
                 f"tile {config.tile} is not allowed: its accumulators need about "
                 f"{self.register_need} registers a thread, and {self.consumer_registers} are "
                 "available"
             )
         # ptxas holds each single instruction to the registers that a thread starts with.
-        if self.mma_tile_registers + _MMA_REGISTERS > self.launch_registers:
+        if self.acc.tile_registers + _MMA_REGISTERS > self.launch_registers:
             raise ValueError(f"{config} is not allowed: an MMA that wide needs too many registers")
         for part in self.parts:
             part.check(self)
@@ -63,17 +64,12 @@ class KernelTraits:
     @property
     def consumers(self) -> int:
         """Warpgroups that multiply."""
-        return 2 if self.config.acc_tile[0] == 256 else ceil_div(self.config.acc_tile[0], WGMMA_M)
+        return self.acc.consumers
 
     @property
     def producers(self) -> int:
         """Warpgroups that load."""
         return self.parts.loader.warpgroups
-
-    @property
-    def consumer_rows(self) -> int:
-        """Of the accumulator tile."""
-        return self.config.acc_tile[0] // self.consumers
 
     @property
     def consumer_warps(self) -> int:
@@ -108,9 +104,15 @@ class KernelTraits:
 
     # The accumulators
 
-    @property
-    def promotes(self) -> bool:
-        return self.variant.interval is not None
+    @cached_property
+    def acc(self) -> MmaLayout:
+        """The layout of the accumulator that the mainloop hands on."""
+        return self.parts.mainloop.acc_layout(self)
+
+    @cached_property
+    def mma(self) -> MmaLayout:
+        """The layout of the MMAs, which differs from that if the mainloop transposes."""
+        return self.parts.mainloop.mma_layout(self)
 
     @property
     def interval_stages(self) -> int:
@@ -130,56 +132,6 @@ class KernelTraits:
         return [(*term, k) for term in terms for k in range(steps)]
 
     @property
-    def mma_n(self) -> int:
-        columns = self.config.acc_tile[1]
-        return 128 if self.promotes and columns == 256 else columns
-
-    @property
-    def mma_tiles(self) -> list[tuple[int, int]]:
-        """A consumer's share of the tile, as the (down, across) place of each wgmma's result."""
-        down, across = ceil_div(self.consumer_rows, WGMMA_M), self.config.acc_tile[1] // self.mma_n
-        return [(i, j) for i in range(down) for j in range(across)]
-
-    @property
-    def overhang(self) -> int:
-        """For a thin tile, the rows that wgmma reads before a stage of B."""
-        return -self.config.tile[1] % WGMMA_M
-
-    @property
-    def thin(self) -> bool:
-        """Whether a 16-row tile swaps A and B in its mainloop, so that the weight fills wgmma's M.
-
-        It transposes the accumulator back, so unlike `Config.swap_ab` it suits every epilogue. If
-        tile N is no multiple of 64, wgmma reads up to 48 rows before sB. They must fall inside sA,
-        and their results are discarded.
-        """
-        rows, fp8 = self.config.tile[0], self.variant.a.dtype.itemsize == 1
-        suits = fp8 and rows == WARP_ROWS and self.interval_stages == 1
-        return suits and self.overhang <= self.stages * rows
-
-    @property
-    def thin_mma_tiles(self) -> int:
-        return ceil_div(self.config.tile[1], WGMMA_M)
-
-    @property
-    def takes_turns(self) -> bool:
-        """Whether several MMA tiles share the registers of one partial accumulator."""
-        return self.promotes and len(self.mma_tiles) > 1
-
-    @property
-    def double_buffers(self) -> bool:
-        """Whether an MMA tile has two partial accumulators. Three consumers need no such help."""
-        suits = self.interval_stages == 1 and not (self.thin or self.takes_turns)
-        spare = self.consumer_registers - self.register_need
-        if self.variant.b.block_scaled and self.variant.b.per_row and self.config.split_k > 1:
-            spare -= 16  # Beside those scales, cluster split-K's addresses would spill.
-        return suits and self.consumers < 3 and spare > self.mma_tile_registers
-
-    @property
-    def mma_tile_registers(self) -> int:
-        return WGMMA_M * self.mma_n // WARPGROUP
-
-    @property
     def scale_b_columns(self) -> int:
         """Columns that surely share a block scale of B, wherever the tile starts."""
         if self.variant.b.per_row:
@@ -188,25 +140,11 @@ class KernelTraits:
         return math.gcd(self.output_n, block)
 
     @property
-    def holds_column_scales(self) -> bool:
-        """Whether two MMA tiles of a plain 1x128 by 1x128 product share their columns' scales."""
-        v = self.variant
-        extras = v.fused or v.bias_dtype or self.config.swap_ab
-        plain = not extras and (v.d.dtype.itemsize == 2 or v.reduce_add)
-        return (
-            plain
-            and v.a.block_scaled
-            and v.b.block_scaled
-            and v.b.per_row
-            and self.consumer_rows > WGMMA_M
-        )
-
-    @property
     def column_scales(self) -> int:
         """The block scales that a thread loads for an MMA tile, if each column has its own."""
         v = self.variant
-        has_them = v.a.block_scaled if self.config.swap_ab else v.b.block_scaled and v.b.per_row
-        return has_them * self.mma_n // 4
+        has_them = v.a.block_scaled if self.acc.swap_ab else v.b.block_scaled and v.b.per_row
+        return has_them * self.acc.mma_n // 4
 
     @property
     def scale_registers(self) -> int:
@@ -214,24 +152,26 @@ class KernelTraits:
         v = self.variant
         if self.column_scales:
             return self.column_scales
-        if not v.b.block_scaled or self.config.swap_ab or self.scale_b_columns == SCALE_BLOCK:
+        if not v.b.block_scaled or self.acc.swap_ab or self.scale_b_columns == SCALE_BLOCK:
             return 0
-        return 2 * (self.mma_n // self.scale_b_columns)
+        return 2 * (self.acc.mma_n // self.scale_b_columns)
+
+    @property
+    def epilogue_registers(self) -> int:
+        """Beside the accumulator: the inputs of two chunks and, if swapped, the rows' scales."""
+        inputs = _INPUT_ADDRESS_REGISTERS + self._widest_chunk * self._input_bytes // 4
+        return inputs * (self._input_bytes > 0) + self.acc.swap_ab * self.acc.mma_n // 4
 
     @property
     def register_need(self) -> int:
         """Of a consumer thread, in the mainloop or in the epilogue."""
-        mainloop = self.promotes * self.mma_tile_registers + self.scale_registers
-        if self.holds_column_scales:  # That loop keeps little else in registers.
-            mainloop -= _WORKING_REGISTERS - 8
-        if not self.promotes:  # ptxas needs room to place several accumulators in flight.
-            mainloop += 8 * (len(self.mma_tiles) - 1)
-        epilogue = 0
-        if self._input_bytes:  # It holds the inputs of two chunks.
-            epilogue = _INPUT_ADDRESS_REGISTERS + self._widest_chunk * self._input_bytes // 4
-        epilogue += self.config.swap_ab * self.mma_n // 4  # the rows' scales
-        acc = len(self.mma_tiles) * self.mma_tile_registers
-        return acc + max(mainloop, epilogue) + _WORKING_REGISTERS
+        beside = max(self.parts.mainloop.registers(self), self.epilogue_registers)
+        throughout = _WORKING_REGISTERS + self.parts.reduction.registers(self)
+        return self.acc.registers + beside + throughout
+
+    @property
+    def spare_registers(self) -> int:
+        return self.consumer_registers - self.register_need
 
     # The output
 
@@ -242,13 +182,13 @@ class KernelTraits:
 
     @property
     def storing_warps(self) -> int:
-        return min(self.consumer_warps, self.config.acc_tile[0] // WARP_ROWS)
+        return min(self.consumer_warps, self.acc.rows // WARP_ROWS)
 
     @property
     def _input_bytes(self) -> int:
         """The bytes that the epilogue reads for each element of D."""
         forms = self.parts.epilogue.input_forms(self.variant)
-        if self.config.swap_ab:  # Its elements are not neighbours, so each takes a register.
+        if self.acc.swap_ab:  # Its elements are not neighbours, so each takes a register.
             return 4 * len(forms)
         return sum(form.dtype.itemsize for form in forms if form.by_column)
 
@@ -260,12 +200,12 @@ class KernelTraits:
 
     @property
     def _stored_across(self) -> int:
-        return self.config.tile[0] if self.config.swap_ab else self.output_n
+        return self.acc.columns // self.variant.n_per_output
 
     @property
     def warp_columns(self) -> int:
         """What a warp stores of a tile, with its patches of 16 rows laid end to end."""
-        return ceil_div(self.consumer_rows, WGMMA_M) * self._stored_across
+        return ceil_div(self.acc.consumer_rows, WGMMA_M) * self._stored_across
 
     @cached_property
     def output_chunks(self) -> tuple[int, int]:
@@ -273,7 +213,10 @@ class KernelTraits:
         room = self._flexible_bytes - self.stages * self.stage_bytes
         column_bytes = self.storing_warps * WARP_ROWS * self.variant.d.dtype.itemsize
         across = self._stored_across
-        widths = [each for each in self.parts.store.chunk_widths if each <= self._widest_chunk]
+        # A chunk's row is one swizzle, a power of two. Swapped, its rows are always 16 wide.
+        widths = [
+            w for w in (16, 32, 48, 64) if w <= self._widest_chunk and (w != 48 or self.acc.swap_ab)
+        ]
         columns = max(
             each for each in widths if across % each == 0 and 2 * each * column_bytes <= room
         )

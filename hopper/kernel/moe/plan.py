@@ -12,10 +12,9 @@ from twofold.common.kernel.moe.problem import MoeProblem
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.parts import Parts
 from twofold.hopper.kernel.moe.parts import (
-    ExpertLoader,
+    ExpertL2Policy,
     Int64SlotTileScheduler,
-    PrefetchingGatherLoader,
-    PrefetchingLoader,
+    PrefetchingL2Policy,
     SlotTileScheduler,
     SortedTileScheduler,
 )
@@ -56,10 +55,9 @@ class MoePlan:
         if p.mapped and not self.sorts:
             raise ValueError("only the sort reads an expert map")
         unsorted = Int64SlotTileScheduler if p.id_dtype == torch.int64 else SlotTileScheduler
-        loader = PrefetchingGatherLoader if variant.gather_a else PrefetchingLoader
         parts = Parts.of(variant)._replace(
             scheduler=SortedTileScheduler if self.sorts else unsorted,
-            loader=loader if self.sorts else ExpertLoader,
+            l2_policy=PrefetchingL2Policy if self.sorts else ExpertL2Policy,
         )
         return Step(config, variant, parts)
 

@@ -17,7 +17,8 @@ from twofold.blackwell.kernel.dense_gemm.config import Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.loader import OperandLayout, mx_layout
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import Format
-from twofold.common.gemm.problem import Variant
+from twofold.common.gemm.problem import GemmType, Variant, variant_of
+from twofold.common.gemm.schedulers.grouped import GroupedTileScheduler
 
 CONFIGS = []
 for *tile, cluster in itertools.product(limits.TILE_ROWS, limits.TILE_COLUMNS, limits.CLUSTERS):
@@ -134,3 +135,21 @@ def test_tma_finds_mx_scales_where_torch_puts_them():
 def test_intervals_share_a_binary():
     all_traits = {KernelTraits.fit(CONFIGS[0], Variant(interval=each)) for each in (None, 4, 16)}
     assert len(all_traits) == 1
+
+
+def test_tiles_that_end_before_the_matrix_are_refused():
+    with pytest.raises(ValueError, match="only whole, aligned tiles"):
+        KernelTraits(CONFIGS[0], Variant(), GroupedTileScheduler)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        Variant(gemm_type=GemmType.M_GROUPED),
+        Variant(gemm_type=GemmType.K_GROUPED),
+        variant_of(torch.bfloat16, 64, False, False),
+    ],
+)
+def test_a_variant_that_it_would_treat_as_dense_fp8_is_refused(variant):
+    with pytest.raises(ValueError, match="no grouped GEMM for Blackwell"):
+        KernelTraits.fit(CONFIGS[0], variant)

@@ -1,12 +1,14 @@
 import pytest
 import torch
 
-from tests.support import ROW, WGRAD
+from tests.support import BLOCK, ROW, WGRAD
 from twofold.common.formats import Format
 from twofold.common.gemm.problem import Variant
+from twofold.common.gemm.schedulers.grouped import GroupedTileScheduler
 from twofold.hopper.kernel.dense_gemm import heuristic
+from twofold.hopper.kernel.gemm import mainloops
 from twofold.hopper.kernel.gemm.config import Config
-from twofold.hopper.kernel.gemm.parts import fit
+from twofold.hopper.kernel.gemm.parts import Parts, fit
 
 VARIANTS = [
     Variant(),
@@ -28,9 +30,35 @@ def test_every_budget_fits_an_sm(variant):
             assert traits.producer_registers >= 24
 
 
+@pytest.mark.parametrize(
+    ("config", "fields", "mainloop"),
+    [
+        (Config((128, 256)), {"interval": None}, mainloops.DirectMainloop),
+        (Config((128, 256)), {"interval": 8}, mainloops.IntervalMainloop),
+        (Config((16, 96)), BLOCK, mainloops.ThinMainloop),
+        (Config((128, 112)), WGRAD, mainloops.DoubleBufferedMainloop),
+        (Config((128, 112), split_k=2), WGRAD, mainloops.PromotingMainloop),
+        (Config((128, 256)), BLOCK, mainloops.PromotingMainloop),
+    ],
+)
+def test_a_kernel_gets_the_first_mainloop_that_suits_it(config, fields, mainloop):
+    assert fit(config, Variant(**fields)).parts.mainloop is mainloop
+
+
+def test_a_mainloop_that_is_named_must_suit():
+    parts = Parts(mainloop=mainloops.DirectMainloop)
+    with pytest.raises(ValueError, match="DirectMainloop cannot serve"):
+        fit(Config((128, 128)), Variant(**BLOCK), parts)
+
+
+def test_tiles_that_end_with_their_group_need_a_store_that_stops_there():
+    with pytest.raises(ValueError, match="past the end of a group's rows"):
+        fit(Config((128, 128)), Variant(), Parts(GroupedTileScheduler))
+
+
 def test_an_interval_longer_than_the_ring_cannot_hang():
     traits = fit(Config((128, 256)), Variant(interval=64))
-    assert not traits.takes_turns
+    assert len(traits.acc.mma_tiles) == 1
 
 
 @pytest.mark.parametrize(

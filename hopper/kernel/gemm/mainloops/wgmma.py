@@ -7,6 +7,7 @@ from cutlass import Constexpr, Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
+from twofold.common.arith import round_up
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dtypes import DSL_TYPE
 from twofold.hopper.kernel.gemm.config import WGMMA_M
@@ -19,9 +20,7 @@ def _make_mma(traits: KernelTraits) -> cute.TiledMma:
     types = [DSL_TYPE[x.mma_dtype] for x in (traits.variant.a, traits.variant.b)]
     sides = traits.variant.a_transposed, traits.variant.b_transposed
     majors = (OperandMajorMode.MN if transposed else OperandMajorMode.K for transposed in sides)
-    tile = WGMMA_M, traits.config.tile[0] if traits.thin else traits.mma_n
-    if traits.thin or traits.config.swap_ab:
-        types = types[::-1]
+    types, tile = types[::-1] if traits.mma.swap_ab else types, (WGMMA_M, traits.mma.mma_n)
     return hopper_helpers.make_trivial_tiled_mma(*types, *majors, Float32, (1, 1, 1), tile)
 
 
@@ -36,23 +35,18 @@ class Wgmma:
 
     @staticmethod
     def create(stages: Stages, consumer: Int32) -> "Wgmma":
-        traits, variant = stages.traits, stages.traits.variant
+        traits, variant, layout = stages.traits, stages.traits.variant, stages.traits.mma
 
         def operand(sX: cute.Tensor, first: Int32, rows: int, transposed: bool) -> cute.Tensor:
-            layout = cute.append(staged(rows, variant.tile_k, transposed), sX[0, 0, None].layout)
-            return cute.make_tensor(sX.iterator + first * variant.tile_k, layout)
+            lines = cute.append(staged(rows, variant.tile_k, transposed), sX[0, 0, None].layout)
+            return cute.make_tensor(sX.iterator + first * variant.tile_k, lines)
 
         # Where a side is no multiple of 64, the MMA reads its neighbours in shared memory too.
         # That spoils only results that are never stored.
-        if traits.thin:
-            rows, columns = traits.config.tile
-            sA = operand(stages.sB, -traits.overhang, traits.overhang + columns, False)
-            sB = operand(stages.sA, 0, rows, False)
-        else:
-            rows, config = max(traits.consumer_rows, WGMMA_M), traits.config
-            sA, sB = (stages.sB, stages.sA) if config.swap_ab else (stages.sA, stages.sB)
-            sA = operand(sA, consumer * rows, rows, variant.a_transposed)
-            sB = operand(sB, 0, config.acc_tile[1], variant.b_transposed)
+        rows = round_up(layout.consumer_rows, WGMMA_M)
+        sA, sB = (stages.sB, stages.sA) if layout.swap_ab else (stages.sA, stages.sB)
+        sA = operand(sA, consumer * rows - layout.overhang, rows, variant.a_transposed)
+        sB = operand(sB, 0, layout.columns, variant.b_transposed)
         mma = _make_mma(traits)
         share = mma.get_slice(0)
         tCrA = mma.make_fragment_A(share.partition_A(sA))
@@ -67,7 +61,7 @@ class Wgmma:
         for i, (of_a, of_b, k) in enumerate(traits.stage_mmas):
             atom.set(warpgroup.Field.ACCUMULATE, i > 0 or not overwrite)
             for mma_tile, target in targets.items():
-                down, across = (mma_tile, 0) if traits.thin else traits.mma_tiles[mma_tile]
+                down, across = traits.mma.mma_tiles[mma_tile]
                 a = cute.append_ones(self.tCrA[None, down, k, first + of_a], 2)
                 b = cute.append_ones(self.tCrB[None, across, k, first + of_b], 2)
                 c = cute.append_ones(target, 3)
@@ -102,12 +96,3 @@ class Wgmma:
         if const_expr(last):
             self.stages.consumer_release(state)
         return state.next()
-
-    @cute.jit
-    def skip(self, state: PipelineState, k_tiles: Int32) -> PipelineState:
-        """Keeps step with the pipeline through a tile in which this consumer has no rows."""
-        for _ in cutlass.range(k_tiles, unroll=1):
-            self.stages.pipeline.consumer_wait(state)
-            self.stages.consumer_release(state)
-            state = state.next()
-        return state

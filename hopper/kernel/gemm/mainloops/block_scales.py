@@ -1,13 +1,11 @@
 """A consumer's block scales, from a pipeline stage into its registers."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Constexpr, Float32, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
 from twofold.common.dsl.pipeline import PipelineState
-from twofold.common.gemm.epilogue import Partition
 from twofold.hopper.kernel.gemm.stages import Stages
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -22,9 +20,9 @@ class BlockScales:
     factors: Constexpr[tuple[tuple[int, ...], ...]]  # which of those each MMA tile takes
 
     @staticmethod
-    def create(stages: Stages, partitions: Sequence[Partition]) -> "BlockScales":
-        """Each partition picks this thread's places in one MMA tile."""
+    def create(stages: Stages, warp: Int32) -> "BlockScales":
         traits, found = stages.traits, {}
+        partitions = [traits.mma.partition(warp, i) for i in range(len(traits.mma.mma_tiles))]
         (rows, columns), group = traits.config.tile, traits.scale_b_columns
         of_a = cute.make_layout((rows, columns), stride=(1, 0))
         of_b = cute.make_layout((rows, (group, columns // group)), stride=(0, (0, 1)))
@@ -45,6 +43,11 @@ class BlockScales:
     def load(self, state: PipelineState) -> None:
         for tCsScale, tCrScale in zip(self.tCsScales, self.tCrScales, strict=True):
             cute.filter_zeros(tCrScale).store(cute.filter_zeros(tCsScale[None, state.index]).load())
+
+    def sync_readers(self) -> None:
+        """Orders every lane's loads before one lane releases their stage."""
+        if self.tCsScales:
+            cute.arch.sync_warp()
 
     def of(self, mma_tile: int) -> list[cute.TensorSSA]:
         """The factors of each value's scale."""
@@ -71,8 +74,7 @@ def _product(a: cute.Tensor, b: cute.Tensor) -> cute.Tensor:
 
 def _band(traits: KernelTraits, side: int, mma_tile: int) -> int:
     """MMA tiles in one band have the same scales of A (side 0) or of B (side 1)."""
-    if traits.thin:
-        return side * mma_tile
-    if side and traits.config.swap_ab and traits.scale_b_columns % traits.consumer_rows == 0:
+    mma = traits.mma
+    if side and mma.swap_ab and traits.scale_b_columns % mma.consumer_rows == 0:
         return 0  # All of this consumer's weights are in one block.
-    return traits.mma_tiles[mma_tile][side ^ traits.config.swap_ab]
+    return mma.mma_tiles[mma_tile][side ^ mma.swap_ab]
