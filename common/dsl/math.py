@@ -24,14 +24,14 @@ def _instruction(name: str) -> Callable[[Float32], Float32]:
     return lambda x: cute.arch.inline_ptx(ptx, write_only_types=[Float32], read_only_args=[x])
 
 
-_exp2 = _instruction("ex2.approx.ftz")
+exp2 = _instruction("ex2.approx.ftz")
 _rough_tanh = _instruction("tanh.approx")
 _tiny_reciprocal = _instruction("rcp.approx")  # Its result may be subnormal.
 reciprocal = _instruction("rcp.approx.ftz")
 
 
 def exp(x: Float32) -> Float32:
-    return _exp2(x * math.log2(math.e))
+    return exp2(x * math.log2(math.e))
 
 
 def choose(condition: object, yes: Float32, no: Float32) -> Float32:
@@ -54,20 +54,20 @@ def clamp(x: Float32, low: float, high: float) -> Float32:
 
 
 def _sigmoid(x: Float32) -> Float32:
-    return reciprocal(1 + _exp2(x * -math.log2(math.e)))
+    return reciprocal(1 + exp2(x * -math.log2(math.e)))
 
 
 def _gelu(x: Float32, _: Float32, rough: bool) -> Float32:
     if not rough:
         return 0.5 * x * (1 + cute.math.erf(x * math.sqrt(0.5)))
-    tail = _exp2(_polynomial(_LOG2_TAIL, cute.math.absf(x)))
+    tail = exp2(_polynomial(_LOG2_TAIL, cute.math.absf(x)))
     return x * choose(x > 0, 1 - tail, tail)
 
 
 def gelu_tanh(x: Float32) -> Float32:
     """GELU's tanh form. As a sigmoid, its left tail does not cancel."""
     scale = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
-    return x * reciprocal(1 + _exp2(x * (x * x * (0.044715 * scale) + scale)))
+    return x * reciprocal(1 + exp2(x * (x * x * (0.044715 * scale) + scale)))
 
 
 def _elu(x: Float32, alpha: Float32, rough: bool) -> Float32:
@@ -79,7 +79,7 @@ def _elu(x: Float32, alpha: Float32, rough: bool) -> Float32:
 
 
 def _softplus(x: Float32, _: Float32, rough: bool) -> Float32:
-    t = _exp2(cute.math.absf(x) * -math.log2(math.e))
+    t = exp2(cute.math.absf(x) * -math.log2(math.e))
     return _at_least(x, 0) + (t * _polynomial(_LOG1P_RATIO, t) if rough else cute.math.log1p(t))
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from twofold.common.dtypes import DSL_TYPE
 
@@ -17,6 +17,12 @@ def symbolic(record: Any) -> Any:
     if hasattr(record, "__args__"):
         return tuple(map(symbolic, record.__args__))
     return record(0)
+
+
+def unsigned_divmod(a: Int32, b: Int32) -> tuple[Int32, Int32]:
+    """Of numbers that are not negative, which takes fewer instructions."""
+    quotient = Int32(Uint32(a) // Uint32(b))
+    return quotient, a - quotient * b
 
 
 def global_pointer(dtype: torch.dtype, address: Int64, align: int | None = None) -> cute.Pointer:

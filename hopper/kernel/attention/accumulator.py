@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from cutlass import Constexpr, Float32, Int64, cute
+import torch
+from cutlass import Float32, Int64, cute
 
-from twofold.common.dsl.math import choose
+from twofold.common.dsl.math import choose, exp2
 from twofold.common.kernel.stream.vectors import Vector
-from twofold.hopper.kernel.attention.config import AttentionConfig
-from twofold.hopper.kernel.attention.softmax import ROWS, Pair, exp2
+from twofold.hopper.kernel.attention.softmax import ROWS, Pair
 
 # How far, in powers of two, a tile's offset may pass the reference before the sums are rescaled.
 # fp32 has the range to spare, so most rows never are.
@@ -18,18 +18,17 @@ _HEADROOM = 16.0
 class Accumulator:
     """A thread's share of two rows. The sums are in units of 2^reference."""
 
-    config: Constexpr[AttentionConfig]
     acc: cute.Tensor  # (2, row, D / 8): the sum of P·V
     row_sum: cute.Tensor  # (row): the sum of P, as rounded
     reference: cute.Tensor  # (row)
 
     @staticmethod
-    def create(config: AttentionConfig) -> "Accumulator":
-        acc = cute.make_rmem_tensor((2, 2, config.head_dim // 8), Float32)
+    def create(head_dim: int) -> "Accumulator":
+        acc = cute.make_rmem_tensor((2, 2, head_dim // 8), Float32)
         row_sum, reference = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
         acc.fill(0.0)
         row_sum.fill(0.0)
-        return Accumulator(config, acc, row_sum, reference)
+        return Accumulator(acc, row_sum, reference)
 
     def set_reference(self, offsets: Pair) -> None:
         """To the offsets of the first tile."""
@@ -53,16 +52,24 @@ class Accumulator:
             self.row_sum[row] *= factor
             self.reference[row] = reference
 
-    def promote(self, acc_partial: cute.Tensor, weights: Pair, v_scale: Float32) -> None:
-        """Adds one tile's product. Its last 8 columns came from the ones, and are P's row sums."""
-        eights = self.acc.shape[2]
+    def promote(
+        self,
+        acc_partial: cute.Tensor,
+        weights: Pair,
+        v_scale: Float32 = 1.0,
+        first_channel: int = 0,
+    ) -> None:
+        """Adds one tile's product. Columns past the head came from the ones: P's row sums."""
+        first = first_channel // 8
+        eights = min(self.acc.shape[2] - first, acc_partial.shape[2])
         for row in ROWS:
-            self.row_sum[row] += acc_partial[0, row, eights] * weights[row]
+            if acc_partial.shape[2] > eights:
+                self.row_sum[row] += acc_partial[0, row, eights] * weights[row]
             weight = weights[row] * v_scale
             for eight in range(eights):
                 for i in range(2):
-                    at = i, row, eight
-                    self.acc[at] = cute.math.fma(acc_partial[at], weight, self.acc[at])
+                    at = i, row, first + eight
+                    self.acc[at] = cute.math.fma(acc_partial[i, row, eight], weight, self.acc[at])
 
     def demote(self, acc_partial: cute.Tensor, weights: Pair, v_scale: Float32) -> None:
         """With promotion off: moves the sums into `acc_partial`, for the tensor cores to add to."""
@@ -76,10 +83,10 @@ class Accumulator:
         self.acc.fill(0.0)
         self.row_sum.fill(0.0)
 
-    def store(self, row: int, address: Int64) -> None:
+    def store(self, row: int, address: Int64, dtype: torch.dtype) -> None:
         """Normalises a row, and writes this thread's 8 of every 32 channels: see `v_row_of`."""
-        vector, inverse = Vector(self.config.dtype, 8), cute.arch.rcp_approx(self.row_sum[row])
+        vector, inverse = Vector(dtype, 8), cute.arch.rcp_approx(self.row_sum[row])
         address += cute.arch.thread_idx()[0] % 4 * vector.size
-        for run in range(self.config.head_dim // 32):
+        for run in range(self.acc.shape[2] // 4):
             values = [self.acc[i % 2, row, 4 * run + i // 2] * inverse for i in range(8)]
             vector.store(address + run * 4 * vector.size, values)

@@ -11,6 +11,7 @@ DTYPES = (torch.bfloat16, torch.float16)
 HEAD_DIMS = (64, 128)
 
 TILE = 128  # keys in an iteration of the mainloop
+CHUNK = 16  # bytes in one load or store, and the unit of the swizzle
 Q_TILE = 64  # queries of one consumer warpgroup: wgmma's M
 
 CONSUMERS = 2  # warpgroups. A third would leave too few registers for two accumulators.
@@ -21,6 +22,7 @@ CLUSTER_CTAS = 2  # that share their KV tiles by multicast
 CLUSTER_CONSUMERS = CLUSTER_CTAS * CONSUMERS
 
 ONES_ROWS = 8  # appended to V^T, so that P·V also sums P's rows. wgmma's N grows in eights.
+FOUR_ONES = 0x38383838  # in E4M3
 KEY_GROUPS = 4  # scales in a tile of K: one for the keys whose scores each lane of a quad holds
 KEY_FIELDS = K_SCALE, V_SCALE, BIAS = range(3)  # that a diagonal tile has for each key
 Q_STAGES, KV_STAGES = 2, 5  # as many as fit with heads of 128

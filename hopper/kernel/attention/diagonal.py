@@ -17,12 +17,12 @@ import math
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
-from twofold.common.dsl.math import choose
+from twofold.common.dsl.math import choose, exp2
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.hopper.kernel.attention.accumulator import Accumulator
 from twofold.hopper.kernel.attention.config import BIAS, K_SCALE, ONES_ROWS, TILE, V_SCALE
 from twofold.hopper.kernel.attention.powers import inverse_power, power_at_least
-from twofold.hopper.kernel.attention.softmax import P_EXPONENT, ROWS, Pair, exp2, is_seen, pack_row
+from twofold.hopper.kernel.attention.softmax import P_EXPONENT, ROWS, Pair, is_seen, pack_row
 from twofold.hopper.kernel.attention.wgmma import Wgmma
 
 
@@ -58,7 +58,7 @@ def attend_diagonal(
     wgmma.pv(row_sums, p, state, first_column=storage.config.head_dim)
     wgmma.pv(product, p_scaled, state)
     warpgroup.wait_group(0)
-    accumulator = Accumulator.create(storage.config)
+    accumulator = Accumulator.create(storage.config.head_dim)
     accumulator.set_reference(offsets)
     for row in ROWS:
         accumulator.row_sum[row] = row_sums[0, row, 0]

@@ -55,7 +55,7 @@ class Consumer:
                 if tiles > 0:
                     kv_state = self.mainloop(accumulator, tiles, q_scales, q_state, kv_state)
             else:
-                accumulator = Accumulator.create(self.storage.config)
+                accumulator = Accumulator.create(self.storage.config.head_dim)
                 kv_state = self.mainloop(accumulator, work.kv_tiles, q_scales, q_state, kv_state)
             q.consumer_release(q_state)
             self.store(accumulator, work)
@@ -161,7 +161,9 @@ class Consumer:
         for row in cutlass.range_constexpr(len(ROWS)):
             query = work.q_tile * Q_TILE + _tile_rows()[row]
             if query < shape.queries:
-                accumulator.store(row, self.output.row(batch, head, query))
+                accumulator.store(
+                    row, self.output.row(batch, head, query), self.storage.config.dtype
+                )
 
 
 def _tile_rows() -> list[Int32]:

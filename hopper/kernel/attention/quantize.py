@@ -18,6 +18,8 @@ from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_lau
 from twofold.common.kernel.stream.vectors import Values, Vector, Words
 from twofold.hopper.kernel.attention.config import (
     BIAS,
+    CHUNK,
+    FOUR_ONES,
     K_SCALE,
     KEY_GROUPS,
     ONES_ROWS,
@@ -29,11 +31,10 @@ from twofold.hopper.kernel.attention.config import (
 from twofold.hopper.kernel.attention.params import AttentionShape, Heads, Workspace
 from twofold.hopper.kernel.attention.powers import inverse_power, power_at_least, significand
 from twofold.hopper.kernel.attention.smoothing import K_FACTOR, K_MEAN, Q_FACTOR, smoothing_of
+from twofold.hopper.kernel.attention.storage import swizzled_offset
 from twofold.hopper.kernel.attention.wgmma import KEY_ORDER, pack_fp8, v_row_of
 
-CHUNK = 16  # bytes in one store, and the unit of the swizzle
 INT8_MAX, FP8_MAX = 127.0, 448.0
-_FOUR_ONES = 0x38383838  # in E4M3
 TINY = torch.finfo(torch.float32).tiny  # the least scale, so that zeros quantise to zeros
 
 
@@ -222,7 +223,7 @@ class Quantizer:
         ones = ONES_ROWS * TILE // 4
         gOnes = cute.make_tensor(global_pointer(torch.int32, v + config.operand_bytes), ones)
         for first in range(0, ones, self.threads):
-            gOnes[first + thread] = _FOUR_ONES
+            gOnes[first + thread] = FOUR_ONES
         gScales = _floats(target + config.kv_scales_offset, KEY_GROUPS + 1)
         _store_if(thread == 0, gScales, KEY_GROUPS, scale)
 
@@ -278,10 +279,7 @@ def _pack_int8(values: Values, inverse: Float32) -> Words:
 
 
 def _store_chunk(tile: Int64, row_bytes: int, row: Int32, chunk: Int32, words: Words) -> None:
-    """Into a tile with wgmma's 64- or 128-byte swizzle, whichever is as wide as a row."""
-    offset = row * row_bytes + chunk * CHUNK
-    offset ^= (offset >> 7 & row_bytes // CHUNK - 1) * CHUNK
-    Vector(torch.uint8, CHUNK).store_bits(tile + offset, words)
+    Vector(torch.uint8, CHUNK).store_bits(tile + swizzled_offset(row, chunk, row_bytes), words)
 
 
 def _floats(address: Int64, count: int) -> cute.Tensor:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Int32, Uint32
+from cutlass import Constexpr, Int32
 
 from twofold.common.arith import ceil_div
+from twofold.common.dsl.utils import unsigned_divmod
 from twofold.hopper.kernel.attention.config import CLUSTER_CONSUMERS, Q_TILE, TILE
 from twofold.hopper.kernel.attention.params import AttentionShape
 
@@ -53,15 +54,19 @@ class TileScheduler:
         """For the consumer with that rank in the cluster."""
         shape, section_heads = self.shape, self.params.section_heads
         section_steps = section_heads * steps_per_head(shape)
-        section, index = _divmod(self._index(step), section_steps)
+        section, index = unsigned_divmod(self._index(step), section_steps)
         first_head = section * section_heads
-        index, head = _divmod(index, cutlass.min(section_heads, shape.all_kv_heads - first_head))
+        index, head = unsigned_divmod(
+            index, cutlass.min(section_heads, shape.all_kv_heads - first_head)
+        )
         # Consumers take neighbours in the order (Q tile, member), from the end. Any that are left
         # over repeat the first work tile, and store the same bits.
         longest = shape.group * shape.q_tiles - 1 - index * CLUSTER_CONSUMERS
-        q_tile, member = _divmod(cutlass.max(longest - rank, 0), shape.group)
+        q_tile, member = unsigned_divmod(cutlass.max(longest - rank, 0), shape.group)
         shortest = cutlass.max(longest - (CLUSTER_CONSUMERS - 1), 0)
-        most, least = (self._kv_tiles(_divmod(x, shape.group)[0]) for x in (longest, shortest))
+        most, least = (
+            self._kv_tiles(unsigned_divmod(x, shape.group)[0]) for x in (longest, shortest)
+        )
         kv_tiles = self._kv_tiles(q_tile)
         return WorkTile(first_head + head, member, q_tile, kv_tiles, most, most - least + 1)
 
@@ -73,9 +78,3 @@ class TileScheduler:
     def _kv_tiles(self, q_tile: Int32) -> Int32:
         every = self.shape.kv_tiles
         return cutlass.min(q_tile // (TILE // Q_TILE) + 1, every) if self.is_causal else every
-
-
-def _divmod(a: Int32, b: Int32) -> tuple[Int32, Int32]:
-    """Unsigned, which takes fewer instructions."""
-    quotient = Int32(Uint32(a) // Uint32(b))
-    return quotient, a - quotient * b

@@ -1,4 +1,4 @@
-"""From a tile's integer scores to its probabilities in FP8. Logits are in base 2.
+"""From a tile's scores to its probabilities in FP8. Logits are in base 2.
 
 Each tile is scaled to its own row maxima, not to running ones. P then uses FP8's whole range even
 in the long tail after a peak, and promotion applies the difference in fp32.
@@ -10,7 +10,7 @@ import math
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
-from twofold.common.dsl.math import choose
+from twofold.common.dsl.math import choose, exp2
 from twofold.hopper.kernel.attention.wgmma import pack_fp8
 
 ROWS = range(2)  # that a thread holds
@@ -19,18 +19,20 @@ Pair = list[Float32]  # a value for each of those rows
 P_EXPONENT = 8.0  # A tile's largest P is 2^8, the largest power of two in E4M3.
 
 
-def exp2(x: Float32) -> Float32:
-    return cute.math.exp2(x, fastmath=True)
-
-
-def to_logits(scores: cute.Tensor, scales: Pair, logits: cute.Tensor) -> Pair:
+def to_logits(
+    scores: cute.Tensor, scales: Pair, logits: cute.Tensor, least_offset: float | None = None
+) -> Pair:
     """Fills `logits`, less each row's offset, and returns the offsets.
 
-    The maxima are taken of the integers, which have a three-input max.
+    The maxima are taken of the scores, as integers have a three-input max. A row whose scores may
+    all be -inf needs a `least_offset`.
     """
-    maxima = [functools.reduce(cutlass.max, _row(scores, row)) for row in ROWS]
+    larger = cutlass.max if scores.element_type is Int32 else cute.arch.fmax
+    maxima = [functools.reduce(larger, _row(scores, row)) for row in ROWS]
     offsets = [_offset(Float32(maxima[row]), scales[row]) for row in ROWS]
-    for i, row, eight in _places(scores):
+    if least_offset is not None:
+        offsets = [cute.arch.fmax(offset, least_offset) for offset in offsets]
+    for i, row, eight in places(scores):
         logit = cute.math.fma(Float32(scores[i, row, eight]), scales[row], -offsets[row])
         logits[i, row, eight] = _pinned(logit)
     return offsets
@@ -40,12 +42,12 @@ def to_masked_logits(
     scores: cute.Tensor, scales: Pair, visible: Int32, logits: cute.Tensor
 ) -> Pair:
     """`to_logits` for a ragged tile, which has only `visible` keys: one or more."""
-    for i, row, eight in _places(scores):
+    for i, row, eight in places(scores):
         logit = Float32(scores[i, row, eight]) * scales[row]
         logits[i, row, eight] = choose(is_seen(i, eight, visible), logit, -math.inf)
     maxima = [functools.reduce(cute.arch.fmax, _row(logits, row)) for row in ROWS]
     offsets = [_offset(maximum, Float32(1)) for maximum in maxima]
-    for i, row, eight in _places(scores):
+    for i, row, eight in places(scores):
         logits[i, row, eight] -= offsets[row]
     return offsets
 
@@ -86,7 +88,7 @@ def _pinned(x: Float32) -> Float32:
     return cute.arch.inline_ptx(ptx, write_only_types=[Float32], read_only_args=[x])
 
 
-def _places(fragment: cute.Tensor) -> list[tuple[int, int, int]]:
+def places(fragment: cute.Tensor) -> list[tuple[int, int, int]]:
     return [(i, row, eight) for eight in range(fragment.shape[2]) for row in ROWS for i in (0, 1)]
 
 

@@ -7,6 +7,7 @@ from cutlass import Constexpr, Float8E4M3FN, Float32, Int8, Int32, cute
 from twofold.common.dsl import smem
 from twofold.common.dsl.pipeline import Pipeline, PipelineState
 from twofold.hopper.kernel.attention.config import (
+    CHUNK,
     CLUSTER_CTAS,
     CONSUMER_WARPS,
     KEY_GROUPS,
@@ -14,6 +15,26 @@ from twofold.hopper.kernel.attention.config import (
     TILE,
     AttentionConfig,
 )
+
+
+def swizzle_of(width: int) -> cute.Swizzle:
+    """wgmma's 64- or 128-byte swizzle, whichever is as wide as a row."""
+    return cute.make_swizzle({64: 2, 128: 3}[width], 4, 3)
+
+
+def swizzled_offset(row: Int32, chunk: Int32, width: int) -> Int32:
+    """Where a chunk of a row lies in a tile with that swizzle, in bytes."""
+    offset = row * width + chunk * CHUNK
+    return offset ^ (offset >> 7 & width // CHUNK - 1) * CHUNK
+
+
+def swizzled_operand(
+    sBytes: cute.Tensor, offset: int, dtype: type, rows: int, width: int
+) -> cute.Tensor:
+    """(rows, width, stage) of 8-bit elements, at that offset in each stage of (byte, stage)."""
+    layout = cute.make_layout((rows, width, sBytes.shape[1]), stride=(width, 1, sBytes.stride[1]))
+    start = cute.recast_ptr(sBytes.iterator + offset, swizzle_of(width), dtype)
+    return cute.make_tensor(start, layout)
 
 
 @dataclass(frozen=True)
@@ -28,11 +49,7 @@ class Stages:
         self.pipeline.initialize(1, CONSUMER_WARPS * self.sharers)
 
     def operand(self, tile: Int32, offset: int, dtype: type, rows: int, width: int) -> cute.Tensor:
-        """(rows, width, stage) of 8-bit elements, in the swizzle that is as wide as a row."""
-        swizzle = cute.make_swizzle({64: 2, 128: 3}[width], 4, 3)
-        sTile = self.sBytes[None, tile, None]
-        layout = cute.make_layout((rows, width, sTile.shape[1]), stride=(width, 1, sTile.stride[1]))
-        return cute.make_tensor(cute.recast_ptr(sTile.iterator + offset, swizzle, dtype), layout)
+        return swizzled_operand(self.sBytes[None, tile, None], offset, dtype, rows, width)
 
     def scale(self, tile: Int32, offset: int, index: Int32, state: PipelineState) -> Float32:
         return cute.recast_tensor(self.sBytes, Float32)[offset // 4 + index, tile, state.index]

@@ -37,30 +37,44 @@ def pack_fp8(values: list[Float32]) -> list[Int32]:
     ]
 
 
-def _qk_op() -> warpgroup.MmaOp:
-    shape, source = (Q_TILE, TILE, 32), warpgroup.OperandSource.SMEM
-    return warpgroup.MmaI8Op(Int8, Int8, Int32, shape, source, *_K_MAJOR)
+Operand = tuple[cute.Tensor, Int32]  # (rows, K, stage) in shared memory, and a stage
 
 
-def _pv_op(columns: int) -> warpgroup.MmaOp:
-    shape, source = (Q_TILE, columns, 32), warpgroup.OperandSource.RMEM
-    return warpgroup.MmaF8Op(Float8E4M3FN, Float8E4M3FN, Float32, shape, source, *_K_MAJOR)
+def start_qk(scores: cute.Tensor, q: Operand, k: Operand, accumulate: bool = False) -> None:
+    """In INT8 or E4M3, as the operands are. Like `start_pv`, it commits one group."""
+    (sQ, q_stage), (sK, k_stage) = q, k
+    kind = warpgroup.MmaI8Op if sK.element_type is Int8 else warpgroup.MmaF8Op
+    types = sQ.element_type, sK.element_type, scores.element_type
+    mma = cute.make_tiled_mma(
+        kind(*types, (Q_TILE, TILE, 32), warpgroup.OperandSource.SMEM, *_K_MAJOR)
+    )
+    # (MMA, 1, K step, stage) of descriptors
+    tSrQ = mma.make_fragment_A(mma.get_slice(0).partition_A(sQ))
+    tSrK = mma.make_fragment_B(mma.get_slice(0).partition_B(sK))
+    _gemm(mma.op, scores, tSrQ[None, 0, None, q_stage], tSrK[None, 0, None, k_stage], accumulate)
+
+
+def start_pv(acc: cute.Tensor, p: cute.Tensor, v: Operand, accumulate: bool = False) -> None:
+    """`p` is 16 words, four for each K step. `v` has a row of V^T for each column of `acc`."""
+    (sV, stage), types = v, (Float8E4M3FN, Float8E4M3FN, Float32)
+    shape, source = (Q_TILE, 8 * acc.shape[2], 32), warpgroup.OperandSource.RMEM
+    mma = cute.make_tiled_mma(warpgroup.MmaF8Op(*types, shape, source, *_K_MAJOR))
+    fp8 = cute.recast_ptr(p.iterator, dtype=Float8E4M3FN)
+    tOrP = cute.make_tensor(fp8, ((4, 2, 2), TILE // 32))
+    tOrV = mma.make_fragment_B(mma.get_slice(0).partition_B(sV))
+    _gemm(mma.op, acc, tOrP, tOrV[None, 0, None, stage], accumulate)
 
 
 @dataclass(frozen=True)
 class Wgmma:
-    """One consumer warpgroup's MMAs. Each call starts a product and commits it as one group."""
+    """One consumer warpgroup's products, on the stages of the dense kernel."""
 
     storage: SharedStorage
     consumer: Int32
 
     def qk(self, scores: cute.Tensor, q_state: PipelineState, kv_state: PipelineState) -> None:
-        mma = cute.make_tiled_mma(_qk_op())
-        # (MMA, 1, K step, stage) of descriptors
-        tSrQ = mma.make_fragment_A(mma.get_slice(0).partition_A(self.storage.sQ(self.consumer)))
-        tSrK = mma.make_fragment_B(mma.get_slice(0).partition_B(self.storage.sK()))
-        a, b = tSrQ[None, 0, None, q_state.index], tSrK[None, 0, None, kv_state.index]
-        _gemm(mma.op, scores, a, b, accumulate=False)
+        sQ, sK = self.storage.sQ(self.consumer), self.storage.sK()
+        start_qk(scores, (sQ, q_state.index), (sK, kv_state.index))
 
     def pv(
         self,
@@ -70,14 +84,9 @@ class Wgmma:
         first_column: int = 0,
         accumulate: bool = False,
     ) -> None:
-        """P times as many columns of V as `acc` has. `p` is 16 words, four for each K step."""
-        columns = 8 * acc.shape[2]
-        mma = cute.make_tiled_mma(_pv_op(columns))
-        fp8 = cute.recast_ptr(p.iterator, dtype=Float8E4M3FN)
-        tOrP = cute.make_tensor(fp8, ((4, 2, 2), TILE // 32))
-        sV = self.storage.sV(first_column, columns)
-        tOrV = mma.make_fragment_B(mma.get_slice(0).partition_B(sV))
-        _gemm(mma.op, acc, tOrP, tOrV[None, 0, None, state.index], accumulate)
+        """P times as many columns of V as `acc` has."""
+        sV = self.storage.sV(first_column, 8 * acc.shape[2])
+        start_pv(acc, p, (sV, state.index), accumulate)
 
 
 def _gemm(
