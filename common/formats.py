@@ -51,6 +51,20 @@ RECIPES = {
 }
 
 
+class QuantizedWeight(NamedTuple):
+    """An FP8 layer's tensors, or those of a stack of experts."""
+
+    recipe: str  # one of RECIPES. The weight's scale may be coarser than the recipe's.
+    weight: torch.Tensor  # (N, K), or (G, N, K) for experts
+    scale: torch.Tensor  # fp32, oriented like the weight
+    bias: torch.Tensor | None = None
+    input_scale: torch.Tensor | None = None  # one fp32 value, if activation scales are static
+
+    @property
+    def input_granularity(self) -> str:
+        return RECIPES[self.recipe].activations if self.input_scale is None else "tensor"
+
+
 def scale_shape(shape: Sequence[int], granularity: str) -> tuple[int, ...]:
     """The shape of the scales that `quantize` makes for data of shape (..., rows, K)."""
     if granularity == Granularity.TENSOR:

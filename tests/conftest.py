@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.emulation import emulated_kernels
 from tests.fake_gpu import FakeGpu
 from twofold.common.jit import cache
 
@@ -54,3 +55,20 @@ def fake_gpu(monkeypatch):
     gpu = FakeGpu(monkeypatch)
     yield gpu
     gpu.forget()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.L1)])
+def place(request):
+    """Runs a test twice: on the CPU with the kernels emulated, and on the GPU."""
+    with emulated_kernels() if request.param == "cpu" else contextlib.nullcontext():
+        yield request.param
+
+
+@pytest.fixture
+def device(place):
+    """As `place`, and seeded."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # With tensors this small, more would only wait for each other.
+    torch.manual_seed(0)
+    yield place
+    torch.set_num_threads(threads)

@@ -9,9 +9,10 @@ from twofold.common.device import CARDS, HOPPER
 from twofold.common.inspection import inspect_program
 from twofold.common.program import Program
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
-from twofold.ops import EpilogueOp, ScaledMmOp
+from twofold.ops import EpilogueOp
 from twofold.ops.gemm.dense import Arguments, describe
 from twofold.ops.gemm.epilogue import name_of
+from twofold.ops.scaled_mm import scaled_mm
 
 __all__ = ["assert_compiles_cleanly", "scaled_mm_program"]
 
@@ -46,7 +47,7 @@ def scaled_mm_program(
     """The GEMM that `twofold.scaled_mm` would launch on that card. Tensors may be on any device."""
     if gpu not in CARDS:
         raise ValueError(f"gpu must be one of {', '.join(CARDS)}; got {gpu!r}")
-    card, given = CARDS[gpu], inspect.signature(ScaledMmOp()).bind(*args, **options).arguments
+    card, given = CARDS[gpu], inspect.signature(scaled_mm).bind(*args, **options).arguments
     problem = describe(Arguments(**given, activation=name_of(activation))).problem
     kernel = HopperGemm() if card.arch == HOPPER else BlackwellGemm()
     return kernel.plan(problem, card).program(problem)

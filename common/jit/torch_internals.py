@@ -1,4 +1,4 @@
-"""The private torch calls that Inductor and Triton launch with, each with its public equivalent.
+"""The private torch calls that Dynamo, Inductor and Triton run on, each with its public equivalent.
 
 The public ones cost microseconds more a call, and serve where a torch version lacks the private.
 """
@@ -28,6 +28,27 @@ def _raw_stream(device: int) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream)
 
 
+class _TensorGuards:
+    """Tells whether tensors are like the given ones, but for the sizes that are None."""
+
+    def __init__(self, *tensors: torch.Tensor, dynamic_dims_sizes: Any, **_: Any) -> None:
+        self._sizes = dynamic_dims_sizes
+        self._wanted = list(map(self._facts, tensors, self._sizes))
+
+    def check(self, *tensors: Any) -> bool:
+        return list(map(self._facts, tensors, self._sizes)) == self._wanted
+
+    @staticmethod
+    def _facts(x: Any, sizes: Sequence[int | None]) -> Any:
+        if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
+            return None
+        dims = [
+            dim[1:] for dim in zip(sizes, x.shape, x.stride(), strict=False) if dim[0] is not None
+        ]
+        return type(x), x.dtype, x.device, x.requires_grad, x.is_neg(), x.dim(), dims
+
+
+TensorGuards = _private("_C._dynamo.guards.TensorGuards", _TensorGuards)
 current_device = _private("_C._cuda_getDevice", torch.cuda.current_device)
 raw_stream = _private("_C._cuda_getCurrentRawStream", _raw_stream)
 empty_strided_cuda = _private("_C._dynamo.guards._empty_strided_cuda", _empty_strided)

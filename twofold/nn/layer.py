@@ -8,7 +8,6 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from twofold.common.dtypes import FLOATS, FP8, require_tensor
-from twofold.common.formats import RECIPES
 from twofold.nn.weights import Weights, require_invariance
 from twofold.ops.linear import linear
 
@@ -53,11 +52,11 @@ class Layer(torch.nn.Module):
                 self.weight_scale,
                 self.input_scale,
             )
-        granularity = RECIPES[self.recipe][0] if static is None else "tensor"
         if torch.is_autocast_enabled(device := "cpu" if weight.is_cpu else "cuda"):
             require_tensor("the input", input, FLOATS)
             input = input.to(torch.get_autocast_dtype(device))
-        return linear(input, weight, scale, static, bias, offs, granularity, self.batch_invariant)
+        layer = Weights(self.recipe, weight, scale, bias, static)
+        return linear(input, layer, offs, self.batch_invariant)
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         if name == "weight" and param is not None and param.dtype not in FP8:

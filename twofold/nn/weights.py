@@ -1,22 +1,14 @@
 """The tensors of an FP8 layer, and how they are made from a float weight."""
 
-from typing import NamedTuple
-
 import torch
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import require_cuda
 from twofold.common.dtypes import E4M3, FLOATS
-from twofold.common.formats import RECIPES, SCALE_BLOCK
+from twofold.common.formats import RECIPES, SCALE_BLOCK, QuantizedWeight
 from twofold.functional import quantize
 
-
-class Weights(NamedTuple):
-    recipe: str
-    weight: torch.Tensor  # FP8 (N, K), or (G, N, K) for experts
-    scale: torch.Tensor  # fp32, with as many dimensions
-    bias: torch.Tensor | None = None
-    input_scale: torch.Tensor | None = None  # fp32 (), if activation scales are static
+Weights = QuantizedWeight
 
 
 def require_recipe(recipe: str) -> None:

@@ -63,7 +63,7 @@ def _run(
     scale: float | None,
     enable_gqa: bool,
 ) -> torch.Tensor:
-    output = _output(query, key, value, is_causal, scale, enable_gqa)
+    output = _output(query, key, value, enable_gqa)
     if not (output.numel() and key.numel()):
         return output.zero_()  # With no keys, torch gives zeros too.
     config = AttentionConfig(query.dtype, int(query.shape[3]), is_causal)
@@ -74,12 +74,7 @@ def _run(
 
 
 def _output(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool
 ) -> torch.Tensor:
     """Checks the tensors, and allocates the result with heads and rows in the query's order."""
     _check(query, key, value, enable_gqa)
@@ -120,10 +115,4 @@ def _check(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_g
         )
 
 
-_attention = Operator(
-    "attention(Tensor query, Tensor key, Tensor value, bool is_causal, float? scale, "
-    "bool enable_gqa) -> Tensor",
-    AttentionOp,
-    _run,
-    _output,
-)
+_attention = Operator("attention", AttentionOp, _run, _output)

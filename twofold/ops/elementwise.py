@@ -11,23 +11,21 @@ from twofold.common.jit.replay import apply
 from twofold.common.kernel.stream.mapping import Elementwise, MapTask
 from twofold.common.kernel.stream.vectors import full_width
 from twofold.ops.base import KernelMap
-from twofold.ops.eager import EagerOp, eager_operator
-from twofold.ops.operator import launch
+from twofold.ops.operator import Operator, launch
 from twofold.ops.streaming import starts_aligned
+from twofold.ops.task_op import TaskOp, empty_like_x
 
 Operand = torch.Tensor | float | None
 
-_operator = eager_operator("x", "operand")
 
-
-class ElementwiseOp(EagerOp):
+class ElementwiseOp(TaskOp):
     """Applies `function` to each element, in fp32. Its one role is "elementwise"."""
 
     def __init__(
         self, function: str, kernel_map: KernelMap | None = None, tune: bool = False
     ) -> None:
         self.function = require_function(function)
-        super().__init__(function, kernel_map=kernel_map, tune=tune)
+        super().__init__(kernel_map, tune, _static=[function])
 
     @property
     def default_kernel_map(self) -> KernelMap:
@@ -35,7 +33,15 @@ class ElementwiseOp(EagerOp):
 
     def __call__(self, x: torch.Tensor, operand: Operand = None) -> torch.Tensor:
         """`operand` is leaky_relu's slope, elu's alpha, or mul's number or factor for each row."""
-        return _operator(self, x, operand)
+        if isinstance(operand, torch.Tensor):
+            return _operator(self, x, operand, None)
+        return _operator(self, x, None, operand)
+
+    def _run(
+        self, x: torch.Tensor, operand: torch.Tensor | None, number: float | None
+    ) -> torch.Tensor:
+        given = number if operand is None else operand
+        return self._launch(self._task(x, given), x, given)
 
     def _task(self, x: torch.Tensor, operand: Operand = None) -> MapTask | None:
         require_tensor("x", x, FLOATS)
@@ -62,9 +68,8 @@ class ElementwiseOp(EagerOp):
         result: float = apply(float, number)
         return result
 
-    def _launch(self, task: MapTask | None, *args: Any) -> torch.Tensor:
-        x, operand = args
-        y: torch.Tensor = x.new_empty(x.shape)
+    def _launch(self, task: MapTask | None, x: torch.Tensor, operand: Any) -> torch.Tensor:
+        y = x.new_empty(x.shape)
         if task is not None:
             if task.factor_dtype is None:
                 operand = self._number(operand)
@@ -83,3 +88,6 @@ def _check_factors(x: torch.Tensor, factors: torch.Tensor) -> None:
             f"operand must have a factor for each row of x, in a shape that broadcasts to {rows}; "
             f"got {tuple(factors.shape)}"
         )
+
+
+_operator = Operator("elementwise", None, ElementwiseOp._run, empty_like_x)

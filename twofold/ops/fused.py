@@ -7,67 +7,26 @@ three operators do.
 import itertools
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 
 from twofold.common.dtypes import E4M3
-from twofold.common.formats import SCALE_BLOCK
+from twofold.common.formats import SCALE_BLOCK, QuantizedWeight
 from twofold.common.jit.replay import defer
 from twofold.ops import gated_mm, quantize, rms_norm_quantize
 from twofold.ops.base import shared_op
-from twofold.ops.gated_mm import GATE_SCHEMA, Gate, GatedMmOp
+from twofold.ops.gated_mm import Gate, GatedMmOp
 from twofold.ops.gemm.dense import Arguments
 from twofold.ops.operator import Operator
-from twofold.ops.rms_norm_quantize import NORM_SCHEMA, Norm, RmsNormQuantizeOp
+from twofold.ops.rms_norm_quantize import Norm, RmsNormQuantizeOp
 from twofold.ops.scaled_mm import ScaledMmOp
 
 Tensor = torch.Tensor
 
-_NORM_SCHEMA = NORM_SCHEMA.replace("Tensor norm_weight", "Tensor? norm_weight")
-
-
-class Projection(NamedTuple):
-    """FP8 layers with one input, such as q, k and v, that run as one GEMM.
-
-    It is given each layer's own tensors, so no joined copy can go stale. Those that lie end to end
-    in memory are read in place.
-    """
-
-    weights: Sequence[Tensor]  # (N, K) each
-    scales: Sequence[Tensor]  # oriented like the weights
-    input_scale: Tensor | None
-    biases: Sequence[Tensor]  # one for each, or none
-    granularity: str  # of the input's scale
-
-    @staticmethod
-    def schema(name: str) -> str:
-        return (
-            f"Tensor[] {name}_weights, Tensor[] {name}_scales, Tensor? {name}_input_scale, "
-            f"Tensor[] {name}_biases, str {name}_granularity"
-        )
-
-    @property
-    def width(self) -> int:
-        return sum(weight.shape[0] for weight in self.weights)
-
-    def arguments(self, a: Tensor, scale_a: Tensor, batch_invariant: bool) -> Arguments:
-        if not end_to_end(self.weights):
-            warnings.warn(
-                "fused weights were replaced, and each call now copies them: fuse again",
-                stacklevel=1,
-            )
-        bias = _joined(self.biases) if self.biases else None
-        operands = a, _joined(self.weights).mT, scale_a, self._scale().mT, bias
-        return Arguments(*operands, batch_invariant=batch_invariant, one_matrix=True)
-
-    def _scale(self) -> Tensor:
-        """Tensor scales, and blocks that do not end with their weight, are repeated by row."""
-        pairs = [(x, w.shape[0]) for x, w in zip(self.scales, self.weights, strict=True)]
-        in_blocks = all(x.shape[0] * SCALE_BLOCK == n for x, n in pairs)
-        if len(pairs) == 1 or in_blocks:
-            return _joined(self.scales)
-        return _joined([_by_row(x, n) for x, n in pairs])
+# FP8 layers with one input, such as q, k and v, that run as one GEMM with the first one's recipe
+# and input scale. The op is given each layer's own tensors, so no joined copy can go stale. Those
+# that lie end to end in memory are read in place.
+Projection = Sequence[QuantizedWeight]
 
 
 def end_to_end(parts: Sequence[Tensor]) -> bool:
@@ -104,81 +63,86 @@ def _by_row(scale: Tensor, rows: int) -> Tensor:
     return scale[:, None].expand(bands, SCALE_BLOCK, blocks).reshape(-1, blocks)[:rows]
 
 
-def _normalized(x: Tensor, norm: Norm, layer: Projection) -> tuple[Tensor, Tensor, Tensor]:
-    """The layer's quantised input as a matrix, its scale, and x + residual."""
-    rows, how = x.shape[:-1].numel(), (layer.granularity, E4M3, layer.input_scale)
+def _joined_scale(layers: Projection) -> Tensor:
+    """Tensor scales, and blocks that do not end with their weight, are repeated by row."""
+    if len(layers) == 1 or all(x.scale.shape[0] * SCALE_BLOCK == x.weight.shape[0] for x in layers):
+        return _joined([x.scale for x in layers])
+    return _joined([_by_row(x.scale, x.weight.shape[0]) for x in layers])
+
+
+def _gemm(a: Tensor, scale_a: Tensor, layers: Projection, batch_invariant: bool) -> Arguments:
+    weights = [x.weight for x in layers]
+    if not end_to_end(weights):
+        message = "fused weights were replaced, and each call now copies them: fuse again"
+        warnings.warn(message, stacklevel=1)
+    biases = [x.bias for x in layers if x.bias is not None]
+    b, scale_b, bias = _joined(weights), _joined_scale(layers), _joined(biases) if biases else None
+    return Arguments(a, b.mT, scale_a, scale_b.mT, bias, batch_invariant=batch_invariant)
+
+
+def _shape(x: Tensor, layers: Projection) -> tuple[int, ...]:
+    return *x.shape[:-1], sum(layer.weight.shape[0] for layer in layers)
+
+
+def _normalized(x: Tensor, norm: Norm, layers: Projection) -> tuple[Tensor, Tensor, Tensor]:
+    """The layers' quantised input as a matrix, its scale, and x + residual."""
+    rows, granularity = x.shape[:-1].numel(), layers[0].input_granularity
+    how = granularity, E4M3, layers[0].input_scale
     if norm.weight is None:
-        return *quantize.run(
-            shared_op(quantize.QuantizeOp, x), x.reshape(rows, x.shape[-1]), *how
-        ), x
+        return *quantize.run(None, x.reshape(rows, x.shape[-1]), *how), x
     a, scale, total = rms_norm_quantize.run(shared_op(RmsNormQuantizeOp, x), x, norm, *how)
-    if layer.granularity != "tensor":
+    if granularity != "tensor":
         scale = scale.view(rows, scale.shape[-1])
     return a.view(rows, x.shape[-1]), scale, total
 
 
-def _norm_linear(_: None, x: Tensor, *values: Any) -> list[Tensor]:
-    norm, layer, batch_invariant = Norm(*values[:4]), Projection(*values[4:9]), values[9]
-    a, scale, total = _normalized(x, norm, layer)
-    args = layer.arguments(a, scale, batch_invariant)._replace(out_dtype=x.dtype)
-    y = shared_op(ScaledMmOp, x).multiply(args).view(*x.shape[:-1], layer.width)
+def _norm_linear(
+    _: None, x: Tensor, norm: Norm, layers: Projection, batch_invariant: bool
+) -> list[Tensor]:
+    """[layers(norm(x + residual))] and, with a residual, x + residual after it."""
+    a, scale, total = _normalized(x, norm, layers)
+    args = _gemm(a, scale, layers, batch_invariant)._replace(out_dtype=x.dtype)
+    y = shared_op(ScaledMmOp, x).multiply(args).view(_shape(x, layers))
     return [y] if norm.residual is None else [y, total]
 
 
-def _fake_norm_linear(x: Tensor, *values: Any) -> list[Tensor]:
-    norm, layer = Norm(*values[:4]), Projection(*values[4:9])
-    y = x.new_empty((*x.shape[:-1], layer.width))
-    return [y] if norm.residual is None else [y, x.new_empty(x.shape)]
-
-
-def _gated_mlp(_: None, x: Tensor, *values: Any) -> list[Tensor]:
-    norm, up, down = Norm(*values[:4]), Projection(*values[4:9]), Projection(*values[9:14])
-    gate, (add, batch_invariant) = Gate(*values[14:18]), values[18:]
+def _gated_mlp(
+    _: None,
+    x: Tensor,
+    norm: Norm,
+    up: Projection,
+    down: Projection,
+    gate: Gate,
+    add: bool,
+    batch_invariant: bool,
+) -> list[Tensor]:
+    """Likewise for a gated MLP. With `add`, the one result has x + residual added to it."""
     a, scale, total = _normalized(x, norm, up)
-    a, scale = gated_mm.run_quantized(
-        shared_op(GatedMmOp, x),
-        up.arguments(a, scale, batch_invariant),
-        gate,
-        down.granularity,
-        down.input_scale,
+    args, how = (
+        _gemm(a, scale, up, batch_invariant),
+        (down[0].input_granularity, down[0].input_scale),
     )
+    a, scale = gated_mm.run_quantized(shared_op(GatedMmOp, x), args, gate, *how)
     residual = total.reshape(a.shape[0], x.shape[-1]) if add else None
-    args = down.arguments(a, scale, batch_invariant)._replace(out_dtype=x.dtype, residual=residual)
-    y = shared_op(ScaledMmOp, x).multiply(args).view(*x.shape[:-1], down.width)
+    args = _gemm(a, scale, down, batch_invariant)._replace(out_dtype=x.dtype, residual=residual)
+    y = shared_op(ScaledMmOp, x).multiply(args).view(_shape(x, down))
     return [y] if add or norm.residual is None else [y, total]
 
 
-def _fake_gated_mlp(x: Tensor, *values: Any) -> list[Tensor]:
-    norm, down, add = Norm(*values[:4]), Projection(*values[9:14]), values[18]
-    y = x.new_empty((*x.shape[:-1], down.width))
+def _fake(x: Tensor, norm: Norm, down: Projection, add: bool) -> list[Tensor]:
+    y = x.new_empty(_shape(x, down))
     return [y] if add or norm.residual is None else [y, x.new_empty(x.shape)]
 
 
-def _weights(*names: str) -> list[str]:
-    held = (f"{name}_{part}" for name in names for part in ("weights", "scales", "biases"))
-    return [*held, "norm_weight"]
-
-
-# norm_linear(None, x, *Norm, *Projection, batch_invariant) gives [layer(norm(x + residual))] and,
-# with a residual, x + residual after it. With no norm weight, there is no norm and no residual.
+_TAGS = [torch.Tag.flexible_layout]
 norm_linear = Operator(
-    f"norm_linear(Tensor x, {_NORM_SCHEMA}, {Projection.schema('layer')}, bool batch_invariant)"
-    " -> Tensor[]",
+    "norm_linear",
     None,
     _norm_linear,
-    _fake_norm_linear,
-    _weights("layer"),
-    tags=[torch.Tag.flexible_layout],
+    lambda x, norm, layers: _fake(x, norm, layers, False),
+    weights=("layers", "weight"),
+    tags=_TAGS,
 )
-
-# gated_mlp(None, x, *Norm, *up, *down, *Gate, add, batch_invariant) does likewise for a gated MLP.
-# With `add`, the last GEMM adds x + residual to the result, which is then all that is returned.
 gated_mlp = Operator(
-    f"gated_mlp(Tensor x, {_NORM_SCHEMA}, {Projection.schema('up')}, {Projection.schema('down')}, "
-    f"{GATE_SCHEMA}, bool add, bool batch_invariant) -> Tensor[]",
-    None,
-    _gated_mlp,
-    _fake_gated_mlp,
-    _weights("up", "down"),
-    tags=[torch.Tag.flexible_layout],
+    "gated_mlp", None, _gated_mlp, _fake, weights=("up", "down", "weight"), tags=_TAGS
 )

@@ -13,11 +13,12 @@ from twofold.common.harness import require_number
 from twofold.common.kernel.quantize import empty_scale
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.ops import quantize
-from twofold.ops.base import KernelMap, shared_op
+from twofold.ops.base import KernelMap, Op
 from twofold.ops.gemm import epilogue
-from twofold.ops.gemm.dense import Arguments, Call, describe, result_of
-from twofold.ops.gemm.op import GemmOp, Scale
-from twofold.ops.operator import Operator, as_tensor
+from twofold.ops.gemm.dense import Arguments, Call, Gating, describe, result_of
+from twofold.ops.gemm.op import GemmOp
+from twofold.ops.operator import Operator, as_tensor, method_of
+from twofold.ops.schema import Scale
 
 Tensor = torch.Tensor
 
@@ -25,7 +26,7 @@ Tensor = torch.Tensor
 class Gate(NamedTuple):
     """The function of the two halves, as `gated_mm` is given it."""
 
-    activation: str  # as from `epilogue.name_of`
+    activation: str | None  # as from `epilogue.name_of`
     limit: float | None
     alpha: float
     up_offset: float
@@ -43,8 +44,50 @@ class Gate(NamedTuple):
         return op
 
 
-# `Gate`'s fields, for an operator's schema.
-GATE_SCHEMA = "str activation, float? limit, float alpha, float up_offset"
+def gated_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Scale,
+    scale_b: Scale,
+    bias: Tensor | None = None,
+    *,
+    activation: str | EpilogueOp = "silu",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    out_granularity: str | None = None,
+    out_scale: Scale | None = None,
+    batch_invariant: bool = False,
+    _op: Op | None = None,
+) -> Any:
+    """activation(gate) * up, where gate and up are the halves of `scaled_mm`'s result.
+
+    Returns a tensor of (M, N / 2) or, with `out_granularity`, `(data, scale)` as from `quantize`.
+
+    Args:
+        a, b, scale_a, scale_b, bias, batch_invariant: As in `scaled_mm`. b has the gate's columns,
+            and then the up projection's.
+        activation: "silu", "gelu", "gelu_tanh", "relu", or an `EpilogueOp` of gate and up.
+        limit: Clamps the gate from above, and up on both sides, before all else.
+        alpha, up_offset: The result is activation(alpha * gate) / alpha * (up + up_offset).
+        out_dtype: A float type, by default bf16. With `out_granularity` an FP8 type, or E4M3.
+        out_granularity: As in `quantize`. "1x128", and "tensor" with `out_scale`, need no pass of
+            their own.
+        out_scale: Used, and returned, as the result's scale.
+    """
+    if out_scale is not None:
+        if out_granularity is None:
+            raise ValueError("out_scale needs out_granularity, such as 'tensor'")
+        out_scale = as_tensor(out_scale, a)
+    gate = Gate(epilogue.name_of(activation), limit, alpha, up_offset)
+    found = operator(
+        _op, a, b, scale_a, scale_b, bias, gate, out_dtype, out_granularity, out_scale,
+        batch_invariant,
+    )  # fmt: skip
+    if out_granularity is None:
+        return found[0]
+    return found[0], found[1] if out_scale is None else out_scale
 
 
 class GatedMmOp(GemmOp):
@@ -57,53 +100,28 @@ class GatedMmOp(GemmOp):
     def describe(self, args: Arguments) -> Call:
         return describe(args)
 
-    def __call__(
-        self,
-        a: Tensor,
-        b: Tensor,
-        scale_a: Scale,
-        scale_b: Scale,
-        bias: Tensor | None = None,
-        *,
-        activation: str | EpilogueOp = "silu",
-        limit: float | None = None,
-        alpha: float = 1.0,
-        up_offset: float = 0.0,
-        out_dtype: torch.dtype | None = None,
-        out_granularity: str | None = None,
-        out_scale: Scale | None = None,
-        batch_invariant: bool = False,
-    ) -> Any:
-        return gated_mm(
-            self, a, b, scale_a, scale_b, bias, epilogue.name_of(activation), limit, alpha,
-            up_offset, out_dtype, batch_invariant, out_granularity, out_scale,
-        )  # fmt: skip
-
-
-def run(op: GatedMmOp, args: Arguments, gate: Gate) -> Tensor:
-    """With a float result. Other operators call it too."""
-    require_dtype("without out_granularity, out_dtype", args.out_dtype or FLOATS[0], FLOATS)
-    return op.multiply(_gated(args, gate))
+    __call__ = method_of(gated_mm)
 
 
 def run_quantized(
     op: GatedMmOp, args: Arguments, gate: Gate, granularity: str, given: Any
 ) -> tuple[Tensor, Tensor]:
-    """With FP8 data, and its scale. Other operators call it too."""
+    """FP8 data and its scale, for a b whose block scales count from its first column."""
     dtype = args.out_dtype or E4M3
     require_dtype("with out_granularity, out_dtype", dtype, FP8)
-    args = _gated(args._replace(out_dtype=torch.bfloat16), gate)
+    gating = Gating(gate.op(rough=True))
+    args = _gated(args._replace(out_dtype=torch.bfloat16), gating)
     like = _like_result(args)
     quantize.check(like, granularity, dtype, given)
     if granularity == "tensor" and given is not None:
         scale = as_tensor(given, args.a)
-        return op.multiply(args._replace(out_dtype=dtype, scale_result=scale, divides=True)), scale
-    if granularity == "1x128" and given is None and _has_tiles(op, args):
+        args = args._replace(scale_result=scale, gating=Gating(gating.op, granularity))
+    elif granularity == "1x128" and given is None and _has_tiles(op, args):
         scale = empty_scale(like, granularity)
-        return op.multiply(args._replace(out_dtype=dtype, scale_d=scale)), scale
-    # No CTA sees all that shares one of these scales, so they take a pass of their own.
-    quantizer = shared_op(quantize.QuantizeOp, args.a)
-    return quantize.run(quantizer, op.multiply(args), granularity, dtype, given)
+        args = args._replace(gating=Gating(gating.op, granularity, scale))
+    else:  # No CTA sees all that shares one of these scales, so they take a pass of their own.
+        return quantize.run(None, op.multiply(args), granularity, dtype, given)
+    return op.multiply(args._replace(out_dtype=dtype)), scale
 
 
 def _like_result(args: Arguments) -> Tensor:
@@ -117,28 +135,32 @@ def _has_tiles(op: GatedMmOp, args: Arguments) -> bool:
     return variant.b.granularity != Granularity.ROW_BLOCK
 
 
-def _gated(args: Arguments, gate: Gate) -> Arguments:
-    args = args._replace(gate=gate.op(rough=args.out_dtype != torch.float32))
+def _gated(args: Arguments, gating: Gating) -> Arguments:
+    args = args._replace(gating=gating)
     half = result_of(args)[0][-1]
-    return args._replace(scale_b=_for_halves(args.scale_b, half, args.one_matrix))
+    return args._replace(scale_b=_for_halves(args.scale_b, half))
 
 
-def _for_halves(scale: Any, half: int, one_matrix: bool) -> Any:
+def _for_halves(scale: Any, half: int) -> Any:
     """The kernel takes each half to start a band of 128 columns. If not, columns get their own."""
-    if not isinstance(scale, Tensor) or scale.dim() < 1 or half % SCALE_BLOCK == 0:
+    if not isinstance(scale, Tensor) or scale.dim() < 2 or half % SCALE_BLOCK == 0:
         return scale
     together, apart = bands_of_halves(half)
     *lead, bands = scale.shape
     if bands in (1, 2 * half) or bands not in (together, apart):
         return scale
-    if together == apart and not one_matrix:
-        raise joined_halves_error("scale_b", tuple(scale.shape), (*lead, 2 * half))
-    if not lead:  # The kernel reads one matrix's bands in place, as they do not change along K.
-        return scale
     spread = scale.float()[..., None].expand(*lead, bands, SCALE_BLOCK).contiguous()
     if bands == together:
         return spread.view(*lead, bands * SCALE_BLOCK)[..., : 2 * half]
     return spread.view(*lead, 2, bands // 2 * SCALE_BLOCK)[..., :half].reshape(*lead, 2 * half)
+
+
+def _refuse_two_readings(scale: Any, half: int) -> None:
+    """Halves that were quantised apart may have as many bands as one matrix has."""
+    if isinstance(scale, Tensor) and scale.dim() and half % SCALE_BLOCK:
+        *lead, bands = scale.shape
+        if bands_of_halves(half) == (bands, bands):
+            raise joined_halves_error("scale_b", tuple(scale.shape), (*lead, 2 * half))
 
 
 def _number(name: str, value: Any) -> float:
@@ -147,59 +169,40 @@ def _number(name: str, value: Any) -> float:
     return require_number(name, float(value) if is_number else value)
 
 
-def gated_mm(op: GatedMmOp | None, *values: Any) -> Any:
-    """Runs `op`, by default the shared one, on the operators' arguments."""
-    granularity, given = values[-2:]
-    if granularity is None:
-        if given is not None:
-            raise ValueError("out_scale needs out_granularity, such as 'tensor'")
-        return _plain(op, *values[:-2])
-    if given is None:
-        return tuple(_quantized(op, *values))
-    given = as_tensor(given, values[0]) if isinstance(values[0], Tensor) else given
-    return _quantized(op, *values[:-1], given)[0], given
+def _run(
+    op: GatedMmOp,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Scale,
+    scale_b: Scale,
+    bias: Tensor | None,
+    gate: Gate,
+    out_dtype: torch.dtype | None,
+    out_granularity: str | None,
+    out_scale: Scale | None,
+    batch_invariant: bool,
+) -> list[Tensor]:
+    _refuse_two_readings(scale_b, _shape(a, b, gate)[-1])
+    args = Arguments(a, b, scale_a, scale_b, bias, out_dtype, batch_invariant=batch_invariant)
+    if out_granularity is None:
+        require_dtype("without out_granularity, out_dtype", out_dtype or FLOATS[0], FLOATS)
+        return [op.multiply(_gated(args, Gating(gate.op(rough=out_dtype != torch.float32))))]
+    return quantize.new_tensors(
+        *run_quantized(op, args, gate, out_granularity, out_scale), out_scale
+    )
 
 
-def _arguments(*values: Any) -> tuple[Arguments, Gate]:
-    *_, out_dtype, batch_invariant = values
-    args = Arguments(*values[:5])._replace(out_dtype=out_dtype, batch_invariant=batch_invariant)
-    return args, Gate(*values[5:9])
+def _shape(a: Tensor, b: Tensor, gate: Gate) -> tuple[int, ...]:
+    return result_of(Arguments(a, b, 1.0, 1.0, gating=Gating(gate.op(rough=True))))[0]
 
 
-def _fake(*values: Any) -> Tensor:
-    args, gate = _arguments(*values)
-    shape, dtype = result_of(args._replace(gate=gate.op(rough=True)))
-    return args.a.new_empty(shape, dtype=dtype)
+def _fake(
+    a: Tensor, b: Tensor, gate: Gate, out_dtype: Any, out_granularity: str | None, out_scale: Any
+) -> list[Tensor]:
+    like = a.new_empty(_shape(a, b, gate), dtype=torch.bfloat16)
+    if out_granularity is None:
+        return [like.to(out_dtype or like.dtype)]
+    return quantize.fake(like, out_granularity, out_dtype or E4M3, out_scale)
 
 
-def _run_quantized(op: GatedMmOp, *values: Any) -> list[Tensor]:
-    data, scale = run_quantized(op, *_arguments(*values[:-2]), *values[-2:])
-    return [data, scale] if values[-1] is None else [data]  # torch lets no argument be returned.
-
-
-def _fake_quantized(*values: Any) -> list[Tensor]:
-    *plain, dtype, batch_invariant, granularity, given = values
-    like = _fake(*plain, None, batch_invariant)
-    data, scale = quantize.outputs(like, granularity, dtype or E4M3, given)
-    return [data, scale] if given is None else [data]
-
-
-_SCHEMA = (
-    f"Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, {GATE_SCHEMA}, "
-    "ScalarType? out_dtype, bool batch_invariant"
-)
-_WEIGHTS = "b", "scale_b", "bias"
-_plain = Operator(
-    f"gated_mm({_SCHEMA}) -> Tensor",
-    GatedMmOp,
-    lambda op, *values: run(op, *_arguments(*values)),
-    _fake,
-    _WEIGHTS,
-)
-_quantized = Operator(
-    f"gated_mm_quantized({_SCHEMA}, str out_granularity, Tensor? out_scale) -> Tensor[]",
-    GatedMmOp,
-    _run_quantized,
-    _fake_quantized,
-    _WEIGHTS,
-)
+operator = Operator("gated_mm", GatedMmOp, _run, _fake, weights=("b", "scale_b", "bias"))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from twofold.common.dtypes import E4M3, FLOATS, require_tensor
+from twofold.common.formats import QuantizedWeight
 from twofold.ops import checks, quantize
 from twofold.ops.base import shared_op
 from twofold.ops.gemm.dense import Arguments
@@ -22,58 +23,36 @@ from twofold.ops.scaled_mm import ScaledMmOp
 Tensor = torch.Tensor
 
 
-def linear(
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    input_scale: Tensor | None,
-    bias: Tensor | None,
-    offs: Tensor | None,
-    granularity: str,
-    batch_invariant: bool,
-) -> Tensor:
-    """x (..., K) times weight (N, K) or, with `offs`, sorted rows times their experts' (G, N, K).
-
-    `scale` is oriented like the weight. `granularity` is that of x's scale.
-    """
-    args = x, weight, scale, input_scale, bias, offs, granularity, batch_invariant
+def linear(x: Tensor, layer: QuantizedWeight, offs: Tensor | None, batch_invariant: bool) -> Tensor:
+    """x (..., K) times a weight (N, K) or, with `offs`, sorted rows times their experts'."""
     if not isinstance(x, Tensor):
         require_tensor("the input", x, FLOATS)
-    if torch.is_grad_enabled() and (
-        x.requires_grad or weight.requires_grad or scale.requires_grad
-        or (input_scale is not None and input_scale.requires_grad)
-        or (bias is not None and bias.requires_grad)
-    ):  # fmt: skip
-        with_gradient: Callable[..., Tensor] = _Frozen.apply
-        return with_gradient(*args)
-    return _linear(None, *args)
+    if torch.is_grad_enabled():
+        recipe, weight, scale, bias, input_scale = layer
+        if (
+            x.requires_grad or weight.requires_grad or scale.requires_grad
+            or (bias is not None and bias.requires_grad)
+            or (input_scale is not None and input_scale.requires_grad)
+        ):  # fmt: skip
+            with_gradient: Callable[..., Tensor] = _Frozen.apply
+            return with_gradient(x, weight, scale, input_scale, bias, recipe, offs, batch_invariant)
+    return operator(None, x, layer, offs, batch_invariant)
 
 
 def _run(
-    _: None,
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    input_scale: Tensor | None,
-    bias: Tensor | None,
-    offs: Tensor | None,
-    granularity: str,
-    batch_invariant: bool,
+    _: None, input: Tensor, layer: QuantizedWeight, offs: Tensor | None, batch_invariant: bool
 ) -> Tensor:
-    shape = _result_shape(x, weight)
-    if not x.is_meta:  # which serves to list the launches
-        checks.common_device({"the input": x, "the layer's weight": weight})
-    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    a, scale_a = quantize.run(
-        shared_op(quantize.QuantizeOp, x), rows, granularity, E4M3, input_scale
-    )
+    shape = _result_shape(input, layer.weight)
+    if not input.is_meta:  # which serves to list the launches
+        checks.common_device({"the input": input, "the layer's weight": layer.weight})
+    rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
+    a, scale_a = quantize.run(None, rows, layer.input_granularity, E4M3, layer.input_scale)
     args = Arguments(
-        a, weight.mT, scale_a, scale.mT, bias,
-        out_dtype=x.dtype, batch_invariant=batch_invariant, offs=offs,
+        a, layer.weight.mT, scale_a, layer.scale.mT, layer.bias,
+        out_dtype=input.dtype, batch_invariant=batch_invariant, offs=offs,
     )  # fmt: skip
-    return (
-        shared_op(ScaledMmOp if offs is None else ScaledGroupedMmOp, x).multiply(args).view(shape)
-    )
+    gemm = shared_op(ScaledMmOp if offs is None else ScaledGroupedMmOp, input)
+    return gemm.multiply(args).view(shape)
 
 
 def _result_shape(x: Tensor, weight: Tensor) -> tuple[int, ...]:
@@ -86,13 +65,12 @@ def _result_shape(x: Tensor, weight: Tensor) -> tuple[int, ...]:
     return *x.shape[:-1], weight.shape[-2]
 
 
-_linear = Operator(
-    "linear(Tensor input, Tensor weight, Tensor weight_scale, Tensor? input_scale, Tensor? bias, "
-    "Tensor? offs, str granularity, bool batch_invariant) -> Tensor",
+operator = Operator(
+    "linear",
     None,
     _run,
-    lambda x, weight, *_: x.new_empty(_result_shape(x, weight)),
-    weights=("weight", "weight_scale", "bias"),
+    lambda input, layer: input.new_empty(_result_shape(input, layer.weight)),
+    weights=("layer",),
     tags=[torch.Tag.flexible_layout],  # or Inductor writes a copy of x for each of q, k and v
 )
 
@@ -101,13 +79,23 @@ class _Frozen(torch.autograd.Function):
     """Gives the input and the bias their gradients. It holds only the layer's own tensors."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *others: Any) -> Any:
-        weight, scale, input_scale, bias, offs = others[:5]
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        scale: Tensor,
+        input_scale: Tensor | None,
+        bias: Tensor | None,
+        recipe: str,
+        offs: Tensor | None,
+        batch_invariant: bool,
+    ) -> Tensor:
         # Not saved for backward: hooks would copy them, and inference tensors would be refused.
         ctx.weight, ctx.scale, ctx.input_scale, ctx.offs = weight, scale, input_scale, offs
         ctx.version = None if torch.compiler.is_compiling() else checks.version_of(weight)
         ctx.bias_dtype = None if bias is None else bias.dtype
-        return _linear(None, x, *others)
+        layer = QuantizedWeight(recipe, weight, scale, bias, input_scale)
+        return operator(None, x, layer, offs, batch_invariant)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
@@ -117,14 +105,15 @@ class _Frozen(torch.autograd.Function):
             raise RuntimeError(
                 "an FP8 layer's weight was changed in place between its forward and backward passes"
             )
+        for_x, *for_frozen, for_bias, _, _, _ = ctx.needs_input_grad
         frozen = {"weight": weight, "weight_scale": scale, "input_scale": input_scale}
         refusals = [
             no_gradient(None, dy, x, name) if wanted else None
-            for (name, x), wanted in zip(frozen.items(), ctx.needs_input_grad[1:4], strict=True)
+            for (name, x), wanted in zip(frozen.items(), for_frozen, strict=True)
         ]
         rows, dx, dbias = dy.reshape(dy.shape[:-1].numel(), dy.shape[-1]), None, None
-        if ctx.needs_input_grad[0]:
+        if for_x:
             dx = input_gradient(rows, weight, scale, offs).view(*dy.shape[:-1], weight.shape[-1])
-        if ctx.needs_input_grad[4]:
+        if for_bias:
             dbias = bias_gradient(rows, offs).to(ctx.bias_dtype)
         return dx, *refusals, dbias, None, None, None

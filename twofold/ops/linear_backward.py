@@ -1,7 +1,5 @@
 """The backward pass of a layer with frozen FP8 weights, which is what LoRA needs of it."""
 
-from typing import Any
-
 import torch
 
 from twofold.common.dtypes import E4M3
@@ -37,7 +35,7 @@ def input_gradient(dy: Tensor, weight: Tensor, scale: Tensor, offs: Tensor | Non
             scale = scale.new_ones(1, 1)
         else:
             wide = weight.bfloat16() * spread(scale.bfloat16(), weight.shape)
-            weight, scale = (x.mT for x in quantize.cast(wide.mT, "128x128", E4M3, None))
+            weight, scale = (x.mT for x in quantize.quantize(wide.mT, "128x128"))
     return _input_gradient(None, dy, weight, scale, offs, dtype)
 
 
@@ -60,26 +58,25 @@ def _run(
     _: None, dy: Tensor, weight: Tensor, scale: Tensor, offs: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     granularity = "1x128" if scale.shape[-2] > 1 else "row"
-    a, scale_a = quantize.run(shared_op(quantize.QuantizeOp, dy), dy, granularity, E4M3)
+    a, scale_a = quantize.run(None, dy, granularity, E4M3)
     args = Arguments(a, k_major_fp8(weight.mT).mT, scale_a, scale, out_dtype=dtype)
     if offs is None:
         return shared_op(ScaledMmOp, dy).multiply(args)
     dx = dy.new_zeros((dy.shape[0], weight.shape[-1]), dtype=dtype)  # for rows in no group
-    args = args._replace(scale_a=scale_a[None], scale_b=scale.expand(*weight.shape[:1], -1, -1))
+    args = args._replace(scale_b=scale.expand(*weight.shape[:1], -1, -1))
     return shared_op(ScaledGroupedMmOp, dy).multiply(args._replace(offs=offs, out=dx))
 
 
 _input_gradient = Operator(
-    "input_gradient(Tensor dy, Tensor weight, Tensor scale, Tensor? offs, ScalarType dtype) "
-    "-> Tensor",
+    "input_gradient",
     None,
     _run,
-    lambda dy, weight, _, __, dtype: dy.new_empty((dy.shape[0], weight.shape[-1]), dtype=dtype),
+    lambda dy, weight, dtype: dy.new_empty((dy.shape[0], weight.shape[-1]), dtype=dtype),
     weights=("weight", "scale"),
 )
 
 
-def _refuse(_: None, dy: Tensor, x: Tensor, name: str) -> Any:
+def _refuse(_: None, dy: Tensor, x: Tensor, name: str) -> Tensor:
     raise RuntimeError(
         f"an FP8 layer's {name} requires a gradient, but it is frozen and can have none. Set its "
         "requires_grad to False, or train float weights with twofold.convert_for_training"
@@ -87,9 +84,4 @@ def _refuse(_: None, dy: Tensor, x: Tensor, name: str) -> Any:
 
 
 # An operator, since torch.compile traces the backward pass of a model that may never run one.
-no_gradient = Operator(
-    "no_gradient(Tensor dy, Tensor x, str name) -> Tensor",
-    None,
-    _refuse,
-    lambda _, x, __: torch.empty_like(x),
-)
+no_gradient = Operator("no_gradient", None, _refuse, lambda x: torch.empty_like(x))

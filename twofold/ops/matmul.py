@@ -10,14 +10,12 @@ from twofold.common.kernel.repack import Repack
 from twofold.common.memory import new_aligned
 from twofold.hopper.kernel.matmul.kernel import HopperMatmul
 from twofold.ops.base import KernelMap
-from twofold.ops.eager import EagerOp, eager_operator
 from twofold.ops.gemm.matmul import Side, describe, result_shape
 from twofold.ops.operator import launch
+from twofold.ops.task_op import TaskOp, task_operator
 
-_operator = eager_operator("a", "b", weights=("b",))
 
-
-class MatmulOp(EagerOp):
+class MatmulOp(TaskOp):
     """`torch.matmul` of matrices, or of batches of them. Its roles are "gemm" and "repack".
 
     With `triangle`, "upper" or "lower", a and b must both hold zeros outside that triangle.
@@ -50,8 +48,7 @@ class MatmulOp(EagerOp):
     def _task(self, a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
         return result_shape(a, b, self.triangle)
 
-    def _launch(self, shape: tuple[int, ...], *args: torch.Tensor) -> torch.Tensor:
-        a, b = args
+    def _launch(self, shape: tuple[int, ...], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         if not (a.numel() and b.numel()):
             return a.new_zeros(shape)
         p, of_a, of_b = describe(a, b, shape, self.triangle)
@@ -67,3 +64,8 @@ class MatmulOp(EagerOp):
     def _repacked(self, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         launch(self.kernels["repack"], source[:, None], target)
         return target
+
+
+_operator = task_operator(
+    "matmul", MatmulOp.__call__, lambda a, b: a.new_empty(result_shape(a, b, None)), weights=("b",)
+)

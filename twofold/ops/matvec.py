@@ -1,24 +1,16 @@
 """A matrix times a vector."""
 
-from typing import Any
-
 import torch
 
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.kernel.stream.task import FACTOR, Operands, Task
-from twofold.ops.base import KernelMap
-from twofold.ops.eager import eager_operator
 from twofold.ops.operator import launch
 from twofold.ops.streaming import ReductionOp, starts_aligned
-
-_operator = eager_operator("a", "v")
+from twofold.ops.task_op import task_operator
 
 
 class MatvecOp(ReductionOp):
     """`a @ v` for a (M, K) and v (K,) or (K, 1), summed in fp32."""
-
-    def __init__(self, kernel_map: KernelMap | None = None, tune: bool = False) -> None:
-        super().__init__(kernel_map=kernel_map, tune=tune)
 
     def __call__(self, a: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         return _operator(self, a, v)
@@ -37,9 +29,7 @@ class MatvecOp(ReductionOp):
             return Task("sum", a.dtype, 1, k, m, FACTOR, aligned=starts_aligned(a.t()))
         return Task("sum", a.dtype, m, k, 1, FACTOR, aligned=starts_aligned(a, v))
 
-    def _launch(self, task: Task | None, *args: Any) -> torch.Tensor:
-        a: torch.Tensor = args[0]
-        v: torch.Tensor = args[1]
+    def _launch(self, task: Task | None, a: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         shape = a.shape[0], *v.shape[1:]
         if task is None:
             return a.new_zeros(shape)
@@ -54,3 +44,8 @@ class MatvecOp(ReductionOp):
 
 def _transposed(a: torch.Tensor) -> bool:
     return not a.is_contiguous() and a.t().is_contiguous()
+
+
+_operator = task_operator(
+    "matvec", MatvecOp.__call__, lambda a, v: a.new_empty(a.shape[0], *v.shape[1:])
+)

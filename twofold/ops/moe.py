@@ -22,15 +22,12 @@ from twofold.ops.operator import Operator, TraceableOp, launch
 class MoeOp(TraceableOp):
     """Called like `twofold.moe`. Its one role is "moe"."""
 
-    def __init__(self, kernel_map: KernelMap | None = None, tune: bool = False) -> None:
-        super().__init__(kernel_map=kernel_map, tune=tune)
-
     @property
     def default_kernel_map(self) -> KernelMap:
         return {"moe": HopperMoe}
 
     def __call__(self, *args: Any, **options: Any) -> torch.Tensor:
-        return _call(self, False, *MoeArguments(*args, **options))
+        return operator(self, MoeArguments(*args, **options), False)
 
 
 def moe(
@@ -77,16 +74,17 @@ def moe(
         batch_invariant: Give each token the same bits whatever else is in the batch.
         out: Where to put the result. It may overlap x, and no other input.
     """
-    return _call(
-        None, False, x, w_up, w_down, scale_up, scale_down, topk_ids, topk_weights,
+    args = MoeArguments(
+        x, w_up, w_down, scale_up, scale_down, topk_ids, topk_weights,
         activation, gate, limit, alpha, up_offset, bias_up, bias_down,
         input_scale_up, input_scale_down, granularity, expert_map, batch_invariant, out,
     )  # fmt: skip
+    return operator(None, args, False)
 
 
 def layer_moe(x: torch.Tensor, **arguments: Any) -> torch.Tensor:
     """`moe` for a layer's experts, whose gate and up are known to be quantised as one matrix."""
-    return _call(None, True, *MoeArguments(x, **arguments))
+    return operator(None, MoeArguments(x, **arguments), True)
 
 
 def programs(card: DeviceInfo, *args: Any, **options: Any) -> list[Program]:
@@ -95,15 +93,7 @@ def programs(card: DeviceInfo, *args: Any, **options: Any) -> list[Program]:
     return HopperMoe().programs(describe(MoeArguments(*args, **options)), card)
 
 
-def _call(op: MoeOp | None, one_matrix: bool, *values: Any) -> torch.Tensor:
-    out: torch.Tensor | None = values[-1]
-    if out is None:
-        return _new(op, *values[:-1], one_matrix)
-    _into(op, *values, one_matrix)
-    return out
-
-
-def _run(op: MoeOp, args: MoeArguments, one_matrix: bool = False) -> torch.Tensor:
+def _run(op: MoeOp, args: MoeArguments, one_matrix: bool) -> torch.Tensor:
     if not one_matrix:
         refuse_joined_halves(args)
     problem, out = describe(args), args.out
@@ -119,14 +109,6 @@ def _run(op: MoeOp, args: MoeArguments, one_matrix: bool = False) -> torch.Tenso
     return operands.out if out is None or operands.out is out else out.copy_(operands.out)
 
 
-def _run_new(op: MoeOp, *values: Any) -> torch.Tensor:
-    return _run(op, MoeArguments(*values[:-1]), one_matrix=values[-1])
-
-
-def _run_into(op: MoeOp, *values: Any) -> None:
-    _run_new(op, *values)
-
-
 def _claim(out: torch.Tensor, args: MoeArguments) -> None:
     """Refuses an `out` that overlaps an input, and tells autograd that it is about to change."""
     if overlaps_itself(out):
@@ -138,25 +120,10 @@ def _claim(out: torch.Tensor, args: MoeArguments) -> None:
     defer(torch.autograd.graph.increment_version, out)
 
 
-# That of `MoeArguments`, but for `out`.
-_SCHEMA = (
-    "Tensor x, Tensor w_up, Tensor w_down, Tensor scale_up, Tensor scale_down, Tensor topk_ids, "
-    "Tensor topk_weights, str activation, str? gate, float? limit, float alpha, float up_offset, "
-    "Tensor? bias_up, Tensor? bias_down, Tensor? input_scale_up, Tensor? input_scale_down, "
-    "str? granularity, Tensor? expert_map, bool batch_invariant"
-)
-_WEIGHTS = "w_up", "w_down", "scale_up", "scale_down"
-_new = Operator(
-    f"moe({_SCHEMA}, bool one_matrix) -> Tensor",
+operator = Operator(
+    "moe",
     MoeOp,
-    _run_new,
-    lambda x, *_: x.new_empty(x.shape),
-    _WEIGHTS,
-)
-_into = Operator(
-    f"moe_out({_SCHEMA}, Tensor(a!) out, bool one_matrix) -> ()",
-    MoeOp,
-    _run_into,
-    lambda *_: None,
-    _WEIGHTS,
+    _run,
+    lambda args: args.x.new_empty(args.x.shape),
+    weights=("w_up", "w_down", "scale_up", "scale_down"),
 )

@@ -1,7 +1,6 @@
 """Layer, group, instance and batch norm, and division by a norm."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -18,14 +17,10 @@ from twofold.common.kernel.stream.task import (
 )
 from twofold.common.memory import overlap
 from twofold.ops.base import KernelMap
-from twofold.ops.eager import eager_operator
 from twofold.ops.streaming import ReductionOp, require_dim, starts_aligned
+from twofold.ops.task_op import task_operator
 
 Optional = torch.Tensor | None
-
-_normalize = eager_operator("x")
-_affine = eager_operator("x", "weight", "bias")
-_batch_norm = eager_operator("x", "weight", "bias", "running_mean", "running_var")
 
 
 class _NormOp(ReductionOp):
@@ -153,14 +148,15 @@ class BatchNormOp(_NormOp):
         task = batch_norm(x.shape, x.dtype, weight_dtype)
         return task._replace(aligned=starts_aligned(x), eps=self.eps, momentum=self.momentum)
 
-    def _launch(self, task: Task | None, *args: Any) -> torch.Tensor:
-        given = [tensor for tensor in args if tensor is not None]
-        running = [tensor for tensor in args[3:] if tensor is not None]
+    def _launch(self, task: Task | None, x: torch.Tensor, *parameters: Optional) -> torch.Tensor:
+        _, _, mean, variance = parameters
+        given = [tensor for tensor in (x, *parameters) if tensor is not None]
+        running = [tensor for tensor in (mean, variance) if tensor is not None]
         for place, tensor in enumerate(running, len(given) - len(running)):
             if any(overlap(tensor, other) for other in given[:place]):
                 raise ValueError("running_mean and running_var must not overlap another argument")
         defer(torch.autograd.graph.increment_version, running)  # so that autograd sees the update
-        return super()._launch(task, *args)
+        return super()._launch(task, x, *parameters)
 
 
 class NormalizeOp(_NormOp):
@@ -213,3 +209,10 @@ def _check_parameters(
         found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in given.items())
         raise TypeError(f"the parameters must have one dtype, but {found}")
     return dtypes.pop() if dtypes else None
+
+
+_normalize = task_operator("normalize", NormalizeOp.__call__)
+_affine = task_operator("affine_norm", _AffineNormOp.__call__)
+_batch_norm = task_operator(
+    "batch_norm", BatchNormOp.__call__, mutates=("running_mean", "running_var")
+)

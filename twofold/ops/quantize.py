@@ -14,44 +14,60 @@ from twofold.common.kernel.quantize import GRANULARITIES, Quantize, Task, empty_
 from twofold.common.kernel.quantize.arithmetic import TINY
 from twofold.common.kernel.quantize.program import QuantizeParams
 from twofold.common.memory import ALIGNMENT
-from twofold.ops.base import KernelMap
-from twofold.ops.operator import Operator, TraceableOp, as_tensor, launch
+from twofold.ops.base import KernelMap, Op, shared_op
+from twofold.ops.operator import Operator, TraceableOp, as_tensor, launch, method_of
 from twofold.ops.quantize_both import is_transposed_view, quantize_view
+from twofold.ops.schema import Scale
 
 Quantized = tuple[torch.Tensor, torch.Tensor]
+
+
+def quantize(
+    x: torch.Tensor,
+    granularity: str,
+    dtype: torch.dtype = E4M3,
+    scale: Scale | None = None,
+    *,
+    _op: Op | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """FP8 `data` and `scale` such that data * scale is close to x.
+
+    Args:
+        x: bf16, fp16 or fp32, of shape (..., M, K).
+        granularity: What shares a scale. The scale's shape is () for "tensor", (..., M, 1) for
+            "row", (..., M, K/128) for "1x128" and (..., M/128, K/128) for "128x128", rounded up.
+            "mx" gives a power of two for every 32 of K, in E8M0 and in the tensor cores' order.
+        dtype: E4M3 or E5M2.
+        scale: Used, and returned, in place of max|x| / the largest FP8 value. Data then saturates.
+    """
+    if scale is None:
+        data, scale = operator(_op, x, granularity, dtype, None)
+        return data, scale
+    given = as_tensor(scale, x)
+    return operator(_op, x, granularity, dtype, given)[0], given
 
 
 class QuantizeOp(TraceableOp):
     """Called like `twofold.quantize`. Its one role is "quantize"."""
 
-    def __init__(self, kernel_map: KernelMap | None = None, tune: bool = False) -> None:
-        super().__init__(kernel_map=kernel_map, tune=tune)
-
     @property
     def default_kernel_map(self) -> KernelMap:
         return {"quantize": Quantize}
 
-    def __call__(
-        self,
-        x: torch.Tensor,
-        granularity: str,
-        dtype: torch.dtype = E4M3,
-        scale: torch.Tensor | float | None = None,
-    ) -> Quantized:
-        return cast(x, granularity, dtype, scale, self)
+    __call__ = method_of(quantize)
 
 
 def run(
-    op: QuantizeOp, x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any = None
+    op: QuantizeOp | None, x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any = None
 ) -> Quantized:
-    """Checks, allocates and launches. Other operators call it too."""
+    """Checks, allocates and launches. Other operators call it too, with None for the shared op."""
     check(x, granularity, dtype, given)
     data, scale = outputs(x, granularity, dtype, given)
     if not x.numel():
         if given is None and scale.numel():
             scale.fill_(TINY)
         return data, scale
-    kernel = op.kernels["quantize"]
+    kernel = (op or shared_op(QuantizeOp, x)).kernels["quantize"]
     # A user's kernel is given every call, so for it the view is copied.
     if is_transposed_view(x) and granularity != "mx" and type(kernel) is Quantize:
         quantize_view(x, granularity, data, scale, given is not None)
@@ -129,26 +145,19 @@ def _batched(x: torch.Tensor, granularity: str, scale: torch.Tensor) -> Quantize
     return x, scale.float()
 
 
-def cast(
-    x: torch.Tensor, granularity: str, dtype: torch.dtype, scale: Any, op: QuantizeOp | None = None
-) -> Quantized:
-    """Runs `op`, by default the shared one."""
-    if scale is None:
-        return _quantize(op, x, granularity, dtype)
-    # torch does not let an operator return its own argument.
-    scale = as_tensor(scale, x) if isinstance(x, torch.Tensor) else scale
-    return _quantize_with(op, x, granularity, dtype, scale), scale
+def new_tensors(data: torch.Tensor, scale: torch.Tensor, given: Any) -> list[torch.Tensor]:
+    """Without a scale that was given, as torch does not let an operator return its argument."""
+    return [data, scale] if given is None else [data]
 
 
-_quantize = Operator(
-    "quantize(Tensor x, str granularity, ScalarType dtype) -> (Tensor, Tensor)",
-    QuantizeOp,
-    run,
-    outputs,
-)
-_quantize_with = Operator(
-    "quantize_with(Tensor x, str granularity, ScalarType dtype, Tensor scale) -> Tensor",
-    QuantizeOp,
-    lambda *args: run(*args)[0],
-    lambda *args: outputs(*args)[0],
-)
+def fake(x: torch.Tensor, granularity: str, dtype: torch.dtype, scale: Any) -> list[torch.Tensor]:
+    return new_tensors(*outputs(x, granularity, dtype, scale), scale)
+
+
+def _run(
+    op: QuantizeOp, x: torch.Tensor, granularity: str, dtype: torch.dtype, scale: Scale | None
+) -> list[torch.Tensor]:
+    return new_tensors(*run(op, x, granularity, dtype, scale), scale)
+
+
+operator = Operator("quantize", QuantizeOp, _run, fake)

@@ -37,20 +37,50 @@ class TransposingOp(TraceableOp):
         return {"quantize": QuantizeTransposing}
 
 
-def cast_both(
+class Request(NamedTuple):
+    """The arguments of `cast_both`."""
+
+    x: Tensor
+    granularity: str
+    dtype: torch.dtype
+    plain: bool = True
+    transposed: bool = True
+    offs: Tensor | None = None
+    index: Tensor | None = None  # int32 and in range: x stands for `x[index]`
+
+
+def quantize_both(
     x: Tensor,
     granularity: str,
-    dtype: torch.dtype,
-    plain: bool = True,
-    transposed: bool = True,
+    dtype: torch.dtype = E4M3,
+    *,
     offs: Tensor | None = None,
-    index: Tensor | None = None,
 ) -> Orientations:
-    """What is not asked for is None. With `index`, int32 and in range, x stands for `x[index]`."""
-    found = list(_quantize_both(None, x, granularity, dtype, plain, transposed, offs, index))
+    """`quantize(x)` and `quantize(x.mT)` together, as `data, scale, data_t, scale_t, offs_t`.
+
+    A backward pass needs both. With block scales, x is read once.
+
+    Args:
+        granularity: As in `quantize`, but for "mx".
+        offs: int32 (G,) on the GPU: the row of x (M, K) at which each group ends. In `data_t`,
+            zeros then pad each group to a multiple of 128, and `offs_t` gives the new ends, for
+            `scaled_grouped_mm`. With "row", `scale_t` is (G, K, 1).
+    """
+    require_granularity(granularity)
+    return cast_both(x, granularity, dtype, offs=offs)
+
+
+def cast_both(*args: Any, **options: Any) -> Orientations:
+    """Takes the fields of a `Request`. What is not asked for is None."""
+    request = Request(*args, **options)
+    found, plain, transposed = (
+        list(_quantize_both(None, request)),
+        request.plain,
+        request.transposed,
+    )
     wanted = plain, plain, transposed, transposed
     fields: list[Any] = [found.pop(0) if each else None for each in wanted]
-    fields.append(None if offs is None else found[0][1])  # See `Groups.of`.
+    fields.append(None if request.offs is None else found[0][1])  # See `Groups.of`.
     return Orientations(*fields)
 
 
@@ -59,17 +89,9 @@ def require_granularity(granularity: str, extra: tuple[str, ...] = ()) -> None:
         raise ValueError(f"granularity must be one of {GRANULARITIES}; got {granularity!r}")
 
 
-def _run(
-    op: TransposingOp,
-    x: Tensor,
-    granularity: str,
-    dtype: torch.dtype,
-    plain: bool,
-    transposed: bool,
-    offs: Tensor | None,
-    index: Tensor | None,
-) -> tuple[Tensor, ...]:
-    results = _allocate(x, granularity, dtype, plain, transposed, offs, index)
+def _run(op: TransposingOp, request: Request) -> list[Tensor]:
+    x, granularity, _, plain, transposed, offs, index = request
+    results = _allocate(request)
     pairs = [(results[i], results[i + 1]) for i in range(0, 2 * (plain + transposed), 2)]
     if not x.numel() or (index is not None and not index.shape[0]):
         for _, scale in pairs:
@@ -87,15 +109,8 @@ def _run(
     return results
 
 
-def _allocate(
-    x: Tensor,
-    granularity: str,
-    dtype: torch.dtype,
-    plain: bool,
-    transposed: bool,
-    offs: Tensor | None,
-    index: Tensor | None,
-) -> tuple[Tensor, ...]:
+def _allocate(request: Request) -> list[Tensor]:
+    x, granularity, dtype, plain, transposed, offs, index = request
     _check(x, granularity, dtype, offs)
     *lead, rows, width = x.shape
     rows = rows if index is None else index.shape[0]
@@ -114,9 +129,7 @@ def _allocate(
         if wanted:
             data = empty_data(x, (*lead, *shape), dtype)
             results += [data, _empty_scale(data, granularity, groups)]
-    return (
-        (*results,) if offs is None else (*results, x.new_empty((2, *offs.shape), dtype=offs.dtype))
-    )
+    return results if offs is None else [*results, x.new_empty((2, *offs.shape), dtype=offs.dtype)]
 
 
 def _empty_scale(data: Tensor, granularity: str, offs: Tensor | None) -> Tensor:
@@ -151,17 +164,11 @@ def _as_batches(x: Tensor, contiguous_rows: bool = True) -> Tensor:
     return x.contiguous() if contiguous_rows and x.shape[2] > 1 and x.stride(2) != 1 else x
 
 
-_quantize_both: Operator[tuple[Tensor, ...]] = Operator(
-    "quantize_both(Tensor x, str granularity, ScalarType dtype, bool plain, bool transposed, "
-    "Tensor? offs, Tensor? index) -> Tensor[]",
-    TransposingOp,
-    _run,
-    lambda *args: list(_allocate(*args)),
-)
+_quantize_both = Operator("quantize_both", TransposingOp, _run, _allocate)
 
 
 def _run_again(op: TransposingOp, x: Tensor, scale: Tensor, transposed: bool) -> Tensor:
-    data = _empty_again(x, scale, transposed)
+    data = _empty_again(x, transposed)
     if x.numel():
         output = Output(_as_batches(data), _as_batches(scale))
         plain, other = (None, output) if transposed else (output, None)
@@ -170,17 +177,12 @@ def _run_again(op: TransposingOp, x: Tensor, scale: Tensor, transposed: bool) ->
     return data
 
 
-def _empty_again(x: Tensor, scale: Tensor, transposed: bool) -> Tensor:
+def _empty_again(x: Tensor, transposed: bool) -> Tensor:
     return empty_data(x, tuple((x.mT if transposed else x).shape), E4M3)
 
 
 # The E4M3 data of a matrix, or of its transpose, by the "tensor" scale that it was given before.
-quantize_again = Operator(
-    "quantize_again(Tensor x, Tensor scale, bool transposed) -> Tensor",
-    TransposingOp,
-    _run_again,
-    _empty_again,
-)
+quantize_again = Operator("quantize_again", TransposingOp, _run_again, _empty_again)
 
 
 def is_transposed_view(x: Tensor) -> bool:

@@ -4,11 +4,11 @@ import torch
 
 from twofold.common.dtypes import FLOATS
 from twofold.common.kernel.relu import Relu
-from twofold.ops.base import KernelMap, Op
-from twofold.ops.operator import Operator, launch
+from twofold.ops.base import KernelMap
+from twofold.ops.operator import Operator, TraceableOp, launch
 
 
-class ReluFwdOp(Op):
+class ReluFwdOp(TraceableOp):
     """`torch.relu` for tensors of `N_total` elements. Its one role is "relu"."""
 
     def __init__(
@@ -23,7 +23,7 @@ class ReluFwdOp(Op):
         if dtype not in FLOATS:
             raise ValueError(f"dtype must be one of {', '.join(map(str, FLOATS))}; got {dtype!r}")
         self.N_total, self.dtype = N_total, dtype
-        super().__init__(N_total, dtype, kernel_map=kernel_map, tune=tune)
+        super().__init__(kernel_map, tune, _static=(N_total, dtype))
 
     @property
     def default_kernel_map(self) -> KernelMap:
@@ -46,4 +46,4 @@ class ReluFwdOp(Op):
         return y
 
 
-_relu = Operator("relu(Tensor x) -> Tensor", None, ReluFwdOp._run)
+_relu = Operator("relu", None, ReluFwdOp._run, lambda x: x.new_empty(x.shape))

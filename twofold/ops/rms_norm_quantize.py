@@ -12,8 +12,9 @@ from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.rms_norm_program import NormOperands, NormTask, RmsNormQuantize
 from twofold.common.memory import ALIGNMENT
 from twofold.ops import quantize
-from twofold.ops.base import KernelMap, shared_op
-from twofold.ops.operator import Operator, TraceableOp, as_tensor, launch
+from twofold.ops.base import KernelMap, Op
+from twofold.ops.operator import Operator, TraceableOp, as_tensor, launch, method_of
+from twofold.ops.schema import Scale
 
 Tensor = torch.Tensor
 
@@ -22,38 +23,50 @@ class Norm(NamedTuple):
     """RMSNorm of x + residual, times weight + weight_offset."""
 
     residual: Tensor | None
-    weight: Tensor
+    weight: Tensor | None  # In `fused`, None stands for no norm and no residual.
     eps: float
     weight_offset: float
 
 
-# `Norm`'s fields, for an operator's schema.
-NORM_SCHEMA = "Tensor? residual, Tensor norm_weight, float eps, float weight_offset"
+def rms_norm_quantize(
+    x: Tensor,
+    weight: Tensor,
+    granularity: str,
+    *,
+    eps: float,
+    residual: Tensor | None = None,
+    weight_offset: float = 0.0,
+    dtype: torch.dtype = E4M3,
+    scale: Scale | None = None,
+    _op: Op | None = None,
+) -> tuple[Tensor, ...]:
+    """`quantize` of the RMSNorm of x + residual, along the last dimension.
+
+    Returns `(data, scale)` or, with a residual, `(data, scale, x + residual)`.
+
+    Args:
+        x, granularity, dtype, scale: As in `quantize`. "row", "1x128", and "tensor" with a given
+            scale take one pass.
+        weight: (K,), in any float type.
+        residual: Of x's shape and type. It is left as it was.
+        weight_offset: Is added to the weight in fp32. Gemma's is 1.
+    """
+    norm = Norm(residual, weight, eps, weight_offset)
+    if scale is None:
+        return tuple(operator(_op, x, norm, granularity, dtype, None))
+    given = as_tensor(scale, x)
+    data, *total = operator(_op, x, norm, granularity, dtype, given)
+    return data, given, *total
 
 
 class RmsNormQuantizeOp(TraceableOp):
     """Called like `twofold.rms_norm_quantize`. Its one role is "norm"."""
 
-    def __init__(self, kernel_map: KernelMap | None = None, tune: bool = False) -> None:
-        super().__init__(kernel_map=kernel_map, tune=tune)
-
     @property
     def default_kernel_map(self) -> KernelMap:
         return {"norm": RmsNormQuantize}
 
-    def __call__(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        granularity: str,
-        *,
-        eps: float,
-        residual: Tensor | None = None,
-        weight_offset: float = 0.0,
-        dtype: torch.dtype = E4M3,
-        scale: Tensor | float | None = None,
-    ) -> tuple[Tensor, ...]:
-        return normalize(self, x, residual, weight, eps, weight_offset, granularity, dtype, scale)
+    __call__ = method_of(rms_norm_quantize)
 
 
 def run(
@@ -72,13 +85,13 @@ def run(
     normalized = x.new_empty(x.shape)
     if x.numel():
         _launch(op, x, norm, None, total, normalized, None)
-    quantizer = shared_op(quantize.QuantizeOp, x)
-    return *quantize.run(quantizer, normalized, granularity, dtype, given), total
+    return *quantize.run(None, normalized, granularity, dtype, given), total
 
 
 def check_norm(x: Tensor, norm: Norm) -> None:
     require_tensor("x", x, FLOATS)
     require_tensor("weight", norm.weight, FLOATS)
+    assert norm.weight is not None
     if x.dim() == 0 or norm.weight.shape != x.shape[-1:]:
         raise ValueError(
             f"x must be (..., K) and weight (K,); "
@@ -114,6 +127,7 @@ def _launch(
         t = t.reshape(rows, width)
         return t if t.stride(1) == 1 or width == 1 else t.contiguous()
 
+    assert norm.weight is not None
     x, weight = matrix(x), norm.weight.contiguous()
     residual, kept = (
         (None, None) if norm.residual is None else (matrix(norm.residual), matrix(total))
@@ -132,39 +146,22 @@ def _launch(
     launch(op.kernels["norm"], task, NormOperands(x, residual, weight, kept, matrix(data), scale))
 
 
-def normalize(op: RmsNormQuantizeOp | None, x: Tensor, *values: Any) -> tuple[Tensor, ...]:
-    """Runs `op`, by default the shared one, on the operator's arguments."""
-    if values[-1] is None:
-        return tuple(_operator(op, x, *values))
-    given = as_tensor(values[-1], x) if isinstance(x, Tensor) else values[-1]
-    data, *total = _operator(op, x, *values[:-1], given)
-    return data, given, *total
-
-
-def _new_tensors(
-    data: Tensor, scale: Tensor, total: Tensor, norm: Norm, given: Any
+def _run(
+    op: RmsNormQuantizeOp,
+    x: Tensor,
+    norm: Norm,
+    granularity: str,
+    dtype: torch.dtype,
+    scale: Scale | None,
 ) -> list[Tensor]:
-    """torch does not let an operator return its own argument."""
-    return [data, *[scale] * (given is None), *[total] * (norm.residual is not None)]
+    data, found, total = run(op, x, norm, granularity, dtype, scale)
+    return quantize.new_tensors(data, found, scale) + [total] * (norm.residual is not None)
 
 
-def _run(op: RmsNormQuantizeOp, x: Tensor, *values: Any) -> list[Tensor]:
-    norm, (granularity, dtype, given) = Norm(*values[:4]), values[4:]
-    return _new_tensors(*run(op, x, norm, granularity, dtype, given), norm, given)
-
-
-def _fake(x: Tensor, *values: Any) -> list[Tensor]:
-    norm, (granularity, dtype, given) = Norm(*values[:4]), values[4:]
+def _fake(x: Tensor, norm: Norm, granularity: str, dtype: torch.dtype, scale: Any) -> list[Tensor]:
     check_norm(x, norm)
-    data, scale = quantize.outputs(x, granularity, dtype, given)
-    return _new_tensors(data, scale, x.new_empty(x.shape), norm, given)
+    totals = [] if norm.residual is None else [x.new_empty(x.shape)]
+    return quantize.fake(x, granularity, dtype, scale) + totals
 
 
-_operator = Operator(
-    f"rms_norm_quantize(Tensor x, {NORM_SCHEMA.replace('norm_', '')}, str granularity, "
-    "ScalarType dtype, Tensor? scale) -> Tensor[]",
-    RmsNormQuantizeOp,
-    _run,
-    _fake,
-    weights=("weight",),
-)
+operator = Operator("rms_norm_quantize", RmsNormQuantizeOp, _run, _fake, weights=("weight",))

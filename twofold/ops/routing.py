@@ -24,9 +24,7 @@ def _sort(_: None, ids: Tensor, experts: int) -> tuple[Tensor, ...]:
 
 
 # For ids (T, top k): each expert's end, each row's token, and each slot's row or -1.
-sort_slots = Operator(
-    "sort_slots(Tensor ids, int experts) -> (Tensor, Tensor, Tensor)", None, _sort, _empty_routing
-)
+sort_slots = Operator("sort_slots", None, _sort, _empty_routing)
 
 
 def _sum(_: None, rows: Tensor, places: Tensor) -> Tensor:
@@ -45,8 +43,5 @@ def _sum(_: None, rows: Tensor, places: Tensor) -> Tensor:
 
 # Each token's sum of its rows, in fp32 and in a fixed order. `places` is from `sort_slots`.
 sum_slots = Operator(
-    "sum_slots(Tensor rows, Tensor places) -> Tensor",
-    None,
-    _sum,
-    lambda rows, places: rows.new_empty(places.shape[0], rows.shape[1]),
+    "sum_slots", None, _sum, lambda rows, places: rows.new_empty(places.shape[0], rows.shape[1])
 )

@@ -5,10 +5,8 @@ import torch
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.kernel.stream.task import Task, around
 from twofold.ops.base import KernelMap
-from twofold.ops.eager import eager_operator
 from twofold.ops.streaming import ReductionOp, require_dim, starts_aligned
-
-_operator = eager_operator("x")
+from twofold.ops.task_op import task_operator
 
 
 class SoftmaxOp(ReductionOp):
@@ -32,3 +30,6 @@ class SoftmaxOp(ReductionOp):
         summary = "log_softmax" if self.log else "softmax"
         task = Task(summary, x.dtype, *around(x.shape, self.dim), aligned=starts_aligned(x))
         return task if x.numel() else None
+
+
+_operator = task_operator("softmax", SoftmaxOp.__call__)

@@ -1,27 +1,27 @@
 """What the elementwise, softmax, norm and matvec ops share."""
 
-from typing import Any
-
 import torch
 
 from twofold.common.kernel.stream.reduction import Reduction
 from twofold.common.kernel.stream.task import Operands, Task
 from twofold.common.memory import ALIGNMENT
 from twofold.ops.base import KernelMap
-from twofold.ops.eager import EagerOp
 from twofold.ops.operator import launch
+from twofold.ops.task_op import TaskOp
 
 
-class ReductionOp(EagerOp):
+class ReductionOp(TaskOp):
     """Its one role is "reduction"."""
 
     @property
     def default_kernel_map(self) -> KernelMap:
         return {"reduction": Reduction}
 
-    def _launch(self, task: Task | None, *args: Any) -> torch.Tensor:
-        x, parameters = args[0].contiguous(), (t if t is None else t.contiguous() for t in args[1:])
-        y: torch.Tensor = x.new_empty(x.shape)
+    def _launch(
+        self, task: Task | None, x: torch.Tensor, *given: torch.Tensor | None
+    ) -> torch.Tensor:
+        x, parameters = x.contiguous(), (t if t is None else t.contiguous() for t in given)
+        y = x.new_empty(x.shape)
         if task is not None:
             launch(self.kernel, task, Operands(x, y, *parameters))
         return y

@@ -13,7 +13,7 @@ import torch
 from twofold.common.dtypes import E4M3, E5M2, FLOATS, require_tensor
 from twofold.common.formats import RECIPES
 from twofold.ops.gemm import k_grouped
-from twofold.ops.quantize import cast
+from twofold.ops.quantize import quantize
 from twofold.ops.quantize_both import MATRIX, Orientations, cast_both, quantize_again
 
 Tensor = torch.Tensor
@@ -120,4 +120,4 @@ def _cast(
     if transposed or offs is not None or granularity == MATRIX:
         return cast_both(x, granularity, dtype, plain, transposed, offs, index)
     absent: Any = None  # The plain quantiser finds a row's scale in one pass, where ours takes two.
-    return Orientations(*cast(x, granularity, dtype, None), absent, absent, absent)
+    return Orientations(*quantize(x, granularity, dtype), absent, absent, absent)

@@ -2,9 +2,10 @@
 
 import dataclasses
 import numbers
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -60,6 +61,14 @@ def _plain_tuples(x: Any) -> Any:
     return tuple(map(_plain_tuples, x)) if isinstance(x, tuple) else x
 
 
+class Treatment(NamedTuple):
+    """What of an argument may change between replays. Its type, and a tensor's dtype, may not."""
+
+    symbolic: bool = True  # whether a number, or the items of a sequence, may
+    fixed_dims: int = 0  # a tensor's last dimensions, whose sizes and strides may not
+    fields: Sequence["Treatment"] = ()  # of a NamedTuple, or of each in a sequence of them
+
+
 class Recording(torch.overrides.TorchFunctionMode):
     """Inside its `with` block, host code runs on stand-ins and launches nothing."""
 
@@ -70,9 +79,9 @@ class Recording(torch.overrides.TorchFunctionMode):
         self.guards = Guards()
         self.steps: list[tuple[Any, tuple[Any, ...]]] = []
         self._parameters: list[str] = []
-        self._types: list[str] = []  # guards on the arguments' types, which come first
-        self._reads: list[str] = []  # of the arguments; a ValueError among them is a miss
-        self._tensors: list[str] = []
+        self._types: list[str] = []  # the first guards; an error among them is a miss
+        self._reads: list[str] = []  # of the tensors' sizes and strides
+        self._tensors: list[tuple[str, torch.Tensor, int]] = []  # each with its free dimensions
         self._buffers: list[Storage] = []
         self._device = torch.device("meta")
 
@@ -93,60 +102,71 @@ class Recording(torch.overrides.TorchFunctionMode):
             )
         return result
 
-    def parameter(self, x: Any, symbolic: bool = True, fixed_dims: int = 0) -> Any:
-        """The stand-in for the next argument.
-
-        A number becomes a symbol if `symbolic`. A tensor's sizes and strides do, but for those of
-        its last `fixed_dims` dimensions.
-        """
+    def parameter(self, x: Any, treatment: Treatment = Treatment()) -> Any:  # noqa: B008
+        """The stand-in for the next argument."""
         self._parameters.append(name := f"x{len(self._parameters)}")
-        self._types.append(self._type_guard(name, x))
-        return self._stand_in(name, x, symbolic, fixed_dims)
+        return self._stand_in(name, x, treatment)
 
-    def _type_guard(self, name: str, x: Any) -> str:
-        if x is None or isinstance(x, bool):
-            return f"if {name} is not {x}: return MISS"
-        return f"if type({name}) is not {self.guards.source_of(type(x))}: return MISS"
-
-    def _stand_in(self, name: str, x: Any, symbolic: bool, fixed_dims: int) -> Any:
+    def _stand_in(self, name: str, x: Any, treatment: Treatment) -> Any:
         source = self.guards.source_of
+        if x is None or isinstance(x, bool):
+            self._types.append(f"if {name} is not {x}: return MISS")
+            return x
         if isinstance(x, torch.Tensor):
-            return self._tensor(name, x, fixed_dims)
-        if symbolic and type(x) in (tuple, list):
+            return self._tensor(name, x, treatment.fixed_dims)
+        self._types.append(f"if type({name}) is not {source(type(x))}: return MISS")
+        if treatment.symbolic and isinstance(x, tuple | list):
             names = [f"{name}_{i}" for i in range(len(x))]
-            self._reads.append(f"[{', '.join(names)}] = {name}")
-            self._reads += map(self._type_guard, names, x)
-            return tuple(
-                self._stand_in(*pair, True, fixed_dims) for pair in zip(names, x, strict=True)
-            )
-        if symbolic and isinstance(x, numbers.Real) and not isinstance(x, bool):
+            self._types.append(f"[{', '.join(names)}] = {name}")
+            fields = treatment.fields if hasattr(x, "_fields") else ()
+            items = map(self._stand_in, names, x, [*fields, *[treatment] * len(x)])
+            return type(x)(*items) if fields else tuple(items)
+        if treatment.symbolic and isinstance(x, numbers.Real):
             kind: Any = int if isinstance(x, numbers.Integral) else float
             return self.guards.define(f"{kind.__name__}({name})", kind(x))
-        if x is not None and not isinstance(x, bool):
-            self._reads.insert(0, f"if {name} != {source(x)}: return MISS")
+        self._types.append(f"if {name} != {source(x)}: return MISS")
         return x
 
     def _tensor(self, name: str, x: torch.Tensor, fixed_dims: int) -> Any:
-        define, source = self.guards.define, self.guards.source_of
-        self._reads.append(
-            f"if {name}.dtype is not {source(x.dtype)} or {name}.get_device() != {x.get_device()}: "
-            "return MISS"
-        )
-        layout = []
+        define, free, layout = self.guards.define, max(x.dim() - fixed_dims, 0), []
         for kind, read, values in (("size", "shape", x.shape), ("stride", "stride()", x.stride())):
             names = [f"{name}_{kind}{dim}" for dim in range(x.dim())]
-            self._reads.append(f"[{', '.join(names)}] = {name}.{read}")
-            symbols = [define(*pair) for pair in zip(names, values, strict=True)]
-            fixed = len(symbols) - fixed_dims
-            layout.append([s.fixed() if dim >= fixed else s for dim, s in enumerate(symbols)])
+            self._reads += [f"[{', '.join(names)}] = {name}.{read}"] * bool(free)
+            layout.append([*map(define, names[:free], values), *values[free:]])
+        # Dynamo's check would abort the process on a nested tensor, which has no strides to read.
+        self._types.append(f"if {name}.is_nested: return MISS")
         address, self._device = define(f"{name}.data_ptr()", x.data_ptr()), x.device
-        self._tensors.append(name)
+        self._tensors.append((name, x, free))
         start = f"{name}.storage_offset() * {x.element_size()}"  # its address, once it is freed
         has_memory = f"{address.name} > {_LARGEST_OFFSET} or {address.name} != {start}"
         self.guards.require(f"{has_memory} or not {name}.numel()")
         storage = Storage(self, name, Shape(layout[0]), (*layout[1],), x.dtype, x.device, address)
         storage.offset = define(f"{name}.storage_offset()", x.storage_offset())
         return SymbolicTensor.of(storage, storage.shape, storage.strides, 0, True)
+
+    def _tensor_guards(self) -> list[str]:
+        """Dynamo's check of types, dtypes, devices, dispatch keys and fixed sizes, as statements.
+
+        It is faster than reading those in Python, but one check takes no tensor twice.
+        """
+        groups, seen = defaultdict(list), Counter[int]()
+        for name, x, free in self._tensors:
+            sizes, strides = ([*[None] * free, *each[free:]] for each in (x.shape, x.stride()))
+            groups[seen[id(x)]].append((name, x, sizes, strides))
+            seen[id(x)] += 1
+        lines = []
+        for names, tensors, sizes, strides in (
+            map(list, zip(*x, strict=True)) for x in groups.values()
+        ):
+            guard = torch_internals.TensorGuards(
+                *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+            )
+            lines.append(
+                f"if not {self.guards.source_of(guard.check)}({', '.join(names)}): return MISS"
+            )
+        if any(x.requires_grad for _, x, _ in self._tensors):
+            lines.append("if is_grad_enabled(): return MISS")
+        return lines
 
     def allocate(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> Any:
         name, far = f"t{len(self._buffers)}", _FAR * (len(self._buffers) + 1)
@@ -187,7 +207,8 @@ class Recording(torch.overrides.TorchFunctionMode):
         Beyond the guards, it misses if a tensor has been freed, or needs a gradient.
         """
         device, parameters = self.device_index(), ", ".join(self._parameters)
-        del self.device_index  # It holds the arguments, and our cycles would keep them alive.
+        checks = self._tensor_guards()
+        del self.device_index, self._tensors  # Our cycles would keep the arguments alive.
         for x in result if isinstance(result, tuple | list) else (result,):
             # A result that is a reshaped buffer is allocated in that shape, and so is no view.
             if isinstance(x, View) and x._whole and x._storage in self._buffers:
@@ -202,13 +223,11 @@ class Recording(torch.overrides.TorchFunctionMode):
             if t.name in used
         ]
         guards, addresses = self.guards.source(allocations + steps)
-        gradients = " or ".join(f"{name}.requires_grad" for name in self._tensors)
         lines = [
-            *self._types,
             "try:",
-            *(f"    {line}" for line in self._reads),
-            "except ValueError: return MISS",
-            f"if is_grad_enabled() and ({gradients}): return MISS",
+            *(f"    {line}" for line in self._types),
+            "except (AttributeError, ValueError): return MISS",
+            *(checks + self._reads),
             f"if current_device() != {device}:",
             f"    with on_device({device}): return replay({parameters})",
             *(guards + allocations + addresses + steps),

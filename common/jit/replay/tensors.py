@@ -257,7 +257,7 @@ class SymbolicTensor(View, torch.Tensor):  # type: ignore[misc]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise NotImplementedError(
             f"{torch.overrides.resolve_name(func) or func} cannot be recorded: use the "
-            "methods in common/replay/tensors.py, or pass it to defer()"
+            "methods in common/jit/replay/tensors.py, or pass it to defer()"
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.common.dtypes import E4M3, FLOATS, FP8, SCALES, require_tensor
-from twofold.common.formats import SCALE_BLOCK, Format, Granularity
+from twofold.common.formats import RECIPES, SCALE_BLOCK, Format, Granularity, QuantizedWeight
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS, Activation, Glu, freeze
 from twofold.common.gemm.problem import MAX_SIZE, GemmType, ScaleStrides, Variant, check_sizes
 from twofold.common.gemm.scales import (
@@ -17,7 +17,7 @@ from twofold.common.gemm.scales import (
     require_scale,
     scale_form,
 )
-from twofold.common.kernel.moe.problem import ExpertWeights, MoeOperands, MoeProblem, Projection
+from twofold.common.kernel.moe.problem import MoeOperands, MoeProblem, Projection
 from twofold.common.kernel.moe.routing import ID_TYPES
 from twofold.common.kernel.moe.sort import MAX_EXPERTS
 from twofold.common.memory import ALIGNMENT, addressable, aligned_copy
@@ -42,8 +42,8 @@ class MoeArguments(NamedTuple):
     up_offset: float = 0.0
     bias_up: torch.Tensor | None = None
     bias_down: torch.Tensor | None = None
-    input_scale_up: Any = None
-    input_scale_down: Any = None
+    input_scale_up: torch.Tensor | float | None = None
+    input_scale_down: torch.Tensor | float | None = None
     granularity: str | None = None
     expert_map: torch.Tensor | None = None
     batch_invariant: bool = False
@@ -84,18 +84,21 @@ def is_supported(experts: int, hidden: int, inner: int) -> bool:
 def operands_of(args: MoeArguments) -> MoeOperands:
     """Copies of whatever the kernels cannot use in place. The weights' scales must be fp32."""
 
+    granularity = describe(args).up.granularity
+    recipe = next(name for name, each in RECIPES.items() if each.activations == granularity)
+
     def aligned(x: torch.Tensor) -> torch.Tensor:
         return x if addressable(x) else aligned_copy(x)
 
     def packed(x: Any) -> Any:
         return None if x is None else x.contiguous()
 
-    def weights(w: torch.Tensor, scale: torch.Tensor, bias: Any, static: Any) -> ExpertWeights:
+    def weights(w: torch.Tensor, scale: torch.Tensor, bias: Any, static: Any) -> QuantizedWeight:
         if isinstance(static, torch.Tensor):
             static = static.float().reshape(())
         elif static is not None:
             static = w.new_full((), static, dtype=torch.float32)
-        return ExpertWeights(aligned(w), scale, packed(bias), static)
+        return QuantizedWeight(recipe, aligned(w), scale, packed(bias), static)
 
     x, out = args.x, args.out
     return MoeOperands(

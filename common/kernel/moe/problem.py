@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from twofold.common.formats import QuantizedWeight
 from twofold.common.gemm.problem import ScaleStrides, Variant
 
 
@@ -39,21 +40,12 @@ class MoeProblem:
         return self.tokens * self.top_k
 
 
-class ExpertWeights(NamedTuple):
-    """A projection's tensors. TMA can address the weight, and the bias is contiguous."""
-
-    weight: torch.Tensor
-    scale: torch.Tensor  # fp32
-    bias: torch.Tensor | None = None
-    input_scale: torch.Tensor | None = None  # fp32, if static
-
-
 class MoeOperands(NamedTuple):
-    """TMA can address x and `out`. The router's tensors are contiguous."""
+    """TMA can address x, the weights and `out`. The biases and the routing are contiguous."""
 
     x: torch.Tensor
-    up: ExpertWeights
-    down: ExpertWeights
+    up: QuantizedWeight
+    down: QuantizedWeight
     ids: torch.Tensor
     weights: torch.Tensor
     expert_map: torch.Tensor | None  # int32

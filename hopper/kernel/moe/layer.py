@@ -11,12 +11,12 @@ import torch
 
 from twofold.common.arith import ceil_div
 from twofold.common.dtypes import E4M3
-from twofold.common.formats import SCALE_BLOCK, Granularity
+from twofold.common.formats import SCALE_BLOCK, Granularity, QuantizedWeight
 from twofold.common.gemm.kernel import run
 from twofold.common.gemm.problem import Extras, Operands, Problem, ScaleStrides, Strides
 from twofold.common.kernel.moe.combine import combine
 from twofold.common.kernel.moe.dispatch import dispatch
-from twofold.common.kernel.moe.problem import ExpertWeights, MoeOperands, MoeProblem, Projection
+from twofold.common.kernel.moe.problem import MoeOperands, MoeProblem, Projection
 from twofold.common.kernel.moe.sort import Sorted, sort_by_expert
 from twofold.common.kernel.quantize import Quantize, Task, empty_scale
 from twofold.common.kernel.quantize.program import QuantizeParams
@@ -101,7 +101,7 @@ def _multiply(
     step: Step,
     projection: Projection,
     a: Quantized,
-    b: ExpertWeights,
+    b: QuantizedWeight,
     d: torch.Tensor,
     rows: torch.Tensor,
     extras: Extras | None = None,

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from tests.support import python
+from twofold.common.jit import torch_internals
 from twofold.common.jit.replay import defer
-from twofold.common.jit.replay.recording import MISS, Recording
+from twofold.common.jit.replay.recording import MISS, Recording, Treatment
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, min, max, lambda x, y: x % (abs(y) + 1)]
 COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
@@ -107,10 +108,23 @@ def test_what_cannot_be_recorded_is_refused(fake_gpu, function):
         record(function, torch.ones(3))
 
 
+@pytest.mark.parametrize("guards", [torch_internals.TensorGuards, torch_internals._TensorGuards])
+def test_a_replay_serves_only_tensors_like_those_recorded(fake_gpu, monkeypatch, guards):
+    monkeypatch.setattr(torch_internals, "TensorGuards", guards)
+    x, recording = torch.ones(3, 4), Recording(lambda: -1)
+    replay = recording.finish([recording.parameter(x, Treatment(fixed_dims=n)) for n in (2, 1)])
+    for served in (x, torch.ones(7, 4), torch.ones(3, 8)[:, :4]):
+        assert replay(x, served)[1] is served
+    others = x.half(), x.to("meta"), x[0], x[:, :3], torch.ones(4, 3).t(), torch._neg_view(x)
+    others += x.to_sparse(), x.to_sparse_csr(), torch.nested.nested_tensor([x[0], x[0, :2]])
+    for other in (*others, torch.nn.Parameter(x), x.clone().requires_grad_(), None):
+        assert replay(x, other) is replay(other, x) is MISS
+
+
 def test_twofold_works_without_torchs_private_calls():
     code = """
 import torch, torch._dynamo
-del torch._C._dynamo.guards._empty_strided_cuda
+del torch._C._dynamo.guards._empty_strided_cuda, torch._C._dynamo.guards.TensorGuards
 for name in ("_cuda_getDevice", "_cuda_getCurrentRawStream"):
     real = vars(torch._C).pop(name, None)
     if name == "_cuda_getDevice" and real:  # torch's own public call needs it

@@ -5,24 +5,20 @@ Run as a module, it gives each recipe's perplexity under this emulation:
     python -m tests.twofold.nn.emulation MODEL TEXT_FILE
 """
 
-import contextlib
 import copy
 import sys
 from functools import partial
 from pathlib import Path
 from types import MethodType
-from unittest.mock import patch
 
 import torch
 
+from tests.emulation import emulated_kernels  # noqa: F401
 from tests.support import quantised_by_definition
 from twofold import dequantize
 from twofold.common import reference
-from twofold.common.dtypes import E4M3, FLOATS, require_tensor
+from twofold.common.dtypes import E4M3
 from twofold.common.formats import RECIPES
-from twofold.common.kernel.moe.arguments import MoeArguments
-from twofold.common.kernel.moe.testing import exact_moe
-from twofold.nn.analysis.gating import Gating
 from twofold.nn.convert.calibration import input_scales
 
 
@@ -70,73 +66,6 @@ def emulated(model, names, recipe, scales=None):
             ]
             module.forward = partial(experts, module, stacks, recipe, statics)
     return model
-
-
-def _layer(x, weight, scale, input_scale, bias, offs, granularity, batch_invariant):
-    """As `twofold.ops.linear.linear`. Rows that the grouped GEMM leaves unwritten are NaN."""
-    require_tensor("the input", x, FLOATS)
-    with torch.autocast(x.device.type, enabled=False):
-        rows = rounded(x.detach(), granularity, input_scale) if x.numel() else x.float()
-        weight, bias = dequantize(weight, scale), None if bias is None else bias.float()
-        if offs is None:
-            return torch.nn.functional.linear(rows, weight, bias).to(x.dtype)
-        y, ends = x.new_full((len(x), weight.shape[1]), torch.nan), offs.tolist()
-        for i, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-            y[start:end] = rows[start:end] @ weight[i].T + (0 if bias is None else bias[i])
-        return y
-
-
-def _moe(x, **arguments):
-    """As `twofold.moe`."""
-    with torch.autocast(x.device.type, enabled=False):
-        return exact_moe(MoeArguments(x.detach(), **arguments), (E4M3, x.dtype)).to(x.dtype)
-
-
-def _joined(x, weights, scales, input_scale, biases, granularity):
-    """As a `Projection` of `twofold.ops.fused`, in fp32."""
-    parts = zip(weights, scales, biases or [None] * len(weights), strict=True)
-    return torch.cat(
-        [_layer(x.float(), w, s, input_scale, b, None, granularity, False) for w, s, b in parts], -1
-    )
-
-
-def _normalized(x, residual, weight, eps, offset):
-    total = x if residual is None else x + residual
-    if weight is None:
-        return x, total
-    unit = total.float() * torch.rsqrt(total.float().square().mean(-1, keepdim=True) + eps)
-    return unit * (weight.float() + offset), total
-
-
-def _norm_linear(_, x, *values):
-    return [_joined(_normalized(x, *values[:4])[0], *values[4:9]).to(x.dtype)]
-
-
-def _gated_mlp(_, x, *values):
-    normalized, total = _normalized(x, *values[:4])
-    activation, limit, alpha, up_offset, add, _ = values[14:]
-    gating = Gating(activation, "stacked", limit, alpha, up_offset)
-    y = _joined(gating(_joined(normalized, *values[4:9])), *values[9:14])
-    return [(y + total).to(x.dtype)] if add else [y.to(x.dtype), total]
-
-
-def _quantize(x, granularity):
-    data, scale = quantised_by_definition(x, granularity)
-    return data.contiguous(), scale.contiguous()
-
-
-@contextlib.contextmanager
-def emulated_kernels():
-    """Inside, `convert` and the layers that it makes run in plain PyTorch, with no GPU."""
-    with (
-        patch("twofold.nn.layer.linear", _layer),
-        patch("twofold.nn.experts.moe", _moe),
-        patch("twofold.nn.fusion.modules.norm_linear", _norm_linear),
-        patch("twofold.nn.fusion.modules.gated_mlp", _gated_mlp),
-        patch("twofold.nn.weights.quantize", _quantize),
-        patch("twofold.nn.weights._on_gpu", lambda weight: weight),
-    ):
-        yield
 
 
 def _summed_in_fp32(layer, x):

@@ -6,11 +6,13 @@ import twofold
 from tests.support import randn, same_bits
 from twofold.common.device import CARDS
 from twofold.common.dtypes import E4M3
-from twofold.common.formats import RECIPES
+from twofold.common.formats import RECIPES, QuantizedWeight
 from twofold.nn.weights import scale_shape
-from twofold.ops.fused import Projection, gated_mlp, norm_linear
+from twofold.ops.fused import gated_mlp, norm_linear
+from twofold.ops.gated_mm import Gate
+from twofold.ops.rms_norm_quantize import Norm
 
-GATE = "silu", None, 1.0, 0.0
+GATE = Gate("silu", None, 1.0, 0.0)
 
 
 def layers(recipe, static, device):
@@ -19,7 +21,7 @@ def layers(recipe, static, device):
         weight = torch.empty(shape, dtype=E4M3, device=device)
         scale = torch.ones(scale_shape(recipe, shape), device=device)
         given = torch.ones((), device=device) if static else None
-        yield Projection([weight], [scale], given, [], "tensor" if static else RECIPES[recipe][0])
+        yield [QuantizedWeight(recipe, weight, scale, None, given)]
 
 
 @pytest.mark.parametrize(
@@ -29,7 +31,7 @@ def layers(recipe, static, device):
 def test_an_mlp_is_one_recording_whose_programs_are_known_ahead(fake_gpu, recipe, static, count):
     def arguments(m, device):
         x, (up, down) = torch.ones(2, m, 256, device=device), layers(recipe, static, device)
-        return x, x, x[0, 0], 1e-6, 0.0, *up, *down, *GATE, True, False
+        return x, Norm(x, x[0, 0], 1e-6, 0.0), up, down, GATE, True, False
 
     ahead = gated_mlp.programs(CARDS["H100"], None, *arguments(1, "meta"))
     fake_gpu.recordings = 0
@@ -45,9 +47,9 @@ def test_both_trace_with_any_m(fake_gpu, with_residual):
     up, down = layers("block", False, "cpu")
 
     def call(x):
-        norm = x if with_residual else None, x[0], 1e-6, 1.0
-        mlp = gated_mlp(None, x, *norm, *up, *down, *GATE, False, False)
-        return *norm_linear(None, x, *norm, *up, False), *mlp
+        norm = Norm(x if with_residual else None, x[0], 1e-6, 1.0)
+        mlp = gated_mlp(None, x, norm, up, down, GATE, False, False)
+        return *norm_linear(None, x, norm, up, False), *mlp
 
     torch.compiler.reset()
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
@@ -60,8 +62,8 @@ def test_weights_that_are_neighbours_by_chance_are_not_read_as_one(fake_gpu):
     memory, x = np.zeros((2, 64, 40), np.uint8), torch.ones(4, 40)
 
     def call(weights):
-        layer = Projection(weights, torch.ones(128, 1).split(64), None, [], "row")
-        return norm_linear(None, x, None, None, 0.0, 0.0, *layer, False)[0]
+        layers = list(map(QuantizedWeight, ["row"] * 2, weights, torch.ones(128, 1).split(64)))
+        return norm_linear(None, x, Norm(None, None, 0.0, 0.0), layers, False)[0]
 
     assert call(torch.from_numpy(memory).view(E4M3).unbind()).shape == (4, 128)
     with pytest.warns(UserWarning, match="each call now copies them"):
@@ -74,17 +76,15 @@ def test_they_give_the_bits_of_the_separate_ops(recipe):
     x, residual, weight = randn(2, 5, 256), randn(2, 5, 256, seed=1), randn(256)
     granularity, of_weight = RECIPES[recipe]
     up, down = (
-        Projection(
-            *([t] for t in twofold.quantize(randn(*shape) / 16, of_weight)), None, [], granularity
-        )
+        [QuantizedWeight(recipe, *twofold.quantize(randn(*shape) / 16, of_weight))]
         for shape in ((768, 256), (256, 384))
     )
     a, scale, total = twofold.rms_norm_quantize(x, weight, granularity, eps=1e-6, residual=residual)
-    operands = a, up.weights[0].t(), scale, up.scales[0].t()
+    operands = a, up[0].weight.t(), scale, up[0].scale.t()
     inner, of_inner = twofold.gated_mm(*operands, out_granularity=granularity)
-    y = twofold.scaled_mm(inner, down.weights[0].t(), of_inner, down.scales[0].t(), residual=total)
+    y = twofold.scaled_mm(inner, down[0].weight.t(), of_inner, down[0].scale.t(), residual=total)
 
-    norm = residual, weight, 1e-6, 0.0
-    projected, kept = norm_linear(None, x, *norm, *up, False)
+    norm = Norm(residual, weight, 1e-6, 0.0)
+    projected, kept = norm_linear(None, x, norm, up, False)
     assert same_bits(projected, twofold.scaled_mm(*operands)) and same_bits(kept, total)
-    assert same_bits(*gated_mlp(None, x, *norm, *up, *down, *GATE, True, False), y)
+    assert same_bits(*gated_mlp(None, x, norm, up, down, GATE, True, False), y)

@@ -12,6 +12,8 @@ from twofold import quantize, scaled_mm
 from twofold.common.dtypes import E4M3, FP8
 from twofold.common.formats import RECIPES
 from twofold.ops import ScaledMmOp
+from twofold.ops.gemm.dense import Arguments
+from twofold.ops.scaled_mm import operator
 
 L1 = pytest.mark.L1
 
@@ -132,15 +134,15 @@ def test_opcheck(monkeypatch):
 
     monkeypatch.setattr(torch, "allclose", compare)
     ops, x = torch.ops.twofold, randn(5, 384)
-    arguments = *operands(5, 256, 384, "block"), randn(256), None, None, False, False, 4, False
-    arguments += None, None, "gelu", [], None
+    arguments = Arguments(*operands(5, 256, 384, "block"), randn(256), activation="gelu")
+    flatten = operator.schema.flatten
     for op, values in (
-        (ops.scaled_mm, arguments),
-        (ops.scaled_mm_out, (*arguments, randn(5, 256))),
-        (ops.quantize, (x, "1x128", E4M3)),
-        (ops.quantize_with, (x, "tensor", E4M3, torch.ones((), device=CUDA))),
+        (ops.scaled_mm, flatten([arguments])),
+        (ops.scaled_mm_out, flatten([arguments._replace(out=randn(5, 256))])),
+        (ops.quantize, (x, "1x128", E4M3, None)),
+        (ops.quantize, (x, "tensor", E4M3, torch.ones((), device=CUDA))),
     ):
-        assert set(torch.library.opcheck(op, values).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op, tuple(values)).values()) == {"SUCCESS"}
 
 
 @L1

@@ -15,7 +15,7 @@ from tests.fake_gpu import FakeGpu
 from tests.support import FORMS
 from twofold import ops
 from twofold.common.dtypes import E4M3
-from twofold.common.formats import RECIPES
+from twofold.common.formats import RECIPES, QuantizedWeight
 from twofold.common.gemm.problem import Operands, Problem
 from twofold.common.kernel.quantize import Quantize, Task
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
@@ -59,11 +59,8 @@ def random_call(rng):
     kind = rng.choice(["dense"] * 4 + ["grouped", "linear", "quantize", "matmul", "norm"])
     x, granularity = new(*batch, m, K, dtype=torch.bfloat16), rng.choice(["row", "1x128", "tensor"])
     if kind == "linear":
-        return (
-            linear,
-            (x, new(N, K, dtype=E4M3), new(N, 1), None, None, None, granularity, False),
-            {},
-        )
+        layer = QuantizedWeight(rng.choice(list(RECIPES)), new(N, K, dtype=E4M3), new(N, 1))
+        return linear, (x, layer, None, False), {}
     if kind == "quantize":
         return twofold.quantize, (x, granularity, E4M3, rng.choice([None, new(rows(), 1)])), {}
     if kind == "matmul":
@@ -250,10 +247,8 @@ def test_use_kernels_reaches_a_layer_that_has_been_recorded(fake_gpu):
 @pytest.mark.filterwarnings("error")
 def test_a_layers_own_scales_have_one_reading_with_a_row_for_each_expert(fake_gpu):
     offs, scale = torch.zeros(4, dtype=torch.int32), torch.ones(4, N, 1)
-    assert linear(torch.ones(4, K), fp8(4, N, K), scale, None, None, offs, "row", False).shape == (
-        4,
-        N,
-    )
+    layer = QuantizedWeight("row", fp8(4, N, K), scale)
+    assert linear(torch.ones(4, K), layer, offs, False).shape == (4, N)
 
 
 def ones(*shape, dtype=torch.float32):
@@ -374,5 +369,5 @@ def test_an_empty_out_is_resized(fake_gpu, backend, m, shape):
 
 def test_launches_are_listed_with_no_gpu():
     x = torch.empty(5, K, device="meta")
-    ((kernel, (task, *tensors)),) = quantize._quantize.launches(None, x, "1x128", E4M3)
+    ((kernel, (task, *tensors)),) = quantize.operator.launches(None, x, "1x128", E4M3, None)
     assert (type(kernel), task.layout.rows, tensors[2].shape) == (Quantize, 5, (5, 2))

@@ -1,5 +1,6 @@
 """Several ranks on one card, against one process. NCCL refuses to share a card, so gloo it is."""
 
+import contextlib
 import copy
 import os
 from datetime import timedelta
@@ -10,8 +11,7 @@ from torch import distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from tests.fake_gpu import FakeGpu
-from tests.twofold.training.emulation import emulate_kernels
+from tests.emulation import emulated_kernels
 from twofold.training import convert_for_training
 
 
@@ -60,11 +60,14 @@ def _fsdp(model, device):
     return model, shard
 
 
+_emulation = contextlib.ExitStack()  # It lasts as long as a rank's process.
+
+
 def _rank(rank, ranks, device, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     if device == "cpu":
-        emulate_kernels(patch := pytest.MonkeyPatch(), FakeGpu(patch))
+        _emulation.enter_context(emulated_kernels())
     else:
         torch.cuda.set_device(0)
     where = {"rank": rank, "world_size": ranks, "timeout": timedelta(seconds=120)}

@@ -44,9 +44,8 @@ def dense(
     """vLLM holds a weight with block scales as (N, K), and any other as a (K, N) view."""
     if scaling.weights != "block":
         weight, scale = weight.t(), scale.view(-1, 1)
-    return linear(
-        x, weight, scale, input_scale, bias, None, scaling.granularity, scaling.batch_invariant
-    )
+    layer = Weights(scaling.recipe, weight, scale, bias, input_scale)
+    return linear(x, layer, None, scaling.batch_invariant)
 
 
 def dense_programs(

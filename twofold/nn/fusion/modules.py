@@ -12,14 +12,16 @@ from typing import Any, Self
 import torch
 
 from twofold.common.dtypes import FLOATS
-from twofold.common.formats import RECIPES
+from twofold.common.formats import QuantizedWeight
 from twofold.nn.analysis.guards import Premise, hold
 from twofold.nn.fusion.probes import AttentionForm, LayerForm, MlpForm, NormForm
 from twofold.nn.fusion.scales import SharedScale
 from twofold.nn.linear import Linear
 from twofold.ops.base import is_replaced
 from twofold.ops.fused import end_to_end, gated_mlp, norm_linear
+from twofold.ops.gated_mm import Gate
 from twofold.ops.quantize import QuantizeOp
+from twofold.ops.rms_norm_quantize import Norm as OpNorm
 from twofold.ops.scaled_mm import ScaledMmOp
 
 Tensor = torch.Tensor
@@ -146,8 +148,8 @@ class FusedMlp(Fused):
     def arguments(self, x: Tensor, residual: Tensor | None, norm: Norm, add: bool) -> Any:
         """Those of `gated_mlp`."""
         invariant = self.joined[0].batch_invariant or self.down[0].batch_invariant
-        layers = *_projection(self.joined, self.static.alias), *_projection(self.down)
-        return x, residual, *norm, *layers, *self.gate, add, invariant
+        up, down = _projection(self.joined, self.static.alias), _projection(self.down)
+        return x, OpNorm(residual, *norm), up, down, Gate(*self.gate), add, invariant
 
 
 class FusedAttention(Fused):
@@ -174,13 +176,8 @@ class FusedAttention(Fused):
 
     def arguments(self, x: Any, norm: Norm) -> Any:
         """Those of `norm_linear`."""
-        return (
-            x,
-            None,
-            *norm,
-            *_projection(self.joined, self.static.alias),
-            self.joined[0].batch_invariant,
-        )
+        layers = _projection(self.joined, self.static.alias)
+        return x, OpNorm(None, *norm), layers, self.joined[0].batch_invariant
 
 
 class FusedLayer(Fused):
@@ -322,17 +319,14 @@ class _Overlay:
         return _Overlay if self._module is None else type(self._module)
 
 
-def _projection(layers: Sequence[Any], shared_scale: Tensor | None = None) -> tuple[Any, ...]:
-    """The fields of `ops.fused.Projection`. As attributes, they would cost more than the launch."""
+def _projection(layers: Sequence[Any], shared_scale: Tensor | None = None) -> list[QuantizedWeight]:
+    """The layers' tensors. As attributes, they would cost more than the launch."""
     static = layers[0]._buffers["input_scale"] if shared_scale is None else shared_scale
-    biases = [layer._parameters["bias"] for layer in layers]
-    return (
-        [layer._parameters["weight"] for layer in layers],
-        [layer._buffers["weight_scale"] for layer in layers],
-        static,
-        [] if biases[0] is None else biases,
-        RECIPES[layers[0].recipe][0] if static is None else "tensor",
-    )
+    found = []
+    for x in layers:
+        held, scale = x._parameters, x._buffers["weight_scale"]
+        found.append(QuantizedWeight(x.recipe, held["weight"], scale, held["bias"], static))
+    return found
 
 
 def _place_end_to_end(parts: Sequence[Tensor]) -> None:

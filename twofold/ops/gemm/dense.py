@@ -26,33 +26,38 @@ from twofold.common.gemm.problem import (
 from twofold.common.gemm.scales import ScaleForm, require_scale, scale_form
 from twofold.common.memory import ALIGNMENT, addressable, overlaps_itself
 from twofold.ops.gemm import epilogue
+from twofold.ops.schema import Internal, Scale
+
+
+class Gating(NamedTuple):
+    """What `gated_mm` adds to a GEMM's arguments."""
+
+    op: EpilogueOp  # of an element of b's first half, and one of its second
+    granularity: str | None = None  # of an FP8 result: `scale_result` divides a "tensor" one
+    scale_d: torch.Tensor | None = None  # for the kernel to fill with the result's 1x128 scales
 
 
 class Arguments(NamedTuple):
-    """Those of `scaled_mm` and `scaled_grouped_mm`, in the order of their operators' schema."""
+    """Those of `scaled_mm` and `scaled_grouped_mm`."""
 
     a: torch.Tensor
     b: torch.Tensor
-    scale_a: torch.Tensor | float
-    scale_b: torch.Tensor | float
+    scale_a: Scale
+    scale_b: Scale
     bias: torch.Tensor | None = None
-    scale_result: torch.Tensor | float | None = None
     out_dtype: torch.dtype | None = None
-    use_fast_accum: bool = False
-    accumulate: bool = False
-    promotion_interval: int = MMAS_PER_STAGE
+    out: torch.Tensor | None = None
     batch_invariant: bool = False
-    offs: torch.Tensor | None = None
-    live_rows: torch.Tensor | None = None
     activation: str | None = None  # as from `epilogue.name_of`
     activation_inputs: Sequence[torch.Tensor] = ()
     residual: torch.Tensor | None = None
-    out: torch.Tensor | None = None
-    one_matrix: bool = False  # whether b's gate and up are known to be quantised together
-    # `gated_mm` sets the rest.
-    gate: EpilogueOp | None = None  # of an element of b's first half, and one of its second
-    divides: bool = False  # whether scale_result is the FP8 result's scale, and so divides it
-    scale_d: torch.Tensor | None = None  # for the kernel to fill with the result's 1x128 scales
+    offs: torch.Tensor | None = None
+    live_rows: torch.Tensor | None = None
+    scale_result: Scale | None = None
+    use_fast_accum: bool = False
+    accumulate: bool = False
+    promotion_interval: int = MMAS_PER_STAGE
+    gating: Internal[Gating | None] = None
 
 
 @dataclass(frozen=True)
@@ -140,10 +145,9 @@ def _with_epilogue(variant: Variant, args: Arguments, shape: tuple[int, ...]) ->
     epilogue.check_inputs(args.activation, inputs, residual, shape)
     if residual is not None:
         variant = replace(variant, residual=TileInput(residual.dtype))
-    if args.gate is not None:
-        granularity = "1x128" if args.scale_d is not None else "tensor" if args.divides else None
-        d = Format(variant.d.dtype, granularity)
-        return replace(variant, d=d, op=freeze(args.gate, 2), gate="stacked")
+    if args.gating is not None:
+        d = Format(variant.d.dtype, args.gating.granularity)
+        return replace(variant, d=d, op=freeze(args.gating.op, 2), gate="stacked")
     if args.activation is None:
         return variant
     # A sum may cancel, and would then show the error of a rough activation.
@@ -172,9 +176,9 @@ def result_of(args: Arguments) -> tuple[tuple[int, ...], torch.dtype]:
         raise ValueError(f"a (M, K) and b (K, N) must agree on K, so a weight needs .t(); {shapes}")
     if b.dim() == 3 and b.shape[0] not in (1, a.shape[0]):
         raise ValueError(f"b's batch dimension must be 1 or a's; {shapes}")
-    if args.gate is not None and b.shape[-1] % 2:
+    if args.gating is not None and b.shape[-1] % 2:
         raise ValueError(f"b must hold the gate's columns and as many of the up's; {shapes}")
-    width = b.shape[-1] if args.gate is None else b.shape[-1] // 2
+    width = b.shape[-1] if args.gating is None else b.shape[-1] // 2
     return (*a.shape[:-1], width), output_type(args.out_dtype, args.out)
 
 

@@ -42,7 +42,7 @@ def _register(cls: type[EpilogueOp], attributes: tuple[tuple[str, Any], ...]) ->
 _CHOICES = f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, or an EpilogueOp"
 
 
-def op_named(name: str, rough: bool) -> EpilogueOp:
+def op_named(name: Any, rough: bool) -> EpilogueOp:
     """With `rough`, a built-in activation need only be exact to 16 bits."""
     if name in ACTIVATIONS:
         return Activation(name, rough)

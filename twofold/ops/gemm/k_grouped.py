@@ -110,32 +110,24 @@ class WeightGradientOp(ScaledMmOp):
         return {"gemm": HopperKGroupedGemm} if dense["gemm"] is HopperGemm else dense
 
 
-def _run_weight_gradient(_: None, *values: Any) -> Tensor:
-    args = _arguments(*values)
-    return shared_op(WeightGradientOp if args.offs is None else KGroupedMmOp, args.a).multiply(args)
-
-
-def _fake_weight_gradient(*values: Any) -> Tensor:
-    args = _arguments(*values)
-    groups = () if args.offs is None else args.offs.shape
-    return args.a.new_empty((*groups, args.a.shape[0], args.b.shape[1]), dtype=args.out_dtype)
-
-
-def _arguments(
-    a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, offs: Tensor | None, dtype: torch.dtype
-) -> Arguments:
-    if offs is not None:  # With a dimension for the groups, no other size is taken for theirs.
-        scale_a, scale_b = (x[None] if x.dim() == 2 else x for x in (scale_a, scale_b))
+def _weight_gradient(
+    _: None,
+    a: Tensor,
+    scale_a: Tensor,
+    b: Tensor,
+    scale_b: Tensor,
+    offs: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
     scale_b = scale_b.mT if scale_b.dim() else scale_b
-    return Arguments(a, b.mT, scale_a, scale_b, out_dtype=dtype, offs=offs)
+    args = Arguments(a, b.mT, scale_a, scale_b, out_dtype=dtype, offs=offs)
+    return shared_op(WeightGradientOp if offs is None else KGroupedMmOp, a).multiply(args)
+
+
+def _empty_gradient(a: Tensor, b: Tensor, offs: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return a.new_empty((*(() if offs is None else offs.shape), a.shape[0], b.shape[0]), dtype=dtype)
 
 
 # a b^T for the transposed outputs of `quantize_both`, and their `offs_t`. Unlike the public GEMMs,
 # it is recorded once for all K, which here is the number of tokens.
-weight_gradient = Operator(
-    "weight_gradient(Tensor a, Tensor scale_a, Tensor b, Tensor scale_b, Tensor? offs, "
-    "ScalarType dtype) -> Tensor",
-    None,
-    _run_weight_gradient,
-    _fake_weight_gradient,
-)
+weight_gradient = Operator("weight_gradient", None, _weight_gradient, _empty_gradient)

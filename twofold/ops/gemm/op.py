@@ -1,5 +1,6 @@
 """What the FP8 GEMM ops share: the way from a user's tensors to a kernel's operands."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -11,29 +12,18 @@ from twofold.common.gemm import mx
 from twofold.common.gemm.problem import Extras, GemmType, Operands
 from twofold.common.jit.replay import defer
 from twofold.common.memory import ALIGNMENT, aligned_copy, new_aligned, overlap, same_view
-from twofold.ops.base import KernelMap
+from twofold.ops.base import Op
 from twofold.ops.gemm import epilogue
 from twofold.ops.gemm.dense import Arguments, Call, k_major
 from twofold.ops.operator import Operator, TraceableOp, launch
 
-Scale = torch.Tensor | float
 Result = tuple[tuple[int, ...], torch.dtype]  # its shape and type
 
 _SCALES = ("scale_a", "scale_b", "scale_result")
-# That of `Arguments`, up to `out`.
-_SCHEMA = (
-    "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? scale_result, "
-    "ScalarType? out_dtype, bool use_fast_accum, bool accumulate, int promotion_interval, "
-    "bool batch_invariant, Tensor? offs, Tensor? live_rows, "
-    "str? activation, Tensor[] activation_inputs, Tensor? residual"
-)
 
 
 class GemmOp(TraceableOp):
     """Its one role is "gemm"."""
-
-    def __init__(self, kernel_map: KernelMap | None = None, tune: bool = False) -> None:
-        super().__init__(kernel_map=kernel_map, tune=tune)
 
     @abstractmethod
     def describe(self, args: Arguments) -> Call:
@@ -71,45 +61,34 @@ class GemmOp(TraceableOp):
         return out
 
 
-def register(
-    name: str, op_class: type[GemmOp], result_of: Callable[[Arguments], Result]
-) -> Callable[..., torch.Tensor]:
-    """Makes the operators `name` and `name_out`, behind one function of an op and `Arguments`."""
+class GemmOperator(Operator[torch.Tensor]):
+    """The operator of a `GemmOp` that takes `Arguments` as they are."""
 
-    def run(op: GemmOp, *values: Any) -> torch.Tensor:
-        return op.multiply(Arguments(*values))
+    def __init__(
+        self, name: str, op_class: type[GemmOp], result_of: Callable[[Arguments], Result]
+    ) -> None:
+        def run(op: GemmOp, args: Arguments) -> torch.Tensor:
+            return op.multiply(args)
 
-    def run_out(op: GemmOp, *values: Any) -> None:
-        op.multiply(Arguments(*values))
-
-    def fake(*values: Any) -> Any:
-        shape, dtype = result_of(Arguments(*values))
-        return values[0].new_empty(shape, dtype=dtype)
-
-    weights = "b", "scale_b", "bias"
-    new = Operator(f"{name}({_SCHEMA}) -> Tensor", op_class, run, fake, weights)
-    schema = f"{name}_out({_SCHEMA}, Tensor(a!) out) -> ()"
-    into = Operator(schema, op_class, run_out, lambda *_: None, weights)
-
-    def resized(op: GemmOp | None, values: tuple[Any, ...], out: torch.Tensor) -> torch.Tensor:
-        """A graph cannot resize a tensor, so this breaks it, as torch's own `out=` would."""
-        result = new(op, *values)
-        if out.device != result.device:
-            raise ValueError(f"out is on {out.device}, but a is on {result.device}")
-        return out.resize_(result.shape).copy_(result)
-
-    def call(op: GemmOp | None, out: torch.Tensor | None, *values: Any) -> torch.Tensor:
-        if out is None:
-            return new(op, *values)
-        if isinstance(out, torch.Tensor) and out.numel() == 0:
-            args = Arguments(*values)._replace(out=out)
+        def fake(args: Arguments) -> torch.Tensor:
             shape, dtype = result_of(args)
-            if out.shape != shape and not args.accumulate:  # As in torch, it is resized.
-                return resized(op, args._replace(out=None, out_dtype=dtype)[: len(values)], out)
-        into(op, *values, out)
-        return out
+            return args.a.new_empty(shape, dtype=dtype)
 
-    return call
+        super().__init__(name, op_class, run, fake, weights=("b", "scale_b", "bias"))
+        self._result_of = result_of
+        self._with_out = copy.copy(self)  # Its recordings are kept apart, so fewer are tried.
+
+    def into(self, op: Op | None, args: Arguments) -> torch.Tensor:
+        """A call with `out`. As in torch, an empty one is resized, which breaks a graph."""
+        out = args.out
+        if isinstance(out, torch.Tensor) and out.numel() == 0 and not args.accumulate:
+            shape, dtype = self._result_of(args)
+            if out.shape != shape:
+                result = self(op, args._replace(out=None, out_dtype=dtype))
+                if out.device != result.device:
+                    raise ValueError(f"out is on {out.device}, but a is on {result.device}")
+                return out.resize_(result.shape).copy_(result)
+        return self._with_out(op, args)
 
 
 def _normalised(args: Arguments, call: Call) -> Arguments:
@@ -121,10 +100,8 @@ def _normalised(args: Arguments, call: Call) -> Arguments:
     changes: dict[str, Any] = {}
     for name in (*_SCALES, "bias", "offs", "live_rows"):
         if isinstance(x := getattr(args, name), torch.Tensor):
-            if call.problem.variant.mx and name in (
-                "scale_a",
-                "scale_b",
-            ):  # These stay E8M0, and TMA reads them.
+            if call.problem.variant.mx and name in ("scale_a", "scale_b"):
+                # These stay E8M0, and TMA reads them.
                 normal = x.clone() if x.data_ptr() % ALIGNMENT else x
             else:
                 normal = x.float() if name in _SCALES else x.contiguous()
@@ -143,7 +120,7 @@ def _extras(args: Arguments, call: Call) -> Extras:
         return x.expand(call.shape).view(call.problem.batches, call.problem.m, call.shape[-1])
 
     residual = None if args.residual is None else like_d(args.residual)
-    scale_d = args.scale_d
+    scale_d = None if args.gating is None else args.gating.scale_d
     if scale_d is not None:
         scale_d = scale_d.view(call.problem.batches, call.problem.m, scale_d.shape[-1])
     return Extras(tuple(map(like_d, args.activation_inputs)), residual, scale_d)

@@ -44,7 +44,7 @@ def calls(monkeypatch, place):
     for name in ("norm_linear", "gated_mlp"):
 
         def spy(*args, name=name, real=getattr(modules, name)):  # noqa: B008
-            seen.append((name, args[3] is not None))
+            seen.append((name, args[2].weight is not None))
             return real(*args)
 
         monkeypatch.setattr(modules, name, spy)

@@ -1,0 +1,232 @@
+"""The kernels in plain PyTorch, so that ops and layers run their own host code with no GPU.
+
+Each stands in for a `Kernel`'s `__call__`, and reads its tensors as that kernel does: a GEMM only
+through its `Problem`'s strides. New tensors start as NaN, so reading what no kernel wrote shows.
+"""
+
+import contextlib
+import itertools
+from functools import partial
+
+import pytest
+import torch
+
+from tests.fake_gpu import FakeGpu
+from tests.support import quantised_by_definition
+from twofold.common import reference
+from twofold.common.dtypes import E4M3, FP8
+from twofold.common.gemm.kernel import GemmKernel
+from twofold.common.gemm.problem import Extras, GemmType
+from twofold.common.jit.replay import defer
+from twofold.common.kernel.k_groups import FillKGroups, PadKGroups
+from twofold.common.kernel.moe.arguments import MoeArguments
+from twofold.common.kernel.moe.testing import exact_moe
+from twofold.common.kernel.quantize import Quantize
+from twofold.common.kernel.quantize.rms_norm_program import RmsNormQuantize
+from twofold.common.kernel.quantize.transposing import QuantizeTransposing
+from twofold.common.kernel_base import Kernel
+from twofold.hopper.kernel.moe.kernel import HopperMoe
+
+NAN_BYTE = 0xFF  # in every float type
+
+
+@contextlib.contextmanager
+def emulated_kernels():
+    """Inside, ops and layers take CPU tensors. Gives the pretended card."""
+    with pytest.MonkeyPatch.context() as patch:
+        gpu = FakeGpu(patch)
+        patch.setattr("twofold.common.jit.torch_internals.empty_strided_cuda", _poisoned)
+        patch.setattr("twofold.nn.weights._on_gpu", lambda weight: weight)
+        patch.setattr("twofold.ops.routing.sort_by_expert", _deferred_sort)
+        patch.setattr("twofold.ops.routing.combine", partial(defer, _combine))
+        for kind in (Kernel, GemmKernel):
+            patch.setattr(kind, "is_recordable", lambda _: False)
+        for kind, call in {
+            Quantize: _quantize,
+            QuantizeTransposing: _transposing,
+            RmsNormQuantize: _norm,
+            GemmKernel: _gemm,
+            PadKGroups: _pad,
+            FillKGroups: _fill,
+            HopperMoe: _moe,
+        }.items():
+            patch.setattr(kind, "__call__", torch.autocast("cpu", enabled=False)(call))
+        try:
+            yield gpu
+        finally:
+            gpu.forget()
+
+
+def _poisoned(shape, strides, dtype):
+    x = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    x.untyped_storage().fill_(NAN_BYTE)
+    return x
+
+
+def spans(offs):
+    return list(itertools.pairwise([0, *offs.tolist()]))
+
+
+def padded_ends(offs):
+    return torch.tensor([-(a - b) + (a - b) % 128 for a, b in spans(offs)]).cumsum(0)
+
+
+def _cast(x, granularity, data, scale, given=False):
+    if scale is None:
+        data.copy_(x)
+    elif given:
+        data.copy_(reference.saturate(x.float() / reference.spread(scale, x.shape), data.dtype))
+    elif granularity == "tensor" and scale.numel() > 1:
+        for each in zip(x, data, scale[:, None], strict=True):
+            _cast(each[0], granularity, *each[1:])
+    else:
+        found = quantised_by_definition(x, granularity, data.dtype)
+        data.copy_(found[0])
+        scale.copy_(found[1])
+
+
+def _quantize(_, task, x, data, scale):
+    _cast(x, task.granularity, data.view(x.shape), scale, task.given_scale)
+
+
+def _transposing(_, task):
+    granularity, x, plain, transposed, given, index, offs, ends, _ = task
+    assert x.numel(), "CUDA refuses a launch with an empty grid"
+    x = x if index is None else x[:, index]
+    if offs is None:
+        for output, source in ((plain, x), (transposed, x.mT)):
+            if output:
+                _cast(source, granularity, *output, given)
+        return
+    ends[1], live = padded_ends(offs), x[:, : offs[-1]]
+    if plain and live.numel():
+        _cast(live, granularity, *(each[:, : offs[-1]] for each in plain))
+    if not transposed:
+        return
+    data, scale = transposed
+    if granularity != "1x128":
+        scale.fill_(torch.finfo().tiny)
+    if granularity == "tensor" and live.numel():
+        scale.copy_(quantised_by_definition(live, granularity, data.dtype)[1])
+    for group, ((a, b), (c, d)) in enumerate(zip(spans(offs), spans(ends[1]), strict=True)):
+        if b > a:
+            part = torch.nn.functional.pad(x[:, a:b].mT, (0, (a - b) % 128))
+            own = {"row": scale[group : group + 1], "1x128": scale[..., c // 128 : d // 128]}
+            _cast(
+                part,
+                granularity,
+                data[..., c:d],
+                own.get(granularity, scale),
+                granularity not in own,
+            )
+
+
+def _norm(_, task, operands):
+    x, residual, weight, total, data, scale = operands
+    if residual is not None:
+        x = total.copy_(x + residual)
+    unit = x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + task.eps)
+    normalized = (unit * (weight.float() + task.weight_offset)).to(x.dtype)
+    _cast(normalized, task.granularity, data, scale, task.granularity == "tensor")
+
+
+def _gemm(_, p, operands, extras=None):
+    a, b, d, scale_a, scale_b, _, _, counts = operands
+    v, cuts_k = p.variant, p.variant.gemm_type is GemmType.K_GROUPED
+    assert not (v.mx or v.gather_a) and 0 not in (p.m, p.n, p.k, p.batches)
+    a = _matrices(a, 1 if cuts_k else p.batches, p.m, p.k, p.a, v.a_transposed)
+    b = _matrices(b, p.groups or p.batches, p.n, p.k, p.b, v.b_transposed)
+    d = _matrices(d, p.batches, p.m, p.n // v.n_per_output, p.d)
+    for group in range(len(b)):
+        batch, rows, k = 0 if p.offsets else group, slice(0, p.m), slice(0, p.k)
+        if p.offsets:
+            rows = slice(*spans(counts.clamp(0, p.m).cummax(0).values)[group])
+        elif cuts_k:
+            k = slice(*(end + -end % 128 for end in spans(counts)[group]))
+        elif counts is not None:
+            rows = slice(0, int(counts[group].clamp(0, p.m)))
+        if rows.stop > rows.start:
+            left = _scaled(a[batch % len(a)], scale_a, p.scale_a, group, rows, k)
+            right = _scaled(b[group], scale_b, p.scale_b, group, slice(0, p.n), k)
+            _epilogue(p, operands, extras or Extras(), left @ right.T, d, (batch, rows), group)
+
+
+def _matrices(x, batches, rows, width, strides, transposed=False):
+    inner = (1, strides.row) if transposed else (strides.row, 1)
+    return x.as_strided((batches, rows, width), (strides.batch, *inner))
+
+
+def _scaled(x, scale, strides, group, rows, k):
+    """That part of one matrix, in float64 and times its scales."""
+    values = x[rows, k].float().double()
+    if not isinstance(scale, torch.Tensor):
+        return values * float(torch.tensor(scale, dtype=torch.float32))
+    assert scale.dtype == torch.float32
+    shape = ((len(x) - 1) >> strides.shift) + 1, -(-x.shape[1] // 128)
+    start = scale.storage_offset() + group * strides.batch
+    scales = scale.as_strided(shape, (strides.row, strides.block), start).double()
+    scales = scales[torch.arange(len(x))[rows] >> strides.shift]
+    return values * (
+        scales[:, torch.arange(x.shape[1])[k] // 128] if strides.block else scales[:, :1]
+    )
+
+
+def _epilogue(p, operands, extras, acc, d, place, group):
+    v = p.variant
+    if operands.bias is not None:
+        acc = acc + operands.bias.view(-1, p.n)[group if p.groups else 0]
+    if v.op:
+        halves = {None: [acc], "stacked": acc.chunk(2, 1)}[v.gate]
+        inputs = (x.expand(d.shape)[place].double() for x in extras.op_inputs)
+        acc = v.op.op.reference(*halves, *inputs)
+    if v.residual:
+        acc = acc + extras.residual.expand(d.shape)[place]
+    if v.d.granularity == "1x128":
+        return _cast(acc.float(), "1x128", d[place], extras.scale_d[place])
+    if d.dtype in FP8 and operands.scale_result is not None:
+        factor = float(operands.scale_result)
+        acc = acc / factor if v.d.granularity else acc * factor
+    d[place] = reference.saturate(acc + d[place].double() if v.accumulate else acc, d.dtype)
+
+
+def _moe(_, p, t):
+    op, gate = p.up.variant.op.op, p.up.variant.gate
+    options = vars(op) | {"activation": op.activation.name} if gate else {"activation": op.name}
+    args = MoeArguments(
+        t.x, t.up.weight, t.down.weight, t.up.scale, t.down.scale, t.ids, t.weights,
+        gate=gate, bias_up=t.up.bias, bias_down=t.down.bias, expert_map=t.expert_map,
+        input_scale_up=t.up.input_scale, input_scale_down=t.down.input_scale,
+        granularity=(p.down if p.up.static else p.up).granularity, **options,
+    )  # fmt: skip
+    t.out.copy_(exact_moe(args, (E4M3, t.x.dtype)))
+
+
+def _pad(_, x, padded, offs, ends):
+    ends[1] = padded_ends(offs)
+    for (a, b), (c, d) in zip(spans(offs), spans(ends[1]), strict=True):
+        padded[:, c:d] = 0
+        padded[:, c : c + b - a] = x[:, a:b]
+
+
+def _fill(_, d, offs, k):
+    for group, (start, stop) in enumerate(spans(offs)):
+        if start == stop or start % 128 or (stop % 128 and stop < k):
+            d[group] = 0 if start == stop else torch.nan
+
+
+def _deferred_sort(ids, experts, _):
+    found = [ids.new_empty(x, dtype=torch.int32) for x in (experts, ids.numel(), ids.shape)]
+    defer(_sort, ids, *found)
+    return found
+
+
+def _sort(ids, ends, tokens, rows):
+    known = (ids >= 0) & (ids < len(ends))
+    slots = ids.where(known, len(ends)).flatten().argsort(stable=True)
+    ends.copy_(ids[known].bincount(minlength=len(ends)).cumsum(0))
+    tokens.copy_(slots // ids.shape[1])
+    rows.copy_(slots.argsort().view(ids.shape).where(known, -1))
+
+
+def _combine(y, rows, weights, out):
+    out.copy_((y[rows] * weights[..., None]).where(rows[..., None] >= 0, 0).sum(1))

@@ -1,1 +1,0 @@
-from tests.twofold.training.emulation import device  # noqa: F401
