@@ -35,15 +35,25 @@ def attention(
         scale: Multiplies the logits. By default 1 / sqrt(D).
         enable_gqa: Allows H to be a multiple of the KV heads.
     """
-    for name, flag in (("is_causal", is_causal), ("enable_gqa", enable_gqa)):
+    require_flags(is_causal=is_causal, enable_gqa=enable_gqa)
+    scale = finite_or_none("scale", scale)
+    return _attention(None, query, key, value, is_causal, scale, enable_gqa)
+
+
+def require_flags(**flags: object) -> None:
+    for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be a bool; got {flag!r}")
-    if scale is not None:
-        if not isinstance(scale, float | numbers.Real) or isinstance(scale, bool):
-            raise TypeError(f"scale must be a number or None; got {scale!r}")
-        if not -math.inf < (scale := float(scale)) < math.inf:
-            raise ValueError(f"scale must be finite; got {scale}")
-    return _attention(None, query, key, value, is_causal, scale, enable_gqa)
+
+
+def finite_or_none(name: str, x: object) -> float | None:
+    if x is None:
+        return None
+    if not isinstance(x, float | numbers.Real) or isinstance(x, bool):
+        raise TypeError(f"{name} must be a number or None; got {x!r}")
+    if not -math.inf < (number := float(x)) < math.inf:
+        raise ValueError(f"{name} must be finite; got {number}")
+    return number
 
 
 class AttentionOp(TraceableOp):

@@ -73,7 +73,7 @@ class Schema:
         hints, (_, *names) = get_type_hints(run), inspect.signature(run).parameters
         self._parameters = [_parameter(name, hints[name], weights) for name in names]
         self.arguments = [x for parameter in self._parameters for x in parameter.arguments]
-        self.returns = "Tensor" if hints["return"] is Tensor else "Tensor[]"
+        self.returns = {Tensor: "Tensor", type(None): "()"}.get(hints["return"], "Tensor[]")
         ends = itertools.accumulate((len(x.arguments) for x in self._parameters), initial=0)
         self._places = [
             (each.unflatten, slice(start, end)) if each.record else (None, start)
