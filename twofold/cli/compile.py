@@ -1,9 +1,8 @@
 """`twofold compile`."""
 
 import copy
-import importlib
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
@@ -129,13 +128,12 @@ def _for_model(
     fuse: bool,
 ) -> Iterator[Program]:
     """Of a float model only the config is read. An FP8 checkpoint is loaded on the CPU."""
-    try:
-        require_transformers("--model")
-    except ImportError as error:
-        raise RuntimeError(error) from None
-    transformers = importlib.import_module("transformers")
-    sources = importlib.import_module("twofold.integrations.checkpoints.source")
-    found = sources.Source(source, {"trust_remote_code": False})
+    require_transformers("--model")
+    import transformers
+
+    from twofold.integrations.checkpoints.source import Source
+
+    found = Source(source, {"trust_remote_code": False})
     if found.quantization_config():
         loaded = twofold.from_pretrained(
             source, batch_invariant=batch_invariant, dtype=dtype or "auto"
@@ -147,10 +145,7 @@ def _for_model(
     config = found.config
     dtype = dtype or config.dtype or torch.bfloat16
     named = (getattr(transformers, name, None) for name in config.architectures or ())
-    kind: Any = next(filter(None, named), None)
-    with torch.device("meta"):
-        build = kind._from_config if kind else transformers.AutoModel.from_config
-        empty = build(config, dtype=dtype)
+    empty = found.skeleton(next(filter(None, named), transformers.AutoModel), dtype=dtype)
     for recipe in recipes:
         if batch_invariant and recipe == "tensor" and not static and len(recipes) > 1:
             continue  # `convert` refuses this one.

@@ -1,6 +1,8 @@
 """The commands' console: output without markup, errors of one line, and parsing of flags."""
 
 import contextlib
+import signal
+import sys
 from collections.abc import Collection, Iterator
 
 import typer
@@ -16,12 +18,25 @@ err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 @contextlib.contextmanager
 def refusals() -> Iterator[None]:
-    """Turns bad input, or a missing GPU, into one line and exit status 2."""
+    """Turns bad input, or a missing GPU or package, into one line and exit status 2."""
     try:
         yield
-    except (ValueError, TypeError, RuntimeError, OSError) as error:
+    except (ValueError, TypeError, RuntimeError, OSError, ImportError) as error:
         err.print(f"error: {error}", soft_wrap=True)
         raise typer.Exit(2) from None
+
+
+@contextlib.contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Makes SIGTERM and SIGHUP unwind the stack as Ctrl-C does, so that drafts are deleted."""
+    fatal = [x for x in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def sizes(flag: str, text: str, form: str) -> tuple[int, ...]:

@@ -1,14 +1,14 @@
 """`twofold quantize`."""
 
-import importlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from twofold.cli.console import choice, out, refusals
+from twofold.cli.console import choice, exiting_on_signals, out, refusals
 from twofold.common.device import require_cuda
 from twofold.common.formats import RECIPES
+from twofold.integrations.checkpoints.staging import require_empty
 from twofold.integrations.pretrained import require_transformers
 
 
@@ -28,22 +28,34 @@ def quantize(
     ] = False,
 ) -> None:
     """Write a model as a standard FP8 checkpoint. The GPU holds one layer at a time."""
-    with refusals():
+    with refusals(), exiting_on_signals():
         recipe = choice("--recipe", recipe, RECIPES)
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise ValueError(f"OUT must be a new or empty folder; got {folder}")
-        try:
-            require_transformers("twofold quantize")
-        except ImportError as error:
-            raise RuntimeError(error) from None
+        require_empty(folder)
+        require_transformers("twofold quantize")
         require_cuda("twofold quantize")
-        offline = importlib.import_module("twofold.integrations.checkpoints.offline")
-        converted, skipped = offline.quantize(
+        from twofold.integrations.checkpoints import offline
+
+        (converted, skipped), unused, left_out = offline.quantize(
             model, folder, recipe, skip or (), include or (), trust_remote_code
         )
     out.print(f"{len(converted)} layers are FP8, and {len(skipped)} were left:")
-    for reason in dict.fromkeys(skipped.values()):
-        first, *others = (name for name, why in skipped.items() if why == reason)
+    for reason, (first, *others) in _by_reason(skipped).items():
         more = f" and {len(others)} more" if others else ""
         out.print(f"  {first}{more}: {reason}", soft_wrap=True)
+    if unused:
+        out.print(
+            f"{len(unused)} tensors that transformers does not load, such as {unused[0]}, were "
+            "copied as they are.",
+            soft_wrap=True,
+        )
+    if left_out:
+        out.print(f"{len(left_out)} files were left out:")
+    for reason, names in _by_reason(left_out).items():
+        out.print(f"  {', '.join(names)}: {reason}", soft_wrap=True)
     out.print(f"The checkpoint is in {folder}.", soft_wrap=True)
+
+
+def _by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
+    return {
+        why: [x for x in reasons if reasons[x] == why] for why in dict.fromkeys(reasons.values())
+    }

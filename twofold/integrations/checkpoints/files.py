@@ -2,22 +2,27 @@
 
 import math
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from twofold.common.arith import ceil_div
-from twofold.common.dtypes import E4M3, E5M2, E8M0, SCALES
+from twofold.common.dtypes import E8M0, FP8, SCALES
 from twofold.common.formats import SCALE_BLOCK
-from twofold.integrations.checkpoints.damage import open_tensors
-from twofold.integrations.checkpoints.scales import by_row, coarsest, merged
+from twofold.integrations.checkpoints.scales import (
+    by_row,
+    coarsest,
+    merged,
+    require_finite,
+    require_positive,
+)
 from twofold.integrations.checkpoints.schemes import Form, Scheme
+from twofold.integrations.checkpoints.weight_files import same_values
 from twofold.nn.weights import scale_shape
 
-_FP8 = {"F8_E4M3": E4M3, "F8_E5M2": E5M2}
-_PACKED = ("I8", "U8", "I32", "F4")
+_PACKED = (torch.int8, torch.uint8, torch.int32, torch.float4_e2m1fn_x2)
+_SHORT_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 # Tensors that only other formats have, by the end of their key.
 _FOREIGN = {
     "weight_packed": "packed integers or FP4",
@@ -41,27 +46,19 @@ class Stored(NamedTuple):
 
 
 class Files:
-    def __init__(self, paths: Sequence[str], scheme: Scheme) -> None:
-        self._scheme = scheme
-        if others := [path for path in paths if not path.endswith(".safetensors")]:
-            raise ValueError(f"{others[0]} is not a safetensors file, and twofold reads no other")
-        opened = [open_tensors(Path(path)) for path in paths]
-        self._files = {key: file for file in opened for key in file.keys()}  # noqa: SIM118
-        self._headers = {key: file.get_slice(key) for key, file in self._files.items()}
+    def __init__(self, tensors: Mapping[str, torch.Tensor], scheme: Scheme) -> None:
+        self.tensors, self._scheme = tensors, scheme
         for end, kind in _FOREIGN.items():
-            if key := next((key for key in self._files if key.endswith(end)), None):
+            if key := next((key for key in self.tensors if key.endswith(end)), None):
                 raise ValueError(f"{key} belongs to a format that twofold does not read: {kind}")
 
-    def keys(self) -> list[str]:
-        return list(self._files)
-
     def shape(self, key: str) -> tuple[int, ...] | None:
-        return tuple(self._headers[key].get_shape()) if key in self._headers else None
+        return tuple(self.tensors[key].shape) if key in self.tensors else None
 
     def weights(self) -> set[str]:
         """The keys of the FP8 tensors, and of the weights that have a scale, even if absent."""
-        found = {key for key, header in self._headers.items() if header.get_dtype() in _FP8}
-        for key in self._files:
+        found = {key for key, x in self.tensors.items() if x.dtype in FP8}
+        for key in self.tensors:
             if scaled := re.fullmatch(r"(.*(?:\.weight|_proj))_scale(?:_inv)?", key):
                 found.add(scaled[1])
             elif any(key.endswith(f".{name}") for name in self._scheme.scale_names):
@@ -70,34 +67,40 @@ class Files:
                 found |= {weight} if len(self.shape(weight) or ()) == 2 else set()
         return found
 
-    def stored(self, key: str, transposed: bool = False) -> Stored:
-        """`transposed` says that the file holds (..., K, N)."""
-        kind = self._headers[key].get_dtype() if key in self._headers else "missing"
-        if kind in _PACKED:
+    def stored(self, key: str, transposed: bool = False, linear: bool = True) -> Stored:
+        """`transposed` says that the file holds (..., K, N), and `linear` that a GEMM reads it."""
+        dtype = self.tensors[key].dtype if key in self.tensors else None
+        kind = "missing" if dtype is None else _SHORT_NAMES.get(dtype, dtype)
+        if dtype in _PACKED:
             raise ValueError(
                 f"{key} is {kind}: integers or FP4, formats that twofold does not read"
             )
-        if kind not in _FP8:
+        if dtype is None or dtype not in FP8:
             raise ValueError(f"{key} is {kind}, but its scale needs an E4M3 or E5M2 weight")
-        if len(shape := self.shape(key) or ()) not in (2, 3):
+        if len(shape := self.shape(key) or ()) not in (2, 3) and (linear or not shape):
             raise ValueError(f"{key} is FP8, but its shape {shape} is not a linear layer's")
-        return self._with_scales(key, shape, _FP8[kind], transposed)
+        return self._with_scales(key, shape, dtype, transposed, linear)
 
-    def stored_apart(self, key: str, pieces: list[str], shape: tuple[int, ...]) -> Stored:
-        """transformers may save each expert's weights on their own, and their scales as a stack."""
-        headers = [self._headers[piece] for piece in pieces if piece in self._headers]
-        kinds = {header.get_dtype() for header in headers}
-        count = sum(math.prod(header.get_shape()) for header in headers)
-        if len(kinds) != 1 or kinds - _FP8.keys() or count != math.prod(shape):
-            raise ValueError(f"the FP8 experts do not fill {key}: a tensor may be missing")
-        return self._with_scales(key, shape, _FP8[kinds.pop()], False)
+    def stored_apart(
+        self, key: str, pieces: list[str], shape: tuple[int, ...], linear: bool
+    ) -> Stored:
+        """A weight may be saved in pieces, such as one for each expert, and its scale whole."""
+        present = [self.tensors[piece] for piece in pieces if piece in self.tensors]
+        dtypes, count = {x.dtype for x in present}, sum(x.numel() for x in present)
+        if len(dtypes) != 1 or dtypes - {*FP8} or count != math.prod(shape):
+            raise ValueError(f"the FP8 pieces do not fill {key}: a tensor may be missing")
+        return self._with_scales(key, shape, dtypes.pop(), False, linear)
 
     def _with_scales(
-        self, key: str, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool
+        self, key: str, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool, linear: bool
     ) -> Stored:
-        scale_key = self._first(_beside(key, self._scheme.scale_names))
-        input_key = self._first(_beside(key, self._scheme.input_scale_names))
+        scale_key = self._one_of(_beside(key, self._scheme.scale_names))
+        if scale_key not in self.tensors:
+            raise ValueError(f"{key} is FP8, but {scale_key} is missing from the checkpoint")
         scale = given = self._scale(scale_key)
+        if not linear:
+            return Stored(key, shape, dtype, "row", self._spreadable(scale_key, scale, shape), None)
+        input_key = self._one_of(_beside(key, self._scheme.input_scale_names))
         if transposed:
             shape = *shape[:-2], shape[-1], shape[-2]
             scale = scale.mT if scale.dim() == len(shape) else scale
@@ -113,7 +116,7 @@ class Files:
         def unlikeliness(form: Form) -> tuple[bool, ...]:
             """A small weight's scale can fit several forms."""
             return (
-                form.static != (input_key in self._files),
+                form.static != (input_key in self.tensors),
                 not _targets(form, key.removesuffix(".weight")),
                 "Linear" not in form.targets,
                 (form.weights == "tensor") != (given.dim() < len(shape)),
@@ -127,6 +130,29 @@ class Files:
             scale = by_row(scale, shape)
         input_scale = self._input_scale(input_key, shape) if form.static else None
         return Stored(key, shape, dtype, form.recipe, scale.contiguous(), input_scale)
+
+    def _spreadable(self, key: str, scale: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        """The scale of a tensor that will be dequantised, in a shape that `spread` takes.
+
+        A scheme speaks of linear layers only. An embedding table, say, may have any granularity.
+        """
+        if scale.numel() == 1 or scale.squeeze().shape == shape[:1]:
+            return scale.reshape(-1, *(1,) * (len(shape) - 1))
+        blocks = (*(1,) * len(shape), *self._scheme.block)[-len(shape) :]
+        if _fits(scale, grid := tuple(map(ceil_div, shape, blocks))):
+            scale = scale.reshape(grid)
+        elif scale.dim() == len(shape) and all(scale.shape):
+            sides = zip(shape, scale.shape, strict=True)
+            blocks = tuple(SCALE_BLOCK if n % count else n // count for n, count in sides)
+        if scale.shape != tuple(map(ceil_div, shape, blocks)):
+            raise ValueError(
+                f"{key} has shape {tuple(scale.shape)}, which fits no blocks of a tensor of shape "
+                f"{shape}"
+            )
+        for dim, (size, block) in enumerate(zip(shape, blocks, strict=True)):
+            if scale.shape[dim] > 1 and (block != SCALE_BLOCK or dim < len(shape) - 2):
+                scale = scale.repeat_interleave(block, dim).narrow(dim, 0, size)
+        return scale
 
     def _grid(self, form: Form, shape: tuple[int, ...]) -> tuple[int, ...]:
         if form.weights != "block":
@@ -144,28 +170,31 @@ class Files:
             return wide
         return coarsest(wide.repeat_interleave(rows, -2)[..., : shape[-2], :], "block")
 
-    def _first(self, keys: list[str]) -> str:
-        return next((key for key in keys if key in self._files), keys[0])
+    def _one_of(self, keys: list[str]) -> str:
+        """The name that the checkpoint uses for a scale, or the usual one if it has none."""
+        first, *others = [key for key in keys if key in self.tensors] or keys[:1]
+        for other in others:
+            if not same_values(self.tensors[first].flatten(), self.tensors[other].flatten()):
+                raise ValueError(f"{first} and {other} are two versions of one scale: remove one")
+        return first
 
     def _input_scale(self, key: str, shape: tuple[int, ...]) -> torch.Tensor:
         scale = self._scale(key)
         if scale.numel() not in (1, *shape[:-2]):
             raise ValueError(f"{key} must be one number; it has shape {tuple(scale.shape)}")
-        if not scale.max() > 0:
-            raise ValueError(f"{key} must be above 0; it is {float(scale.max())}")
+        require_positive(key, scale)
         return scale.max()
 
     def _scale(self, key: str) -> torch.Tensor:
-        if key not in self._files:
+        if key not in self.tensors:
             raise ValueError(f"{key} is missing from the checkpoint")
-        scale: torch.Tensor = self._files[key].get_tensor(key)
+        scale = self.tensors[key]
         if scale.dtype == torch.uint8 and self._scheme.exponents:
             scale = scale.view(E8M0)
         if scale.dtype not in SCALES:
             raise ValueError(f"{key} is {scale.dtype}, which is no type for a scale")
         scale = scale.to(torch.float32, copy=True)
-        if not scale.isfinite().all():
-            raise ValueError(f"{key} holds values that are not finite")
+        require_finite(key, scale)
         return scale
 
 

@@ -18,12 +18,18 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from twofold.common.dtypes import FP8
-from twofold.functional import dequantize
-from twofold.integrations.checkpoints import widened
+from twofold.integrations.checkpoints import folders, widened
 from twofold.integrations.checkpoints.converters import expert_converters
+from twofold.integrations.checkpoints.damage import read_tensors
 from twofold.integrations.checkpoints.files import Files, Stored
-from twofold.integrations.checkpoints.matching import is_transposed, match
-from twofold.integrations.checkpoints.schemes import scheme_of
+from twofold.integrations.checkpoints.matching import (
+    is_transposed,
+    match,
+    own_name,
+    require_one_version,
+)
+from twofold.integrations.checkpoints.scales import dequantized
+from twofold.integrations.checkpoints.schemes import require_fp8_experts, scheme_of
 from twofold.integrations.checkpoints.source import Source
 from twofold.nn.convert.restoring import follow_states
 from twofold.nn.convert.selection import select
@@ -44,19 +50,19 @@ def load(name: Any, batch_invariant: bool, keywords: dict[str, Any]) -> Any:
         if keywords.get(keyword) is not None:
             raise ValueError(f"twofold.from_pretrained does not take {keyword}")
     source = Source(name, keywords)
-    source.require_whole()
     if not (settings := source.quantization_config()):
         source.require_float()
         raise ValueError(
             f"{name} has no quantization_config, so it is not an FP8 checkpoint: "
             "load it with transformers, and then call twofold.convert"
         )
-    if (dtype := getattr(source.config, "expert_dtype", None)) not in (None, "fp8"):
-        raise ValueError(f"the config's expert_dtype is {dtype!r}, but twofold reads only 'fp8'")
+    require_fp8_experts(source.config)
     scheme_of(settings)  # Refused here, no weight is downloaded.
+    if (entry := source.weights.entry).name.endswith((".bin", ".bin.index.json")):
+        raise ValueError(f"{entry} is not a safetensors file, and twofold reads no other")
     scales = None
-    if widened.SETTING in settings and not (scales := source.file(widened.FILE)):
-        raise FileNotFoundError(f"{widened.FILE} is missing from {name}, whose config needs it")
+    if widened.SETTING in settings and not (scales := source.file(folders.SCALES)):
+        raise FileNotFoundError(f"{folders.SCALES} is missing from {name}, whose config needs it")
     request = Request(settings, batch_invariant, scales and str(scales))
     source.config.quantization_config = request.to_dict()
     return source.load()
@@ -114,21 +120,26 @@ class Loader(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
         self._model, self._paths = model, context["checkpoint_files"]
+        self._before = dict(model.named_parameters(remove_duplicate=False))
+        if (request := self.quantization_config).scales_file:
+            version = request.settings[widened.SETTING]
+            for key, stored in widened.read_scales(Path(request.scales_file), version).items():
+                if name := own_name(model, key, self._before):
+                    self._widened[name] = stored._replace(transposed=is_transposed(model, name))
+        # Until transformers has planned the dtypes: in fp16, the smallest values would be lost.
+        self._in_fp32 = model._keep_in_fp32_modules
+        model._keep_in_fp32_modules = {*(self._in_fp32 or ()), *self._widened}
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any = None) -> Any:
         """The first call that knows how keys will be renamed. Nothing is placed or read yet."""
         model, self._model = self._model, None
+        model._keep_in_fp32_modules = self._in_fp32
         request = self.quantization_config
-        files = Files(self._paths, scheme_of(request.settings))
+        tensors = {key: x for path in self._paths for key, x in read_tensors(Path(path)).items()}
+        files = Files(tensors, scheme_of(request.settings))
         weight_conversions = [*weight_conversions, *expert_converters(model)]
-        self._before = dict(model.named_parameters(remove_duplicate=False))
-        self._stored = match(model, files, weight_conversions)
-        if request.scales_file:
-            version = request.settings[widened.SETTING]
-            for name, stored in widened.read_scales(Path(request.scales_file), version).items():
-                if name in self._before:
-                    self._widened[name] = stored._replace(transposed=is_transposed(model, name))
-        self._stored |= self._widened
+        require_one_version(model, tensors, weight_conversions)
+        self._stored = match(model, files, weight_conversions) | self._widened
         if not self._stored:
             raise ValueError("quantization_config says FP8, but no weight of the model is")
         for target, tied_to in list(model.all_tied_weights_keys.items()):
@@ -136,14 +147,14 @@ class Loader(HfQuantizer):
                 del model.all_tied_weights_keys[target]
         self._float = _must_be_float(model, self._stored)
         for target, stored in self._stored.items():
-            require_invariance(
-                stored.recipe, stored.input_scale is not None, request.batch_invariant
-            )
+            if target.rpartition(".")[0] not in self._float:
+                static = stored.input_scale is not None
+                require_invariance(stored.recipe, static, request.batch_invariant)
             if target not in self._widened:
                 module, _, name = target.rpartition(".")
                 empty = self._before[target].detach().to(stored.dtype)
                 setattr(model.get_submodule(module), name, torch.nn.Parameter(empty, False))
-        if any(re.search(_CACHE_SCALE, key) for key in files.keys()):  # noqa: SIM118
+        if any(re.search(_CACHE_SCALE, key) for key in tensors):
             log.warning(
                 "The KV cache stays in 16 bits, so the checkpoint's scales for it are unused."
             )
@@ -210,7 +221,7 @@ class Loader(HfQuantizer):
         for parameter, target in targets.items():
             dtype = self._before[target].dtype if parameter.dtype in FP8 else parameter.dtype
             weights = _weights(parameter, None, self._stored[target])
-            wide = dequantize(weights.weight, weights.scale, dtype)
+            wide = dequantized(weights.weight, weights.scale, dtype, parameter.device)
             parameter.data = wide.mT.contiguous() if is_transposed(model, target) else wide
 
 

@@ -1,32 +1,33 @@
 """Quantising a float checkpoint into an FP8 one. The model stays in host memory."""
 
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 from rich.console import Console
 from rich.progress import Progress
+from transformers import GenerationConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
 
-from twofold.integrations.checkpoints.folders import staged
+from twofold.integrations.checkpoints import folders
+from twofold.integrations.checkpoints.companions import find_companions
+from twofold.integrations.checkpoints.matching import require_one_version, sources_of
+from twofold.integrations.checkpoints.saver import EXTRA_TENSORS
 from twofold.integrations.checkpoints.source import Source
+from twofold.integrations.checkpoints.staging import require_empty
 from twofold.nn.convert.conversion import Conversion, convert
 from twofold.nn.convert.selection import select
 from twofold.nn.experts import Experts
 from twofold.nn.linear import Linear
 
-# The tokeniser, the processor, chat templates, the model's own code and its licence.
-_COMPANIONS = [
-    *("*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.tiktoken", "*.codes", "*.tokenizer"),
-    *("*.jinja", "*.py", "LICENSE*", "NOTICE*"),
-]
-# Subfolders that belong to the model: more templates, and sentence-transformers' last modules.
-_FOLDERS = ["additional_chat_templates/*", "[0-9]_[A-Z]*/*"]
-_NOT_COMPANIONS = ["*.index.json", "original/*", "onnx/*", ".*"]
 _SHARD = "5GB"
+
+
+class Report(NamedTuple):
+    conversion: Conversion
+    unused: list[str]  # the keys that transformers does not load, which were copied as they are
+    left_out: dict[str, str]  # files, and the reason for each
 
 
 def quantize(
@@ -36,20 +37,35 @@ def quantize(
     skip: Iterable[str],
     include: Iterable[str],
     trust_remote_code: bool,
-) -> Conversion:
+) -> Report:
     """Fills `folder`, which must be new or empty. A failure leaves it empty."""
     source = Source(name, {"trust_remote_code": trust_remote_code})
     if source.quantization_config():
         raise ValueError(f"{name} is quantised already")
-    source.require_whole()
     source.require_float()
-    with staged(folder, set()) as scratch:
-        _copy_companions(name, scratch)
+    companions = find_companions(name, source.weights, folder)
+    with folders.writing(folder, lambda: require_empty(folder)) as scratch:
         model = source.load()
-        source.require_float()  # Again, as a download is on disk only now.
-        done = _convert_with_progress(model, recipe, skip, include)
-        model.save_pretrained(scratch, max_shard_size=_SHARD)
-    return done
+        unused = _unused_tensors(model, source.weights.tensors)
+        for key, x in (dict(model.named_parameters()) | unused).items():
+            if x.is_floating_point() and x.numel() and x.detach().max().isnan():
+                raise ValueError(f"{key} of {name} holds NaN")
+        conversion = _convert_with_progress(model, recipe, skip, include)
+        if folders.GENERATION_CONFIG in companions.carried:
+            # That file is copied. transformers loads many a one that it would refuse to save.
+            model.generation_config = GenerationConfig()
+        model.save_pretrained(scratch, max_shard_size=_SHARD, **{EXTRA_TENSORS: unused})
+        companions.copy_to(scratch)
+    return Report(conversion, sorted(unused), companions.left_out)
+
+
+def _unused_tensors(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Those that transformers has no place for, such as the layers with which vLLM drafts."""
+    transforms = get_model_conversion_mapping(model)
+    require_one_version(model, tensors, transforms)
+    sources = sources_of(model, tensors, transforms).values()
+    used = {key for runs in sources for run in runs.values() for key in run}
+    return {key: x for key, x in tensors.items() if key not in used}
 
 
 def _convert_with_progress(
@@ -65,14 +81,3 @@ def _convert_with_progress(
 
         with torch.nn.modules.module.register_module_module_registration_hook(count):
             return convert(model, recipe, skip, include=include)
-
-
-def _copy_companions(name: str, folder: Path) -> None:
-    patterns: Any = {"allow_patterns": _COMPANIONS + _FOLDERS, "ignore_patterns": _NOT_COMPANIONS}
-    home = Path(name if Path(name).is_dir() else snapshot_download(name, **patterns))
-    # Other subfolders may hold other checkpoints, or OUT itself.
-    files = [path for pattern in ("*", *_FOLDERS) for path in home.glob(pattern)]
-    names = [str(path.relative_to(home)) for path in files if path.is_file()]
-    for each in filter_repo_objects(names, **patterns):
-        (folder / each).parent.mkdir(exist_ok=True)
-        shutil.copyfile(home / each, folder / each)

@@ -8,10 +8,10 @@ import contextlib
 import copy
 import inspect
 import itertools
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -28,14 +28,20 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import SCALE_BLOCK
-from twofold.integrations.checkpoints import widened, writing
+from twofold.integrations.checkpoints import folders, widened, writing
 from twofold.integrations.checkpoints.converters import expert_converters
-from twofold.integrations.checkpoints.folders import require_no_other_weights, staged, weight_files
+from twofold.integrations.checkpoints.damage import blaming_config
 from twofold.integrations.checkpoints.loader import AmaxLimit
+from twofold.integrations.checkpoints.savable import require_described, require_values
 from twofold.integrations.checkpoints.scales import by_row, merged
+from twofold.integrations.checkpoints.schemes import require_fp8_experts, scheme_of
+from twofold.integrations.checkpoints.weight_files import same_values
 from twofold.nn.convert.swapping import projections
 from twofold.nn.experts import Experts, is_batched
 from twofold.nn.layer import Layer
+
+# A keyword of `save_pretrained`: float tensors by key that the model has no place for.
+EXTRA_TENSORS = "_twofold_extra_tensors"
 
 
 class Entry(NamedTuple):
@@ -54,59 +60,62 @@ class Entry(NamedTuple):
         return self.layer.weight.dim() == 3
 
 
-def save(plain: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls `plain`, which is transformers' own method."""
-    if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapters are saved.
-        return plain(model, *args, **kwargs)
-    call = inspect.signature(plain).bind(model, *args, **kwargs)
-    options = call.arguments
-    folder, variant = Path(options["save_directory"]), options.get("variant")
-    _require_savable(model, options)
-    require_no_other_weights(folder, variant)
+def save(plain: Callable[..., Any], call: inspect.BoundArguments) -> None:
+    """Calls `plain`, which is transformers' own method, with changes to the user's arguments."""
+    model, options = call.args[0], call.arguments
+    extra = options.get("kwargs", {}).pop(EXTRA_TENSORS, {})
+    require_values(model)
+    require_fp8_experts(model.config)
+    _require_own_state(model, options.get("state_dict"))
     skeleton = _skeleton(model)
     entries = list(_entries(model, skeleton))
-    state, settings, wide = _checkpoint(model, skeleton, entries)
+    _require_described(model, skeleton, entries)
+    state, settings, wide = _checkpoint(model, skeleton, entries, extra)
+    scheme_of(settings)  # for its errors
     if wide:
         if options.get("push_to_hub"):
-            raise ValueError(f"push_to_hub=True would omit {widened.FILE}: call model.push_to_hub")
+            raise ValueError(
+                f"push_to_hub=True would omit {folders.SCALES}: call model.push_to_hub"
+            )
         warnings.warn(
             f"transformers cannot read FP8 for {len(wide)} weights of this model, such as "
             f"{next(iter(wide))}, so they are saved dequantised. twofold.from_pretrained gives "
             "them their FP8 bits back.",
-            stacklevel=3,
+            stacklevel=4,
         )
         settings[widened.SETTING] = widened.VERSION
-    # transformers would leave an earlier single file beside new shards, and then prefer it.
-    stale = weight_files(folder, variant) | {folder / widened.FILE}
-    with staged(folder, stale) as scratch, _standard(model, settings):
-        options |= {"save_directory": scratch, "state_dict": state, "save_original_format": False}
+    with folders.redirected(options) as scratch, _standard(model, settings | folders.PRODUCER):
+        options |= {"state_dict": state, "save_original_format": False}
         plain(*call.args, **call.kwargs)
-        if wide and weight_files(scratch, variant):  # Only the main process writes.
+        if wide:
             widened.write_scales(scratch, wide)
 
 
-def _require_savable(model: Any, options: dict[str, Any]) -> None:
-    if options.get("distributed_checkpoint"):
-        raise ValueError("distributed_checkpoint=True cannot save twofold's FP8 layers")
-    own, given = model.state_dict(), options.get("state_dict")
-    for name, x in own.items():
-        if x.is_meta:
-            raise ValueError(f"{name} is on 'meta' or offloaded, so it cannot be saved")
-        # Trainer and accelerate pass the model's own.
-        if given is not None and (name not in given or not _same(given[name], x)):
+def _require_own_state(model: Any, given: dict[str, torch.Tensor] | None) -> None:
+    """Trainer and accelerate pass the model's own state_dict. No other can be laid out."""
+    if given is None:
+        return
+    for name, x in model.state_dict().items():
+        if name not in given or given[name].dtype != x.dtype or not same_values(given[name], x):
             raise ValueError(f"state_dict differs from the model's in {name}: load it, then save")
 
 
-def _same(given: torch.Tensor, own: torch.Tensor) -> bool:
-    as_bytes = (x.to(own.device).flatten().contiguous().view(torch.uint8) for x in (given, own))
-    return given.dtype == own.dtype and torch.equal(*as_bytes)
+def _require_described(model: Any, skeleton: Any, entries: list[Entry]) -> None:
+    shapes = {key: x.shape for key, x in _float_state(model, entries).items()}
+    for entry in entries:
+        shapes[entry.key] = (
+            entry.layer.weight.mT if entry.transposed else entry.layer.weight
+        ).shape
+    patterns = skeleton._keys_to_ignore_on_load_missing or ()
+    optional = {key for key in skeleton.state_dict() if any(re.search(x, key) for x in patterns)}
+    require_described(shapes, skeleton, optional | skeleton.all_tied_weights_keys.keys())
 
 
 def _skeleton(model: Any) -> Any:
     """The float model that a reader will build from the config, with the converters of its keys."""
     config = copy.deepcopy(model.config)
     config.dtype = model.dtype  # An earlier save leaves a string there.
-    with torch.device("meta"):
+    with torch.device("meta"), blaming_config("the model's config", config.to_dict()):
         skeleton = type(model)(config)
     known = get_model_conversion_mapping(skeleton, add_legacy=False)
     skeleton._weight_conversions = [each for each in known if not isinstance(each, PrefixChange)]
@@ -174,7 +183,7 @@ def _renamed(skeleton: Any, key: str) -> str:
 
 
 def _choose_format(
-    entries: list[Entry], fine: bool
+    skeleton: Any, entries: list[Entry], fine: bool
 ) -> tuple[Callable[..., writing.Written], list[Entry]]:
     """A writer, and the entries that it can hold so that transformers reads them right."""
     entries = [entry for entry in entries if entry.places]
@@ -196,7 +205,8 @@ def _choose_format(
         if len(dense) < len(entries) or not any(size % SCALE_BLOCK for size in sizes):
             return writing.fine_grained, entries
     misread = {entry.module for entry in entries if not _fits_compressed_tensors(entry)}
-    return writing.compressed_tensors, [x for x in entries if x.module not in misread]
+    write = partial(writing.compressed_tensors, aliases=partial(_aliases, skeleton))
+    return write, [x for x in entries if x.module not in misread]
 
 
 def _fits_compressed_tensors(entry: Entry) -> bool:
@@ -209,36 +219,37 @@ def _fits_compressed_tensors(entry: Entry) -> bool:
 
 
 def _checkpoint(
-    model: Any, skeleton: Any, entries: list[Entry], fine: bool = True
+    model: Any, skeleton: Any, entries: list[Entry], extra: dict[str, Any], fine: bool = True
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any], dict[str, Layer]]:
     """The tensors by key, the quantization_config, and the layers that had to be widened.
 
     `fine` says whether the format may be Hugging Face's `fp8`.
     """
-    write, held = _choose_format(entries, fine)
+    write, held = _choose_format(skeleton, entries, fine)
     held_keys = {entry.key for entry in held}
     floats = _float_state(model, entries)
     wide = {entry.key: entry.layer for entry in entries if entry.key not in held_keys}
     for entry in entries:
         if entry.key in wide:
-            weight = widened.widen(entry.layer, model.dtype)
+            weight = widened.widen(entry.key, entry.layer, model.dtype)
             floats[entry.key] = weight.mT.contiguous() if entry.transposed else weight
     own_names = _matrix_modules(floats)
-    if write is writing.compressed_tensors:
+    if getattr(write, "func", None) is writing.compressed_tensors:
         skeleton = _unstacking(skeleton, skeleton, transposing=True)
     state = revert_weight_conversion(skeleton, remove_tied_weights_from_state_dict(floats, model))
-    ignored = _ignored(skeleton, own_names, _matrix_modules(state), held)
+    ignored = _ignored(skeleton, own_names, _matrix_modules(extra | state), held)
     if write is writing.fine_grained and _misread_as_fp8(
         held, (*ignored, *(skeleton._keep_in_fp32_modules or ())), state.keys() - floats.keys()
     ):
-        return _checkpoint(model, skeleton, entries, fine=False)
+        return _checkpoint(model, skeleton, entries, extra, fine=False)
     pieces = [x for each in held for x in writing.pieces_of(each.layer, each.module, each.places)]
     scales, settings = write(pieces, ignored)
     if write is writing.fine_grained:  # To run static experts, transformers wants these stacked.
         for entry in (x for x in held if x.is_stack):
             if (static := entry.layer.input_scale) is not None:
                 scales[f"{entry.key}_activation_scale"] = static.expand(len(entry.layer.weight))
-    tensors = scales | {f"{piece.name}.weight": piece.weight for piece in pieces}
+    tensors = {key: x for key, x in extra.items() if key not in state}
+    tensors |= scales | {f"{piece.name}.weight": piece.weight for piece in pieces}
     # safetensors takes no tensors that share memory.
     state |= {key: x.clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
     return state, settings, wide
@@ -250,12 +261,18 @@ def _ignored(skeleton: Any, own: set[str], on_disk: set[str], held: list[Entry])
     transformers also skips all that lies inside a listed module, so none may hold an FP8 layer.
     """
     holders = {x for each in held for name in (each.module, *each.places) for x in _path(name)}
-    own, prefix = own - holders, f"{skeleton.base_model_prefix}."
-    if skeleton.base_model is not skeleton:  # A reader may take the head off,
-        own = own | {name.removeprefix(prefix) for name in own}
-    elif skeleton.base_model_prefix:  # or put one on.
-        own = own | {prefix + name for name in own} | {"lm_head"}
+    own = {alias for name in own - holders for alias in _aliases(skeleton, name)}
+    if skeleton.base_model is skeleton and skeleton.base_model_prefix:
+        own.add("lm_head")
     return sorted(x for x in own | on_disk if not {x, _renamed(skeleton, f"{x}.")[:-1]} & holders)
+
+
+def _aliases(skeleton: Any, name: str) -> list[str]:
+    """A module's names, as a reader may take a head off or put one on, or want the text model."""
+    prefix = f"{skeleton.base_model_prefix}.".lstrip(".")
+    other = prefix + name if skeleton.base_model is skeleton else name.removeprefix(prefix)
+    in_text_model = (x.replace("language_model.", "", 1) for x in (name, other))
+    return list(dict.fromkeys((name, other, *in_text_model)))
 
 
 def _misread_as_fp8(held: list[Entry], skipped: tuple[str, ...], renamed: set[str]) -> bool:
@@ -304,6 +321,8 @@ def _standard(model: Any, settings: dict[str, Any]) -> Iterator[None]:
     model.config.quantization_config = settings
     try:
         yield
+        # transformers records these in any model's config, which may be saved by itself later.
+        config.architectures, config.dtype = model.config.architectures, model.dtype
     finally:
         model.config = config
         if quantizer is not None:

@@ -17,6 +17,9 @@ _SIDES = [2**power for power in range(SCALE_BLOCK.bit_length())]
 _FLOAT_FORMATS = ("float-quantized", "naive-quantized")
 _ABSENT = object()
 _PATH = "quantization_config"
+# The settings whose values are words, which readers take in any letter case.
+_WORDS = {"quant_method", "activation_scheme", "strategy", "type", "format"}
+_WORDS |= {"fmt", "scale_fmt", "expert_dtype", "store_dtype"}
 
 
 class Form(NamedTuple):
@@ -44,6 +47,8 @@ class Format(NamedTuple):
 
 
 _TENSOR, _ROW, _BLOCK = (Form(recipe, recipe) for recipe in ("tensor", "row", "block"))
+# A group of compressed-tensors may be the name of a preset, with a list of targets.
+_PRESETS = {"FP8": _TENSOR._replace(static=True), "FP8_DYNAMIC": _ROW, "FP8_BLOCK": _BLOCK}
 _FP8_LIMITS: Mapping[str, tuple[object, ...]] = {
     "fmt": (None, "e4m3", "float8_e4m3fn"),
     "activation_scheme": (None, "dynamic", "static"),
@@ -98,8 +103,8 @@ def scheme_of(settings: Settings) -> Scheme:
     known = _format_of(settings)
     for name, allowed in known.limits.items():
         _one_of(settings, _PATH, name, *allowed)
-    sparsity = settings.get("sparsity_config") or {}
-    _one_of(sparsity, f"{_PATH}.sparsity_config", "format", None, "dense")
+    sparsity = settings.get("sparsity_config") and _section(settings, _PATH, "sparsity_config")
+    _one_of(sparsity or {}, f"{_PATH}.sparsity_config", "format", None, "dense")
     forms = known.scheme.forms or _group_forms(settings)
     if settings.get("activation_scheme") == "static":
         forms = tuple(form._replace(static=True) for form in forms)
@@ -114,10 +119,25 @@ def scheme_of(settings: Settings) -> Scheme:
     )
 
 
+def require_fp8_experts(config: Any) -> None:
+    """DeepSeek-V4 gives its experts' format outside the quantization_config."""
+    if (dtype := getattr(config, "expert_dtype", None)) not in (None, "fp8"):
+        raise ValueError(f"the config's expert_dtype is {dtype!r}, but twofold reads only 'fp8'")
+
+
+def _lowered(settings: Settings) -> dict[str, Any]:
+    def lowered(name: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return _lowered(value)
+        return value.lower() if name in _WORDS and isinstance(value, str) else value
+
+    return {name: lowered(name, value) for name, value in settings.items()}
+
+
 def _normalised(settings: Settings) -> Settings:
     """ModelOpt's own file nests its settings, and its releases differ in case and in the method."""
     nested = settings.get("quantization")
-    flat = {**settings, **(nested if isinstance(nested, Mapping) else {})}
+    flat = _lowered({**settings, **(nested if isinstance(nested, Mapping) else {})})
     if "quant_algo" in flat:
         flat = {"quant_method": "modelopt", **flat, "quant_algo": str(flat["quant_algo"]).upper()}
     return flat
@@ -142,7 +162,12 @@ def _block(size: Any) -> tuple[int, ...]:
 
 def _group_forms(settings: Settings) -> tuple[Form, ...]:
     groups, path = _section(settings, _PATH, "config_groups"), f"{_PATH}.config_groups"
-    return tuple(_group_form(_section(groups, path, name), f"{path}.{name}") for name in groups)
+    return tuple(
+        _PRESETS[name.upper()]._replace(targets=tuple(group))
+        if name.upper() in _PRESETS and isinstance(group, list)
+        else _group_form(_section(groups, path, name), f"{path}.{name}")
+        for name, group in groups.items()
+    )
 
 
 def _group_form(group: Settings, path: str) -> Form:

@@ -14,29 +14,30 @@ from safetensors.torch import save_file
 
 from twofold.common.gemm.scales import spread
 from twofold.common.reference import saturate
-from twofold.functional import dequantize
 from twofold.integrations.checkpoints.damage import open_tensors
 from twofold.integrations.checkpoints.files import Stored
+from twofold.integrations.checkpoints.folders import SCALES
+from twofold.integrations.checkpoints.scales import dequantized, require_finite, require_positive
 from twofold.nn.layer import Layer
 
 SETTING = "twofold_scales"  # in quantization_config: the version of the file, if there is one
 VERSION = 1
-FILE = "fp8_scales.twofold"
-_RELATIVE, _ABSOLUTE = 2.0**-7, 2.0**-24  # a step of bf16, and of fp16's subnormals
+_RELATIVE, _ABSOLUTE = (
+    2.0**-7,
+    2.0**-24,
+)  # a step of bf16, and of fp16's subnormals, which 0.1.0 wrote
 
 
-def widen(layer: Layer, dtype: torch.dtype) -> torch.Tensor:
-    """The weight, on the CPU. Experts go one at a time, to bound the fp32 temporaries."""
-    wide = torch.empty(layer.weight.shape, dtype=dtype, device="cpu")
-    for out, weight, scale in zip(
-        *map(_matrices, (wide, layer.weight, layer.weight_scale)), strict=True
-    ):
-        out.copy_(dequantize(weight, scale, wide.dtype))
+def widen(key: str, layer: Layer, dtype: torch.dtype) -> torch.Tensor:
+    """The layer's weight on the CPU, for a model of this type."""
+    exact = torch.float32 if dtype == torch.float16 else dtype  # fp16's subnormals are too coarse.
+    wide = dequantized(layer.weight, layer.weight_scale, exact, "cpu")
+    require_finite(f"{key}, which is read in {dtype},", torch.stack(wide.aminmax()).to(dtype))
     return wide
 
 
 def narrow(wide: torch.Tensor, stored: Stored) -> torch.Tensor:
-    """The inverse of `widen`, for a parameter in the float module's own layout."""
+    """The FP8 values of a dequantised parameter in the float module's own layout."""
     data = torch.empty_like(wide, dtype=stored.dtype)
     source, result = (x.mT if stored.transposed else x for x in (wide, data))
     scales = stored.scale.to(wide.device)
@@ -46,7 +47,7 @@ def narrow(wide: torch.Tensor, stored: Stored) -> torch.Tensor:
         again = out.float() * divisor
         if ((weight - again).abs() > again.abs() * _RELATIVE + _ABSOLUTE).any():
             raise ValueError(
-                f"{stored.key} was changed after {FILE} was written, so those scales no longer fit"
+                f"{stored.key} was changed after {SCALES} was written, so its scales no longer fit"
             )
     return data
 
@@ -59,7 +60,7 @@ def write_scales(folder: Path, layers: Mapping[str, Layer]) -> None:
         for end in ("weight_scale", "input_scale"):
             if (scale := getattr(layer, end)) is not None:
                 tensors[f"{name}.{end}"] = scale.to("cpu", copy=True).contiguous()
-    save_file(tensors, folder / FILE, {"layers": json.dumps(forms)})
+    save_file(tensors, folder / SCALES, {"layers": json.dumps(forms)})
 
 
 def read_scales(path: Path, version: Any) -> dict[str, Stored]:
@@ -68,17 +69,24 @@ def read_scales(path: Path, version: Any) -> dict[str, Stored]:
         raise ValueError(f"{path} has format version {version!r}; this twofold reads {VERSION}")
     file = open_tensors(path)
     tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-    return {
-        name: Stored(
-            name,
-            (),
-            getattr(torch, dtype),
-            recipe,
-            tensors[f"{name}.weight_scale"],
-            tensors.get(f"{name}.input_scale"),
-        )
-        for name, (recipe, dtype) in json.loads(file.metadata()["layers"]).items()
-    }
+    for key, scale in tensors.items():
+        require_finite(f"{key} in {path}", scale)
+        if key.endswith("input_scale"):
+            require_positive(f"{key} in {path}", scale)
+    try:
+        return {
+            name: Stored(
+                name,
+                (),
+                getattr(torch, dtype),
+                recipe,
+                tensors[f"{name}.weight_scale"],
+                tensors.get(f"{name}.input_scale"),
+            )
+            for name, (recipe, dtype) in json.loads(file.metadata()["layers"]).items()
+        }
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None
 
 
 def _matrices(x: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,8 +74,10 @@ def _block_size(pieces: Sequence[Piece]) -> tuple[int, int]:
     return rows, columns
 
 
-def compressed_tensors(pieces: Sequence[Piece], ignored: list[str]) -> Written:
-    """Any mixture of recipes, with a group for each."""
+def compressed_tensors(
+    pieces: Sequence[Piece], ignored: list[str], aliases: Callable[[str], Iterable[str]]
+) -> Written:
+    """Any mixture of recipes, with a group for each that lists its modules by all their names."""
     scales = {}
     targets: dict[Form, list[str]] = defaultdict(list)
     for piece in pieces:
@@ -87,7 +89,7 @@ def compressed_tensors(pieces: Sequence[Piece], ignored: list[str]) -> Written:
         )
         if piece.input_scale is not None:
             scales[f"{piece.name}.input_scale"] = piece.input_scale.view(1)
-        targets[form] += [piece.name, piece.module]
+        targets[form] += [piece.name, *aliases(piece.module)]
     ragged = any(piece.weight.shape[1] % SCALE_BLOCK for piece in pieces)
     groups = [
         _group(form, ["Linear"] if len(targets) == 1 else list(dict.fromkeys(names)), ragged)

@@ -210,6 +210,12 @@ def settings_of(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def assert_same(model, other):
     first, second = model.state_dict(), other.state_dict()
     assert first.keys() == second.keys()

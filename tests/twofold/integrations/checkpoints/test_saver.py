@@ -1,6 +1,5 @@
 """What `save_pretrained` writes comes back: to twofold bit for bit, and to plain transformers."""
 
-import copy
 import warnings
 
 import pytest
@@ -18,7 +17,6 @@ from tests.twofold.integrations.checkpoints.published import (
     settings_of,
     tiny,
 )
-from tests.twofold.nn.emulation import emulated_kernels
 from tests.twofold.nn.models import tokens, typical_error
 from tests.twofold.nn.writers import as_with_a_gpu
 from twofold.common.dtypes import E4M3
@@ -26,19 +24,6 @@ from twofold.common.formats import RECIPES
 from twofold.common.reference import relative_error
 
 RAGGED = {"hidden_size": 320, "intermediate_size": 192, "moe_intermediate_size": 96}
-
-
-@pytest.fixture
-def convert():
-    """A converted copy of a model, made with no GPU."""
-
-    def converted(source, recipe, static=False, **options):
-        model = copy.deepcopy(source)
-        twofold.convert(model, recipe, calibrate=[tokens("cpu")] if static else None, **options)
-        return model
-
-    with emulated_kernels():
-        yield converted
 
 
 def assert_comes_back(model, source, folder, **options):
@@ -115,8 +100,7 @@ def test_what_transformers_would_misread_is_widened(convert, tmp_path, kind, rec
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_widened_weights_keep_their_bits_in_any_dtype(convert, tmp_path, dtype):
     source = tiny("gpt2").to(dtype)
-    least = 0 if dtype == torch.float16 else -8  # fp16's subnormals are coarser than FP8.
-    source.transformer.h[0].mlp.c_fc.weight.data *= torch.logspace(least, 3, 1024, dtype=dtype)
+    source.transformer.h[0].mlp.c_fc.weight.data *= torch.logspace(-6, 3, 1024, dtype=dtype)
     (model := convert(source, "row")).save_pretrained(tmp_path)
     assert_same(twofold.from_pretrained(tmp_path), model)
 

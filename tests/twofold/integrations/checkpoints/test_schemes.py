@@ -11,6 +11,7 @@ from tests.support import CUDA
 from tests.twofold.integrations.checkpoints.published import (
     LAYOUTS,
     STATIC,
+    edit_config,
     float_state,
     layers_of,
     publish,
@@ -57,12 +58,6 @@ def test_a_layout_loads(tmp_path, kind, layout):
 def test_a_square_stack_is_transposed_like_its_sibling(tmp_path, width):
     publish(source := tiny("qwen3_vl_moe", moe_intermediate_size=width), tmp_path, "fp8-stacks")
     assert_loads(tmp_path, source)
-
-
-def edit_config(folder, change):
-    config = json.loads((folder / "config.json").read_text())
-    change(config)
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def test_modelopts_own_file(tmp_path):
