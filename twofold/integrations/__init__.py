@@ -1,16 +1,18 @@
 """A module for each outside project. Importing twofold imports none of those projects.
 
-The modules listed here need no import by the user: each is loaded as soon as its project is. All
+The modules named here need no import by the user: each is loaded as soon as its project is. All
 changes to another project's methods are made in this package, with `patches.extends`.
 """
 
+from twofold.integrations import streams as streams
 from twofold.integrations.patches import load_after_import
 
 load_after_import(
     {
         "diffusers.models.attention": "twofold.integrations.diffusers_layers",
+        "diffusers.models.modeling_utils": "twofold.integrations.diffusers_saving",
+        "diffusers.pipelines.pipeline_utils": "twofold.integrations.diffusers_pipelines",
         "peft": "twofold.integrations.peft",
-        "torch": "twofold.integrations.streams",
         "torch.distributed.checkpoint": "twofold.integrations.dcp",
         "transformers.modeling_utils": "twofold.integrations.transformers_saving",
     }
