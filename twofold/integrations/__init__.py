@@ -4,14 +4,17 @@ The modules named here need no import by the user: each is loaded as soon as its
 changes to another project's methods are made in this package, with `patches.extends`.
 """
 
+from twofold.integrations import float_layers as float_layers
 from twofold.integrations import streams as streams
 from twofold.integrations.patches import load_after_import
 
 load_after_import(
     {
+        "accelerate.accelerator": "twofold.integrations.accelerate_saving",
         "diffusers.models.attention": "twofold.integrations.diffusers_layers",
         "diffusers.models.modeling_utils": "twofold.integrations.diffusers_saving",
         "diffusers.pipelines.pipeline_utils": "twofold.integrations.diffusers_pipelines",
+        "huggingface_hub.hub_mixin": "twofold.integrations.hub_saving",
         "peft": "twofold.integrations.peft",
         "torch.distributed.checkpoint": "twofold.integrations.dcp",
         "transformers.modeling_utils": "twofold.integrations.transformers_saving",
