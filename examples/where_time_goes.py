@@ -8,7 +8,7 @@ import torch
 from twofold import measure
 from twofold.common.device import card_of
 from twofold.common.gemm.problem import Problem, Variant
-from twofold.common.gemm.testing.inputs import stand_in
+from twofold.common.gemm.random_inputs import stand_in
 from twofold.common.harness import integers
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.driver import PHASES

@@ -18,7 +18,7 @@ from twofold.common.arith import ceil_div, round_up
 from twofold.common.dtypes import E4M3, FP8
 from twofold.common.formats import RECIPES, Format
 from twofold.common.gemm import mx
-from twofold.common.gemm.testing.inputs import gaussian, generator, random_mx_scale, random_scale
+from twofold.common.gemm.random_inputs import gaussian, generator, random_mx_scale, random_scale
 from twofold.testing import assert_compiles_cleanly
 
 clean_sass = assert_compiles_cleanly

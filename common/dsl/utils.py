@@ -39,3 +39,12 @@ def prefetch_l2(address: Int64, size: Int32) -> None:
     """Has L2 fetch that many bytes; both are multiples of 16. It may come before the PDL wait."""
     ptx = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"
     cute.arch.inline_ptx(ptx, read_only_args=[address, size])
+
+
+def element(dtype: torch.dtype, address: Int64, offset: Int64) -> cute.Tensor:
+    """One element of global memory, to read or write as `[0]`."""
+    return cute.make_tensor(global_pointer(dtype, address) + offset, 1)
+
+
+def float_at(address: Int64, offset: Int64) -> cute.Tensor:
+    return element(torch.float32, address, offset)

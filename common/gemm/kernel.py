@@ -11,7 +11,7 @@ from twofold.common.device import DeviceInfo, card_of, current_stream
 from twofold.common.gemm.buckets import batch_bucket, row_bucket, row_buckets, table_limit
 from twofold.common.gemm.params import ExtraTensor, GemmPointers, GemmShape
 from twofold.common.gemm.problem import Extras, GemmType, Operands, Problem, Strides, Variant
-from twofold.common.gemm.testing.inputs import extras_of, generator, stand_in
+from twofold.common.gemm.random_inputs import extras_of, generator, stand_in
 from twofold.common.jit.memo import Memo
 from twofold.common.jit.replay import derive, is_recording, run_program
 from twofold.common.kernel_base import Kernel

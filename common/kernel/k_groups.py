@@ -14,13 +14,14 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import card_of, current_stream
-from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import WARP_SIZE, element, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.vectors import copy_vector
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.schedulers.k_grouped import k_range
 from twofold.common.jit.replay import run_program
-from twofold.common.kernel.quantize.arithmetic import THREADS, VECTOR, copy_vector, element
 from twofold.common.kernel.quantize.groups import Groups, find_band, pad_groups
+from twofold.common.kernel.quantize.tile import THREADS, VECTOR
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import twofold
 from twofold.benchmark import layers
 from twofold.benchmark.report import Row
-from twofold.common.gemm.testing.inputs import generator
+from twofold.common.gemm.random_inputs import generator
 from twofold.common.reference import relative_error
 from twofold.hopper.kernel.attention import testing
 

@@ -18,7 +18,7 @@ from twofold.benchmark import layers
 from twofold.benchmark.report import Row, weight_bytes
 from twofold.common import reference
 from twofold.common.dtypes import E4M3
-from twofold.common.gemm.testing.inputs import generator
+from twofold.common.gemm.random_inputs import generator
 
 _LIMIT = 0.12  # of the error in what a layer adds to its input: each FP8 GEMM has nearly 4%
 _PREFILL_WINDOWS = 4  # At the power limit, one window leaves ratios 10% apart between runs.

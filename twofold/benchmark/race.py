@@ -13,7 +13,7 @@ from twofold.common.arith import ceil_div
 from twofold.common.bench import timing
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import SCALE_BLOCK
-from twofold.common.gemm.testing.inputs import ends_of, gaussian, generator, random_scale
+from twofold.common.gemm.random_inputs import ends_of, gaussian, generator, random_scale
 from twofold.measure import roofline
 
 # The most relative error, by whether a contender promotes: bf16's rounding, or else its drift.

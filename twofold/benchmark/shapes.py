@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from twofold.common.gemm.testing.inputs import uneven_sizes
+from twofold.common.gemm.random_inputs import uneven_sizes
 
 
 class Shape(NamedTuple):

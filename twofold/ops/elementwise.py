@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from twofold.common.dsl.math import FUNCTIONS, require_function
+from twofold.common.dsl.vectors import full_width
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.jit.replay import apply
 from twofold.common.kernel.stream.mapping import Elementwise, MapTask
-from twofold.common.kernel.stream.vectors import full_width
 from twofold.ops.base import KernelMap
 from twofold.ops.operator import Operator, launch
 from twofold.ops.streaming import starts_aligned

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from twofold.common.arith import ceil_div
+from twofold.common.dsl.cast import TINY
 from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype, require_tensor
 from twofold.common.formats import SCALE_BLOCK, scale_shape
 from twofold.common.gemm.problem import MAX_SIZE
 from twofold.common.gemm.scales import require_scale
 from twofold.common.kernel.quantize import GRANULARITIES, Quantize, Task, empty_scale
-from twofold.common.kernel.quantize.arithmetic import TINY
 from twofold.common.kernel.quantize.program import QuantizeParams
 from twofold.common.memory import ALIGNMENT
 from twofold.ops.base import KernelMap, Op, shared_op

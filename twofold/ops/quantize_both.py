@@ -5,14 +5,19 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.common.arith import ceil_div
+from twofold.common.dsl.cast import TINY
 from twofold.common.dtypes import E4M3, FLOATS, FP8, require_dtype, require_tensor
 from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.problem import MAX_SIZE
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.common.kernel.quantize import GRANULARITIES, empty_scale
-from twofold.common.kernel.quantize.arithmetic import TINY
 from twofold.common.kernel.quantize.groups import padded_rows
-from twofold.common.kernel.quantize.transposing import Output, QuantizeTransposing, Task, empty_data
+from twofold.common.kernel.quantize.transposing import (
+    Output,
+    QuantizeTransposing,
+    TransposingTask,
+    empty_data,
+)
 from twofold.ops.base import KernelMap, shared_op
 from twofold.ops.operator import Operator, TraceableOp, launch
 
@@ -102,7 +107,9 @@ def _run(op: TransposingOp, request: Request) -> list[Tensor]:
     x = _as_batches(x)
     outputs = [Output(_as_batches(data), _as_batches(scale, False)) for data, scale in pairs]
     sides = outputs[0] if plain else None, outputs[-1] if transposed else None
-    task = Task("tensor" if granularity == MATRIX else granularity, x, *sides, row_index=index)
+    task = TransposingTask(
+        "tensor" if granularity == MATRIX else granularity, x, *sides, row_index=index
+    )
     if offs is not None:
         task = task._replace(offs=offs.contiguous(), ends=results[-1])
     launch(op.kernel, task)
@@ -172,7 +179,9 @@ def _run_again(op: TransposingOp, x: Tensor, scale: Tensor, transposed: bool) ->
     if x.numel():
         output = Output(_as_batches(data), _as_batches(scale))
         plain, other = (None, output) if transposed else (output, None)
-        task = Task("tensor", _as_batches(x), plain, other, given_scale=True, own_scale=True)
+        task = TransposingTask(
+            "tensor", _as_batches(x), plain, other, given_scale=True, own_scale=True
+        )
         launch(op.kernel, task)
     return data
 
@@ -193,7 +202,7 @@ def is_transposed_view(x: Tensor) -> bool:
 def quantize_view(x: Tensor, granularity: str, data: Tensor, scale: Tensor, given: bool) -> None:
     """Inside an operator: fills the outputs of `quantize` for a transposed view."""
     output = Output(_as_batches(data), _as_batches(scale, False).float())
-    task = Task(granularity, _as_batches(x.mT), None, output, given)
+    task = TransposingTask(granularity, _as_batches(x.mT), None, output, given)
     launch(shared_op(TransposingOp, x).kernel, task)
 
 
@@ -202,6 +211,6 @@ def k_major_fp8(x: Tensor) -> Tensor:
     if not (is_transposed_view(x) and x.numel()):  # CUDA refuses a launch with an empty grid.
         return x
     data = empty_data(x, tuple(x.shape), x.dtype)
-    task = Task("tensor", _as_batches(x.mT), None, Output(_as_batches(data)))
+    task = TransposingTask("tensor", _as_batches(x.mT), None, Output(_as_batches(data)))
     launch(shared_op(TransposingOp, x).kernel, task)
     return data

@@ -8,8 +8,8 @@ import torch
 
 from twofold.common.dtypes import E4M3, FLOATS, require_tensor
 from twofold.common.jit.replay import apply
-from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.rms_norm_program import NormOperands, NormTask, RmsNormQuantize
+from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.memory import ALIGNMENT
 from twofold.ops import quantize
 from twofold.ops.base import KernelMap, Op

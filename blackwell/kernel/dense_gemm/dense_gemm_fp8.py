@@ -29,10 +29,10 @@ from twofold.blackwell.kernel.dense_gemm.config import (
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
 from twofold.common.device import BLACKWELL
 from twofold.common.formats import RECIPES, Granularity
+from twofold.common.gemm.case import Case
 from twofold.common.gemm.problem import MMAS_PER_STAGE, Problem
+from twofold.common.gemm.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.gemm.schedulers.dense import Raster
-from twofold.common.gemm.testing.case import Case
-from twofold.common.gemm.testing.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.harness import Trial, integers, require_integer, require_integers
 
 _RECIPES = *RECIPES, Granularity.MX

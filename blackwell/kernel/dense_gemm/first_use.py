@@ -9,9 +9,9 @@ import torch
 from twofold.blackwell.kernel.dense_gemm.config import MAX_STAGES, SCALE_STAGES, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind, launcher
 from twofold.common.device import BLACKWELL
+from twofold.common.gemm.case import Case
 from twofold.common.gemm.kernel import Launcher
 from twofold.common.gemm.problem import Problem
-from twofold.common.gemm.testing.case import Case
 from twofold.common.jit import cache
 from twofold.common.program import entry_name
 

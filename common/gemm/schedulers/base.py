@@ -66,7 +66,7 @@ class SchedulerParams(NamedTuple):
 
 
 class TileScheduler(Part, ABC):
-    """Deals work tiles to persistent clusters. All lanes of a warp call its methods together."""
+    """Assigns work tiles to persistent clusters. All lanes of a warp call its methods together."""
 
     tiling: Tiling
     clusters: Int32  # to launch

@@ -52,7 +52,7 @@ class TriangularTileScheduler(TileScheduler):
     @cute.jit
     def tile_of(self, step: Int32, rank: Int32) -> WorkTile:
         tiling, tile_k, side = self.tiling, self.variant.tile_k, self.side
-        # Every second wave is dealt backwards, which evens out the clusters' shares.
+        # Every second wave runs backwards, which evens out the clusters' shares.
         wave, seat = step // self.clusters, step % self.clusters
         in_wave = min(self.clusters, self.step_count() - (step - seat))
         if wave % 2 == 1:

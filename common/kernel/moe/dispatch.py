@@ -10,10 +10,16 @@ from cutlass import Int32, Int64, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import card_of, current_stream
-from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import (
+    WARP_SIZE,
+    element,
+    float_at,
+    global_pointer,
+    pdl_wait_and_launch,
+    symbolic,
+)
 from twofold.common.jit.replay import run_program
 from twofold.common.kernel.moe.sort import Sorted
-from twofold.common.kernel.quantize.arithmetic import element, float_at
 from twofold.common.memory import ALIGNMENT
 from twofold.common.program import Program, load
 

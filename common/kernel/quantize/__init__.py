@@ -8,13 +8,13 @@ from twofold.common.device import ARCHS, card_of, current_stream
 from twofold.common.dtypes import E4M3, E8M0
 from twofold.common.formats import Granularity, scale_shape
 from twofold.common.jit.replay import run_program
-from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.mx_program import QuantizeMxProgram
 from twofold.common.kernel.quantize.program import (
     MAX_PARTIALS,
     QuantizeParams,
     QuantizeProgram,
 )
+from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import build, load
 

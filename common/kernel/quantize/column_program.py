@@ -15,10 +15,11 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, Uint32, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.dsl.utils import pdl_wait_and_launch
+from twofold.common.dsl.cast import TINY
+from twofold.common.dsl.utils import element, float_at, pdl_wait_and_launch
 from twofold.common.formats import SCALE_BLOCK
-from twofold.common.kernel.quantize.arithmetic import THREADS, TINY, element, float_at
 from twofold.common.kernel.quantize.groups import Groups
+from twofold.common.kernel.quantize.tile import THREADS
 from twofold.common.kernel.quantize.transposing_program import (
     PLAIN,
     TRANSPOSED,

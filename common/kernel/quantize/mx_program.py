@@ -9,10 +9,11 @@ from cutlass import Float32, Int32, Int64, cute
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.dsl.amax import amax, amax_across
 from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch
+from twofold.common.dsl.vectors import widen
 from twofold.common.formats import MX_BLOCK, SCALE_BLOCK
 from twofold.common.gemm import mx
-from twofold.common.kernel.quantize.arithmetic import VECTOR, widen
 from twofold.common.kernel.quantize.program import QuantizeParams, QuantizeProgram
+from twofold.common.kernel.quantize.tile import VECTOR
 
 _LANES = MX_BLOCK // VECTOR  # that share a scale
 _FRACTION = 23  # bits of an fp32

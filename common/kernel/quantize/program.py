@@ -13,20 +13,13 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.dsl.amax import MAX_WARPS, amax, amax_across, amax_across_cta, nan_max
-from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.amax import MAX_WARPS, amax, amax_across, nan_max
+from twofold.common.dsl.cast import divide, divide_by_given, scale_for
+from twofold.common.dsl.utils import WARP_SIZE, float_at, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.vectors import copy_vector, widen
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.formats import SCALE_BLOCK, Granularity
-from twofold.common.kernel.quantize.arithmetic import (
-    THREADS,
-    VECTOR,
-    copy_vector,
-    divide,
-    divide_by_given,
-    float_at,
-    scale_for,
-    widen,
-)
+from twofold.common.kernel.quantize.tile import THREADS, VECTOR
 from twofold.common.program import Program
 
 MAX_PARTIALS = 1024  # CTAs that share the search for a whole tensor's maximum
@@ -162,7 +155,7 @@ class QuantizeProgram(Program):
         cta, largest = cute.arch.block_idx()[0], Float32(0)
         for index in cutlass.range(cta, tiles, cute.arch.grid_dim()[0], unroll=1):
             largest = nan_max(largest, amax(self._tile(layout, index).load(x)))
-        largest = amax_across_cta(largest)
+        largest = amax_across(largest)
         if cute.arch.thread_idx()[0] == 0:
             float_at(partials, cta)[0] = largest
 
@@ -172,7 +165,7 @@ class QuantizeProgram(Program):
         thread, largest = cute.arch.thread_idx()[0], Float32(0)
         for i in cutlass.range_constexpr(0, MAX_PARTIALS, THREADS):
             largest = nan_max(largest, float_at(partials, min(thread + i, count - 1))[0])
-        largest = amax_across(largest, THREADS)
+        largest = amax_across(largest)
         if thread == 0:
             float_at(scale, 0)[0] = scale_for(largest, self.dtype)
 
@@ -187,16 +180,19 @@ class QuantizeProgram(Program):
         elif const_expr(self.granularity == Granularity.ROW_BLOCK):
             rows = cute.make_tensor(values.iterator, (VECTOR, down, across))
             largest = [amax(rows[None, i, None]) for i in range(down)]
-            scales = [self._settle(largest[i], lanes, scale, tile, i) for i in range(down)] * across
+            scales = [
+                self._reduce_amax_and_store_scale(largest[i], lanes, scale, tile, i)
+                for i in range(down)
+            ] * across
         elif const_expr(self.granularity == Granularity.BLOCK):
-            scales = [self._settle(amax(values), THREADS, scale, tile, 0)] * down
+            scales = [self._reduce_amax_and_store_scale(amax(values), None, scale, tile, 0)] * down
         else:
             # What a row has beyond one tile is read twice, the second time from a cache.
             largest, step = amax(values), self.tile_size(cute.arch.block_dim()[0])[1]
             for column in cutlass.range(step, layout.width, step, unroll=1):
                 largest = nan_max(largest, amax(tile.shifted(column).load(x)))
             sharers = None if const_expr(self.spans_warps) else lanes
-            scales = [self._settle(largest, sharers, scale, tile, 0)] * across
+            scales = [self._reduce_amax_and_store_scale(largest, sharers, scale, tile, 0)] * across
             for column in cutlass.range(step, layout.width, step, unroll=1):
                 further = tile.shifted(column)
                 self._write(further, data, further.load(x), scales)
@@ -230,7 +226,7 @@ class QuantizeProgram(Program):
         )
 
     @cute.jit
-    def _settle(
+    def _reduce_amax_and_store_scale(
         self,
         largest: Float32,
         threads: Constexpr[int | None],
@@ -240,10 +236,8 @@ class QuantizeProgram(Program):
     ) -> Float32:
         """The scale that `threads` neighbours share, or with None the CTA. The first saves it."""
         thread = cute.arch.thread_idx()[0]
-        if const_expr(threads is None):
-            largest, first = amax_across_cta(largest), thread == 0
-        else:
-            largest, first = amax_across(largest, threads), thread % threads == 0
+        largest = amax_across(largest, threads)
+        first = thread == 0 if const_expr(threads is None) else thread % threads == 0
         value = scale_for(largest, self.dtype)
         if first & (tile.place(vector)[0] < tile.layout.rows):
             self._scale_at(scale, tile, vector)[0] = value
@@ -252,9 +246,6 @@ class QuantizeProgram(Program):
     def _write(
         self, tile: ThreadTile, data: Int64, values: cute.Tensor, scales: list[Float32]
     ) -> None:
+        division = divide_by_given if self.given_scale else divide
         for i, scale in enumerate(scales):
-            x = widen(values[None, i])
-            if self.given_scale:
-                tile.store(data, i, divide_by_given(x, scale))
-            else:
-                tile.store(data, i, divide(x, scale))
+            tile.store(data, i, division(widen(values[None, i]), scale))

@@ -17,11 +17,16 @@ from twofold.common import reference
 from twofold.common.device import HOPPER, get_sm_version
 from twofold.common.dtypes import E4M3, FLOATS, require_dtype
 from twofold.common.formats import SCALE_BLOCK
+from twofold.common.gemm.random_inputs import gaussian, generator
 from twofold.common.gemm.scales import spread
-from twofold.common.gemm.testing.inputs import gaussian, generator
 from twofold.common.harness import Script, Trial, integers, require_integers
 from twofold.common.kernel.quantize import GRANULARITIES, empty_scale
-from twofold.common.kernel.quantize.transposing import Output, QuantizeTransposing, Task, empty_data
+from twofold.common.kernel.quantize.transposing import (
+    Output,
+    QuantizeTransposing,
+    TransposingTask,
+    empty_data,
+)
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 _TRIAL = Trial(tolerance=0)
@@ -40,10 +45,10 @@ def run(
         raise ValueError(f"granularity must be one of {GRANULARITIES}; got {granularity!r}")
     kernel, arch = QuantizeTransposing(), get_sm_version() or HOPPER
 
-    def task_for(x: torch.Tensor) -> Task:
-        return Task(granularity, x, _output(x, granularity), _output(x.mT, granularity))
+    def task_for(x: torch.Tensor) -> TransposingTask:
+        return TransposingTask(granularity, x, _output(x, granularity), _output(x.mT, granularity))
 
-    def random_task() -> Task:
+    def random_task() -> TransposingTask:
         return task_for(gaussian((1, *shape), dtype, generator()).contiguous())
 
     def check(tolerance: float) -> None:

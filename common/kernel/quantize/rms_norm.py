@@ -14,12 +14,12 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
 
 from twofold.common.device import HOPPER, get_sm_version
 from twofold.common.dtypes import E4M3
+from twofold.common.gemm.random_inputs import generator
 from twofold.common.gemm.scales import spread
-from twofold.common.gemm.testing.inputs import generator
 from twofold.common.harness import Trial, require_integers
 from twofold.common.kernel.quantize import empty_scale
-from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.rms_norm_program import NormOperands, NormTask, RmsNormQuantize
+from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.kernel.stream.trial import TRIAL, Shape, report, require_input, stream_script
 from twofold.common.reference import assert_close
 

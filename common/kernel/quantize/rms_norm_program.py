@@ -14,18 +14,19 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from twofold.common.arith import ceil_div
 from twofold.common.device import ARCHS, card_of, current_stream
 from twofold.common.dsl.amax import MAX_WARPS, amax, amax_across, nan_max, warp_amax
-from twofold.common.dsl.math import reciprocal
+from twofold.common.dsl.cast import divide, divide_by_given, divide_fast, scale_for
 from twofold.common.dsl.utils import (
     WARP_SIZE,
-    global_pointer,
+    float_at,
     pdl_wait_and_launch,
     prefetch_l2,
     symbolic,
 )
+from twofold.common.dsl.vectors import copy_vector, widen
 from twofold.common.dtypes import DSL_TYPE, E4M3
 from twofold.common.formats import SCALE_BLOCK, SCALE_BLOCK_SHIFT, Granularity
 from twofold.common.jit.replay import run_program
-from twofold.common.kernel.quantize.arithmetic import TINY, VECTOR, divide_by_given, float_at, widen
+from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
 
@@ -71,32 +72,20 @@ class RowTile:
         """(element, vector), with zeros past the row's end."""
         values = cute.make_rmem_tensor((VECTOR, _VECTORS), DSL_TYPE[dtype])
         cute.recast_tensor(values, Int32).fill(0)
-        for offset, held, stored in self._accesses(values, dtype, address, row_stride):
-            self._copy(offset, stored, held)
+        start, left = self._start(dtype, address, row_stride), self.width - self.column
+        for i in range(_VECTORS):
+            copy_vector(start, values[None, i], True, left, self.aligned, self.offset(i))
         return values
 
     def store(self, values: cute.Tensor, dtype: torch.dtype, address: Int64) -> None:
         """Into a packed matrix."""
-        for offset, held, stored in self._accesses(values, dtype, address, Int64(self.width)):
-            self._copy(offset, held, stored)
+        start, left = self._start(dtype, address, Int64(self.width)), self.width - self.column
+        for i in range(_VECTORS):
+            vector, first = values[None, i], self.offset(i)
+            copy_vector(vector, start, True, left, self.aligned, first, may_branch=True)
 
-    def _accesses(
-        self, values: cute.Tensor, dtype: torch.dtype, address: Int64, row_stride: Int64
-    ) -> list[tuple[int, cute.Tensor, cute.Tensor]]:
-        """Each one's offset from the thread's column, its registers, and its global memory."""
-        step, size, found = VECTOR if self.aligned else 1, dtype.itemsize, []
-        start = address + (self.row * row_stride + self.column) * size
-        for i in range(0, VECTOR * _VECTORS, step):
-            offset = self.offset(i // VECTOR) + i % VECTOR
-            pointer = global_pointer(dtype, start + offset * size, min(step * size, 16))
-            held = cute.make_tensor(values.iterator + i, step)
-            found.append((offset, held, cute.make_tensor(pointer, step)))
-        return found
-
-    @cute.jit
-    def _copy(self, offset: Constexpr[int], source: cute.Tensor, target: cute.Tensor) -> None:
-        if offset < self.width - self.column:
-            cute.autovec_copy(source, target)
+    def _start(self, dtype: torch.dtype, address: Int64, row_stride: Int64) -> Int64:
+        return address + (self.row * row_stride + self.column) * dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -160,7 +149,7 @@ class RmsNormQuantizeProgram(Program):
         if const_expr(self.granularity == Granularity.ROW):
             # Rounding keeps the order of values, so this is the normalised row's amax.
             rounded = (largest * inverse_rms).to(DSL_TYPE[self.x_dtype])
-            scale = _scale_for(rounded.to(Float32), self.dtype)
+            scale = scale_for(rounded.to(Float32), self.dtype, divide)
             if thread == 0:
                 float_at(p.scale, tile.row * p.scale_strides[0])[0] = scale
         elif const_expr(self.granularity == Granularity.TENSOR):
@@ -231,10 +220,9 @@ class RmsNormQuantizeProgram(Program):
             )
             if self.granularity == Granularity.ROW_BLOCK:
                 scale = self._block_scale(p, tile, pair, 2 * i)
-            if self.granularity == Granularity.TENSOR:
-                target.store(divide_by_given(widen(pair), scale).to(data.element_type))
-            else:  # An exact division would make the kernel compute-bound, and only settle ties.
-                target.store((widen(pair) * reciprocal(scale)).to(data.element_type))
+            # An exact division would make the kernel compute-bound.
+            division = divide_by_given if self.granularity == Granularity.TENSOR else divide_fast
+            target.store(division(widen(pair), scale).to(data.element_type))
         tile.store(data, self.dtype, p.data)
 
     @cute.jit
@@ -242,20 +230,12 @@ class RmsNormQuantizeProgram(Program):
         self, p: NormParams, tile: RowTile, pair: cute.Tensor, vector: Constexpr[int]
     ) -> Float32:
         """The scale that neighbours share. The first saves it, if the row reaches their block."""
-        scale = _scale_for(amax_across(amax(pair), self.lanes), self.dtype)
+        scale = scale_for(amax_across(amax(pair), self.lanes), self.dtype, divide)
         column, (per_row, per_block) = tile.column + tile.offset(vector), p.scale_strides
         place = tile.row * per_row + (column >> SCALE_BLOCK_SHIFT) * per_block
         if (column & (SCALE_BLOCK - 1) == 0) & (column < tile.width):
             float_at(p.scale, place)[0] = scale
         return scale
-
-
-def _scale_for(largest: Float32, dtype: torch.dtype) -> Float32:
-    """As `arithmetic.scale_for`, but a correction step stands in for the division's branch."""
-    top = torch.finfo(dtype).max
-    guess = largest * (1 / top)
-    excess = cute.math.fma(guess, Float32(top), -largest)
-    return nan_max(cute.math.fma(-excess, Float32(1 / top), guess), TINY)
 
 
 class NormTask(NamedTuple):

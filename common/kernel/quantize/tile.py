@@ -6,8 +6,9 @@ import cutlass
 from cutlass import Int32, Int64, cute
 
 from twofold.common.formats import SCALE_BLOCK
-from twofold.common.kernel.quantize.arithmetic import VECTOR
 
+THREADS = 256  # in a quantiser's CTA
+VECTOR = 8  # neighbouring elements that a thread moves at once
 SIDE = SCALE_BLOCK // VECTOR  # threads along each side of the tile
 
 

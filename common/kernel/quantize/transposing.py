@@ -10,9 +10,9 @@ from twofold.common.dtypes import E4M3
 from twofold.common.formats import SCALE_BLOCK, Granularity
 from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize import Quantize
-from twofold.common.kernel.quantize.arithmetic import VECTOR
 from twofold.common.kernel.quantize.column_program import ColumnProgram
 from twofold.common.kernel.quantize.groups import Groups, padded_rows
+from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.kernel.quantize.transposing_program import PLAIN, TRANSPOSED, TransposingProgram
 from twofold.common.kernel_base import Kernel
 from twofold.common.memory import ALIGNMENT
@@ -28,7 +28,7 @@ class Output(NamedTuple):
     scale: torch.Tensor | None = None  # None if x is FP8 already
 
 
-class Task(NamedTuple):
+class TransposingTask(NamedTuple):
     """One launch of the transposing quantiser."""
 
     granularity: str
@@ -51,7 +51,7 @@ class QuantizeTransposing(Kernel):
     supported_archs = Quantize.supported_archs
     recordable = True
 
-    def program(self, task: Task) -> TransposingProgram:
+    def program(self, task: TransposingTask) -> TransposingProgram:
         x, outputs = task.x, {PLAIN: task.plain, TRANSPOSED: task.transposed}
         datas = {side: output.data for side, output in outputs.items() if output is not None}
         aligned = _in_vectors(x, x.shape[2]) and all(
@@ -65,11 +65,11 @@ class QuantizeTransposing(Kernel):
         kind = ColumnProgram if by_columns else TransposingProgram
         return kind(task.granularity, x.dtype, dtype, tuple(datas), aligned, *flags)
 
-    def compile(self, arch: int, task: Task | None = None) -> None:
+    def compile(self, arch: int, task: TransposingTask | None = None) -> None:
         self.require_arch(arch)
         build(_TYPICAL if task is None else self.program(task), arch, self.fingerprint)
 
-    def __call__(self, task: Task) -> None:
+    def __call__(self, task: TransposingTask) -> None:
         x, index, device = task.x, task.row_index, task.x.get_device()
         batches, rows, width = x.shape
         rows = rows if index is None else index.shape[0]

@@ -16,25 +16,21 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.dsl.amax import amax, amax_across
-from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.amax import amax, amax_across, amax_down
+from twofold.common.dsl.cast import TINY, divide, divide_by_given, scale_for
+from twofold.common.dsl.utils import WARP_SIZE, element, float_at, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.vectors import copy_vector, widen
 from twofold.common.dtypes import DSL_TYPE, FP8
 from twofold.common.formats import SCALE_BLOCK, Granularity
-from twofold.common.kernel.quantize.arithmetic import (
-    THREADS,
-    TINY,
-    VECTOR,
-    amax_down,
-    copy_vector,
-    divide,
-    divide_by_given,
-    element,
-    float_at,
-    scale_for,
-    widen,
-)
 from twofold.common.kernel.quantize.groups import Groups, find_band, pad_groups
-from twofold.common.kernel.quantize.tile import SIDE, shared_tensor, thread_place, transpose_tile
+from twofold.common.kernel.quantize.tile import (
+    SIDE,
+    THREADS,
+    VECTOR,
+    shared_tensor,
+    thread_place,
+    transpose_tile,
+)
 from twofold.common.program import Program
 
 PLAIN, TRANSPOSED = 0, 1
@@ -239,7 +235,7 @@ class TransposingProgram(Program):
     def _line_amax(self, values: cute.Tensor) -> Float32:
         """The amax of one line's part of the tile: rows for 128 threads, then columns for 128."""
         if not self.scale_per_line:
-            return amax_across(amax(values), THREADS)
+            return amax_across(amax(values))
         pitch = SCALE_BLOCK + 4  # padded against bank conflicts
         # (line, thread along it, orientation)
         sPartial = shared_tensor(Float32, (SCALE_BLOCK, SIDE, 2), (1, pitch, SIDE * pitch))

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
 
+from twofold.common.dsl.vectors import SHARED, Values
 from twofold.common.kernel.stream.summaries import Summary
 from twofold.common.kernel.stream.team import WARP_BITS, States, reduce_in_warp, slot_of
-from twofold.common.kernel.stream.vectors import SHARED, Values
 
 _CLUSTER_BITS = 4
 MAX_CLUSTER = 1 << _CLUSTER_BITS

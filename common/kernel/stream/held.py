@@ -13,14 +13,14 @@ from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
 from twofold.common.dsl.utils import symbolic
 from twofold.common.kernel.stream.exchange import Inbox
-from twofold.common.kernel.stream.share import Share, Variant
+from twofold.common.kernel.stream.share import ReductionVariant, Share
 from twofold.common.kernel.stream.task import Addresses, Geometry, Split
 from twofold.common.program import Program
 
 
 @dataclass(frozen=True)
 class HeldProgram(Program):
-    variant: Constexpr[Variant]
+    variant: Constexpr[ReductionVariant]
     clustered: Constexpr[bool]
 
     def smem_bytes(self, split: Split) -> Int32:

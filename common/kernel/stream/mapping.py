@@ -11,8 +11,8 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 from twofold.common.arith import ceil_div
 from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.math import FUNCTIONS
+from twofold.common.dsl.vectors import Runs, Vector, full_width
 from twofold.common.jit.replay import run_program
-from twofold.common.kernel.stream.vectors import Runs, Vector, full_width
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build, load
 

@@ -11,10 +11,10 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.dsl.utils import pdl_wait_and_launch, symbolic
-from twofold.common.kernel.stream.share import Share, Variant
+from twofold.common.dsl.vectors import Values, Vector
+from twofold.common.kernel.stream.share import ReductionVariant, Share
 from twofold.common.kernel.stream.task import FACTOR, POOLED, Addresses, Geometry, Split
 from twofold.common.kernel.stream.team import States, slot_of
-from twofold.common.kernel.stream.vectors import Values, Vector
 from twofold.common.program import Program
 
 Splits = tuple[Split, Split, Split]  # of the three kernels
@@ -27,7 +27,7 @@ class PassesProgram(Program):
     A *pool* is the spans that share their statistics: one, or with POOLED all those of a channel.
     """
 
-    variant: Constexpr[Variant]
+    variant: Constexpr[ReductionVariant]
 
     def arguments(self) -> tuple[Any, ...]:
         return *map(symbolic, (Addresses, Geometry, Splits)), cute.runtime.make_fake_stream()

@@ -13,7 +13,7 @@ from twofold.common.device import (
     current_stream,
 )
 from twofold.common.jit.memo import Memo
-from twofold.common.kernel.stream.plan import Plan, choose
+from twofold.common.kernel.stream.plan import ReductionPlan, choose
 from twofold.common.kernel.stream.task import Geometry, Operands, Task
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import build, load
@@ -24,7 +24,7 @@ _TYPICAL = Task("softmax", torch.bfloat16, 4096, 4096)
 _launchers: Memo[tuple[object, ...], Launch] = Memo()
 
 
-def bind(task: Task, plan: Plan, device: int, salt: str = "") -> Launch:
+def bind(task: Task, plan: ReductionPlan, device: int, salt: str = "") -> Launch:
     program = load(plan.program, card_of(device).arch, salt)
     geometry = tvm_ffi.convert(tuple(getattr(task, name) for name in Geometry._fields))
     split, allocate = tvm_ffi.convert(plan.split), torch.zeros if plan.zeroed else torch.empty
@@ -42,7 +42,7 @@ def bind(task: Task, plan: Plan, device: int, salt: str = "") -> Launch:
 class Reduction(Kernel):
     supported_archs = list(ARCHS)
 
-    def plan(self, task: Task, card: DeviceInfo) -> Plan:
+    def plan(self, task: Task, card: DeviceInfo) -> ReductionPlan:
         return choose(task, card)
 
     def compile(self, arch: int, task: Task = _TYPICAL) -> None:

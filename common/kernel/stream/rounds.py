@@ -14,7 +14,7 @@ from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
 from twofold.common.dsl.utils import symbolic
 from twofold.common.kernel.stream.exchange import Board
-from twofold.common.kernel.stream.share import Share, Variant
+from twofold.common.kernel.stream.share import ReductionVariant, Share
 from twofold.common.kernel.stream.task import Addresses, Geometry, Split
 from twofold.common.kernel.stream.team import States
 from twofold.common.program import Program
@@ -22,7 +22,7 @@ from twofold.common.program import Program
 
 @dataclass(frozen=True)
 class RoundsProgram(Program):
-    variant: Constexpr[Variant]
+    variant: Constexpr[ReductionVariant]
     # Whether a row is measured a round before it is written, which hides the wait for the others.
     # That takes three stashes: the third is being filled.
     early: Constexpr[bool]

@@ -10,11 +10,7 @@ from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import round_up
 from twofold.common.dsl.utils import WARP_SIZE, prefetch_l2
-from twofold.common.kernel.stream.exchange import INBOX_BYTES
-from twofold.common.kernel.stream.summaries import SUMMARIES, Summary
-from twofold.common.kernel.stream.task import CHANNEL, ELEMENT, FACTOR, Addresses, Geometry, Split
-from twofold.common.kernel.stream.team import States, Team, slot_of
-from twofold.common.kernel.stream.vectors import (
+from twofold.common.dsl.vectors import (
     GLOBAL,
     LINE,
     OFTEN,
@@ -25,6 +21,10 @@ from twofold.common.kernel.stream.vectors import (
     Vector,
     Words,
 )
+from twofold.common.kernel.stream.exchange import INBOX_BYTES
+from twofold.common.kernel.stream.summaries import SUMMARIES, Summary
+from twofold.common.kernel.stream.task import CHANNEL, ELEMENT, FACTOR, Addresses, Geometry, Split
+from twofold.common.kernel.stream.team import States, Team, slot_of
 
 _PREFETCH = 128 << 10  # bytes. More, from every SM, would overflow L2.
 
@@ -32,7 +32,7 @@ Affine = tuple[Words, Words]  # the weight and the bias of one vector
 
 
 @dataclass(frozen=True)
-class Variant:
+class ReductionVariant:
     """The compile-time choices that all reductions have."""
 
     summary_name: str
@@ -105,7 +105,7 @@ class Variant:
 class Share:
     """Every `lanes`th vector of one part of a unit. A *step* is one of those vectors."""
 
-    variant: Constexpr[Variant]
+    variant: Constexpr[ReductionVariant]
     team: Team
     span: Int64  # the first of the unit, or past the last of all for a team with nothing to do
     origin: Int64  # where the span starts in x, in elements
@@ -119,7 +119,12 @@ class Share:
 
     @staticmethod
     def of(
-        variant: Variant, geometry: Geometry, split: Split, team: Team, block: Int32, part: Int32
+        variant: ReductionVariant,
+        geometry: Geometry,
+        split: Split,
+        team: Team,
+        block: Int32,
+        part: Int32,
     ) -> "Share":
         span, length = team.unit(block, variant.threads) * variant.spans, geometry.length
         head = loose = Int32(0)

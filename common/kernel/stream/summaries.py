@@ -13,7 +13,7 @@ import torch
 from cutlass import Float32, cute
 
 from twofold.common.dsl.math import choose, exp, reciprocal
-from twofold.common.kernel.stream.vectors import Values
+from twofold.common.dsl.vectors import Values
 
 
 def _tree(combine: Callable[[Float32, Float32], Float32], values: Values) -> Float32:

@@ -1,4 +1,4 @@
-"""What is to be reduced, and how the work is dealt out.
+"""What is to be reduced, and how the work is partitioned.
 
 x is contiguous, of shape (outer, length, inner), and a *span* is one of its outer x inner lines of
 `length` elements. With inner = 1 spans are rows, and a vector lies along one span. Otherwise they
@@ -112,7 +112,7 @@ class Geometry(NamedTuple):
 
 
 class Split(NamedTuple):
-    """How one kernel deals out the work.
+    """How one kernel partitions the work.
 
     A *unit* is a row, or the columns of one vector. A unit is cut into `parts`, one to a CTA, where
     a team of 2^lane_bits threads shares it. A CTA's teams work on one *block* of units.

@@ -10,8 +10,8 @@ import torch
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.dsl.vectors import SHARED, Values, Vector
 from twofold.common.kernel.stream.summaries import Summary
-from twofold.common.kernel.stream.vectors import SHARED, Values, Vector
 
 WARP_BITS = 5
 

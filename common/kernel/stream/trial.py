@@ -10,7 +10,7 @@ import torch
 
 from twofold.common.device import HOPPER
 from twofold.common.dtypes import FLOATS, require_dtype
-from twofold.common.gemm.testing.inputs import generator
+from twofold.common.gemm.random_inputs import generator
 from twofold.common.harness import Script, Trial, integers, require_integer
 from twofold.common.kernel.stream.reduction import Reduction
 from twofold.common.kernel.stream.task import Operands, Task

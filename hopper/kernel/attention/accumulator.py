@@ -6,7 +6,7 @@ import torch
 from cutlass import Float32, Int64, cute
 
 from twofold.common.dsl.math import choose, exp2
-from twofold.common.kernel.stream.vectors import Vector
+from twofold.common.dsl.vectors import Vector
 from twofold.hopper.kernel.attention.softmax import ROWS, Pair
 
 # How far, in powers of two, a tile's offset may pass the reference before the sums are rescaled.

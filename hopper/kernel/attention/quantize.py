@@ -15,7 +15,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 from twofold.common.dsl.amax import amax_across, nan_max
 from twofold.common.dsl.math import choose
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch
-from twofold.common.kernel.stream.vectors import Values, Vector, Words
+from twofold.common.dsl.vectors import Values, Vector, Words
 from twofold.hopper.kernel.attention.config import (
     BIAS,
     CHUNK,

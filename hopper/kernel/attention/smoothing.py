@@ -19,7 +19,7 @@ import torch
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch
-from twofold.common.kernel.stream.vectors import Vector
+from twofold.common.dsl.vectors import Vector
 from twofold.hopper.kernel.attention.config import TILE, AttentionConfig
 from twofold.hopper.kernel.attention.params import AttentionShape, Heads
 

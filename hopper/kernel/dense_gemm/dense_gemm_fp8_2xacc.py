@@ -17,10 +17,10 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
 
 
 from twofold.common.device import HOPPER
+from twofold.common.gemm.case import Case
 from twofold.common.gemm.problem import Problem
+from twofold.common.gemm.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.gemm.schedulers.dense import Raster
-from twofold.common.gemm.testing.case import Case
-from twofold.common.gemm.testing.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.harness import Trial, integers, require_integer, require_integers
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.config import CLUSTERS, Config

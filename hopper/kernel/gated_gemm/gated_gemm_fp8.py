@@ -16,10 +16,10 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
 from twofold.common.device import HOPPER
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import RECIPES, SCALE_BLOCK, Format, Granularity
+from twofold.common.gemm.case import Case
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS, Activation, Glu, freeze
 from twofold.common.gemm.problem import Variant, check_sizes
-from twofold.common.gemm.testing.case import Case
-from twofold.common.gemm.testing.runner import GemmRunner, Pair
+from twofold.common.gemm.runner import GemmRunner, Pair
 from twofold.common.harness import Script, Trial, integers, require_integers
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.config import Config

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import cutlass
-import torch
 from cutlass import Float32, Int32, cute
 
 from twofold.common.dsl import math
-from twofold.common.dsl.amax import amax, amax_across, nan_max
+from twofold.common.dsl.amax import amax, amax_across
+from twofold.common.dsl.cast import divide_fast, scale_for
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.epilogue import Chunk, Epilogue
@@ -59,9 +59,7 @@ class QuantizingEpilogue(Epilogue):
                     block[place] = math.choose(8 * pair + i % 2 < left, block[place], 0.0)
         for i in cutlass.range_constexpr(2):
             values = block[None, i, None]
-            largest = amax_across(amax(values), _QUAD)
-            scale = largest * (1 / torch.finfo(self.variant.d.dtype).max)
-            scale = nan_max(scale, torch.finfo(torch.float32).tiny)
-            values.store(values.load() * math.reciprocal(scale))
+            scale = scale_for(amax_across(amax(values), _QUAD), self.variant.d.dtype, divide_fast)
+            values.store(divide_fast(values.load(), scale))
             if (cute.arch.lane_idx() % _QUAD == 0) & (row + 8 * i < tile.valid_m) & (left > 0):
                 self.mScaleD[m + row + 8 * i, (n + column) // SCALE_BLOCK, batch] = scale

@@ -13,10 +13,10 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
     sys.path.append(str(Path(__file__).resolve().parents[3]))
 
 from twofold.common.device import HOPPER
+from twofold.common.gemm.case import Case
 from twofold.common.gemm.problem import Problem
+from twofold.common.gemm.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
-from twofold.common.gemm.testing.case import Case
-from twofold.common.gemm.testing.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.harness import Trial, integers, require_integer, require_integers
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.launch import Plan, bind

@@ -17,11 +17,11 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
 
 from twofold.common.device import HOPPER
 from twofold.common.formats import SCALE_BLOCK
+from twofold.common.gemm.case import Case
 from twofold.common.gemm.problem import Extras, GemmType, Operands, Problem
+from twofold.common.gemm.random_inputs import Draw, ends_of, generator, small_integers
+from twofold.common.gemm.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
-from twofold.common.gemm.testing.case import Case
-from twofold.common.gemm.testing.inputs import Draw, ends_of, generator, small_integers
-from twofold.common.gemm.testing.runner import GemmRunner, Pair, case_of, gemm_script
 from twofold.common.harness import Trial, integers, require_integer, require_integers
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.launch import Plan, bind

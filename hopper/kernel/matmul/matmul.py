@@ -16,9 +16,9 @@ import torch
 
 from twofold.common.device import HOPPER
 from twofold.common.dtypes import FLOATS, require_dtype
+from twofold.common.gemm.case import Case
 from twofold.common.gemm.problem import TRIANGLES, Problem, check_sizes, check_triangle, variant_of
-from twofold.common.gemm.testing.case import Case
-from twofold.common.gemm.testing.runner import GemmRunner, Pair
+from twofold.common.gemm.runner import GemmRunner, Pair
 from twofold.common.harness import Script, Trial, integers, require_integer, require_integers
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.matmul import heuristic

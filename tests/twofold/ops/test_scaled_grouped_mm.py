@@ -8,7 +8,7 @@ from twofold import quantize, scaled_grouped_mm, scaled_mm
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, FLOATS
 from twofold.common.formats import RECIPES
-from twofold.common.gemm.testing.inputs import ends_of, gaussian, generator, random_scale
+from twofold.common.gemm.random_inputs import ends_of, gaussian, generator, random_scale
 from twofold.hopper.kernel.grouped_gemm.kernel import HopperGroupedGemm
 from twofold.ops import ScaledGroupedMmOp
 

@@ -13,7 +13,7 @@ from twofold.common import reference
 from twofold.common.arith import round_up
 from twofold.common.dtypes import E4M3, E5M2, FLOATS
 from twofold.common.formats import RECIPES
-from twofold.common.gemm.testing.inputs import gaussian, generator, random_scale
+from twofold.common.gemm.random_inputs import gaussian, generator, random_scale
 
 pytestmark = pytest.mark.L1
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)

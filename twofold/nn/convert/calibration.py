@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from twofold.common.dsl.cast import TINY
 from twofold.common.dtypes import E4M3
-from twofold.common.kernel.quantize.arithmetic import TINY
 from twofold.nn.convert.swapping import projections
 from twofold.nn.experts import activate
 

@@ -16,10 +16,10 @@ from twofold.blackwell.kernel.dense_gemm.first_use import sample_for
 from twofold.blackwell.kernel.dense_gemm.launch import Plan, bind
 from twofold.common.dtypes import E4M3, E5M2
 from twofold.common.formats import Format
+from twofold.common.gemm.case import OUTPUT_TYPES
 from twofold.common.gemm.epilogue_ops import Activation, freeze
 from twofold.common.gemm.problem import TileInput, Variant
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler
-from twofold.common.gemm.testing.case import OUTPUT_TYPES
 
 pytestmark = pytest.mark.needs_blackwell
 

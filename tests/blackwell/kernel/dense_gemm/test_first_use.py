@@ -14,9 +14,9 @@ from twofold.blackwell.kernel.dense_gemm.launch import Plan
 from twofold.common import reference
 from twofold.common.dtypes import E4M3, E5M2
 from twofold.common.formats import Format
+from twofold.common.gemm import case as cases
+from twofold.common.gemm import random_inputs as inputs
 from twofold.common.gemm.problem import Problem, Variant
-from twofold.common.gemm.testing import case as cases
-from twofold.common.gemm.testing import inputs
 from twofold.common.kernel.quantize import GRANULARITIES
 from twofold.ops.gemm.dense import Arguments, describe
 

@@ -14,8 +14,8 @@ from twofold.common.bench import timing
 from twofold.common.device import CARDS, card_of
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import Format
+from twofold.common.gemm.case import OUTPUT_TYPES
 from twofold.common.gemm.problem import Operands, Problem, Variant
-from twofold.common.gemm.testing.case import OUTPUT_TYPES
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.launch import Plan, bind

@@ -12,11 +12,11 @@ from tests.support import BLOCK, ROW, WGRAD, clean_gemm_sass
 from twofold.common.dsl.smem import Buffer
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import Format
+from twofold.common.gemm.case import Case
 from twofold.common.gemm.epilogue_ops import Activation, Glu, freeze
 from twofold.common.gemm.problem import GemmType, TileInput, Variant
+from twofold.common.gemm.random_inputs import small_integers
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler
-from twofold.common.gemm.testing.case import Case
-from twofold.common.gemm.testing.inputs import small_integers
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.launch import Plan, bind
 from twofold.hopper.kernel.gemm.parts import Parts, fit

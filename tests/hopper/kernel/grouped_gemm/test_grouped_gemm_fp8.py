@@ -8,7 +8,7 @@ from cutlass import BFloat16, Float8E4M3FN, Float16, Float32
 from hopper.kernel.grouped_gemm.grouped_gemm_fp8 import run
 from tests.support import BLOCK, ROW, clean_gemm_sass, label, python
 from twofold.common.gemm.problem import GemmType, Variant
-from twofold.common.gemm.testing.inputs import uneven_sizes
+from twofold.common.gemm.random_inputs import uneven_sizes
 from twofold.hopper.kernel.gemm.driver import Gemm
 from twofold.hopper.kernel.grouped_gemm import heuristic
 

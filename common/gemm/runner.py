@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from twofold.common.device import DeviceInfo, card_at_hand
+from twofold.common.gemm.case import OUTPUT_TYPES, Case
 from twofold.common.gemm.kernel import Launch, Plan
 from twofold.common.gemm.problem import MMAS_PER_STAGE, Problem
-from twofold.common.gemm.testing.case import OUTPUT_TYPES, Case
 from twofold.common.harness import Script, Trial, integers
 from twofold.common.program import build
 

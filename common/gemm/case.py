@@ -22,8 +22,7 @@ from twofold.common.gemm.problem import (
     check_interval,
     check_sizes,
 )
-from twofold.common.gemm.scales import scale_form, spread
-from twofold.common.gemm.testing.inputs import (
+from twofold.common.gemm.random_inputs import (
     Draw,
     ends_of,
     extras_of,
@@ -34,6 +33,7 @@ from twofold.common.gemm.testing.inputs import (
     random_mx_scale,
     small_integers,
 )
+from twofold.common.gemm.scales import scale_form, spread
 from twofold.common.harness import require_integers, require_number
 
 OUTPUT_TYPES = {DSL_TYPE[dtype]: dtype for dtype in (*FLOATS, E4M3)}

@@ -1,4 +1,4 @@
-"""Moving a thread's neighbouring elements between memory and fp32 registers, in one access."""
+"""Moving a thread's neighbouring elements between memory and registers, in one access."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import cutlass
 import torch
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
 
 from twofold.common.dsl.tma import evict_first_if
 from twofold.common.dtypes import DSL_TYPE
@@ -85,10 +85,16 @@ class Vector:
     def store(self, address: Int64, values: Values, space: str = GLOBAL) -> None:
         self.store_bits(address, self.pack(values), space)
 
-    def store_bits(self, address: Int64, words: Sequence[Int32], space: str = GLOBAL) -> None:
+    def store_bits(
+        self,
+        address: Int64,
+        words: Sequence[Int32],
+        space: str = GLOBAL,
+        predicate: cutlass.Boolean | None = None,
+    ) -> None:
         kind, count = _access(self.size)
         ptx = f"st.{space}.{kind} [{{$r0}}], {_operands('r', 1, count)};"
-        cute.arch.inline_ptx(ptx, read_only_args=[address, *words])
+        cute.arch.inline_ptx(ptx, read_only_args=[address, *words], predicate=predicate)
 
     def unpack(self, words: Sequence[Int32]) -> Values:
         if self.dtype == torch.float32:
@@ -118,6 +124,49 @@ def _access(size: int) -> tuple[str, int]:
 def _operands(role: str, first: int, count: int) -> str:
     names = ", ".join(f"{{${role}{first + i}}}" for i in range(count))
     return f"{{ {names} }}" if count > 1 else names
+
+
+def widen(vector: cute.Tensor) -> cute.TensorSSA:
+    """In fp32. Left to itself, the compiler spends two instructions on every other bf16."""
+    if vector.element_type is not cutlass.BFloat16:
+        return vector.load().to(Float32)
+    pairs, wide = cute.recast_tensor(vector, Int32), cute.make_rmem_tensor(vector.shape, Float32)
+    for i in range(cute.size(pairs)):
+        wide[2 * i], wide[2 * i + 1] = Vector(torch.bfloat16, 2).unpack([pairs[i]])
+    return wide.load()
+
+
+@cute.jit
+def copy_vector(
+    source: cute.Tensor | Int64,
+    target: cute.Tensor | Int64,
+    wanted: cutlass.Boolean,
+    length: Int32,
+    aligned: Constexpr[bool],
+    first: Constexpr[int] = 0,
+    may_branch: Constexpr[bool] = False,
+) -> None:
+    """A masked move between registers and a row in global memory, from its element `first`.
+
+    What lies past the row's `length` stays as it is. If `aligned`, that is all of it or none.
+    An aligned store is of 8 bytes and predicated by hand, unless it `may_branch`: the compiler
+    moves the arithmetic under such a branch, which makes a kernel with few spare registers spill.
+    """
+    loads = isinstance(target, cute.Tensor)
+    registers, address = (target, source) if const_expr(loads) else (source, target)
+    dtype, count = registers.element_type, cute.size(registers)
+    size, step = dtype.width // 8, count if const_expr(aligned) else 1
+    if const_expr(aligned and not loads and not may_branch):
+        words = cute.recast_tensor(registers, Int32)
+        inside = wanted & (length > first)
+        Vector(torch.int32, 2).store_bits(address + first, [words[0], words[1]], GLOBAL, inside)
+        return
+    for i in cutlass.range_constexpr(0, count, step):
+        start, alignment = address + (first + i) * size, min(step * size, ALIGNMENT)
+        pointer = cute.make_ptr(dtype, start, cute.AddressSpace.gmem, assumed_align=alignment)
+        gX, rX = cute.make_tensor(pointer, step), cute.make_tensor(registers.iterator + i, step)
+        if wanted & (first + i < length):
+            cute.autovec_copy(*((gX, rX) if const_expr(loads) else (rX, gX)))
 
 
 class Runs(NamedTuple):

@@ -1,1 +1,0 @@
-"""Operands, checks and runners for the GEMMs' entry points, tuning and tests."""
