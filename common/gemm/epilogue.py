@@ -47,7 +47,7 @@ class Epilogue(Part):
     scale_b: Scale
     scale_result: Scale
     mBias: cute.Tensor | None
-    inputs: tuple[cute.Tensor, ...]  # as `input_forms` lists them
+    inputs: dict[str, cute.Tensor]  # by their names in `input_forms`
     mScaleD: cute.Tensor  # or None, without 1x128 scales
     n: Int32  # of D
     pipeline: Pipeline = UNPREPARED
@@ -79,14 +79,14 @@ class Epilogue(Part):
             raise ValueError("with a gate, the tile's N must be a multiple of 32")
 
     @staticmethod
-    def input_forms(variant: Variant) -> list[TileInput]:
-        """The op's inputs, the residual, and the old output if TMA is not the one to add to it."""
-        old = TileInput(variant.d.dtype) if _reads_output(variant) else None
-        return [*variant.op_inputs, *filter(None, (variant.residual, old))]
+    def input_forms(variant: Variant) -> dict[str, TileInput]:
+        """The variant's inputs, and the old output if TMA is not the one to add to it."""
+        reads_d = variant.accumulate and not variant.reduce_add
+        return variant.inputs | ({"d": TileInput(variant.d.dtype)} if reads_d else {})
 
     @classmethod
     def create(cls, traits: Any, t: GemmTensors) -> Self:
-        inputs = (*t.inputs, t.mD) if _reads_output(traits.variant) else t.inputs
+        inputs = {name: (t.inputs | {"d": t.mD})[name] for name in cls.input_forms(traits.variant)}
         scales = t.scale_a, t.scale_b, t.scale_result
         tile, n = traits.tiling.tile, t.mD.shape[1]
         return cls(traits.variant, tile, *scales, t.mBias, inputs, t.mScaleD, n)
@@ -153,9 +153,9 @@ class Epilogue(Part):
 
     def _prefetch_inputs(self, tile: WorkTile) -> None:
         width = self.tile[1] // self.variant.n_per_output
-        for form, mX in zip(self.input_forms(self.variant), self.inputs, strict=True):
+        for name, form in self.input_forms(self.variant).items():
             if form.by_row and form.by_column:
-                tile_inputs.prefetch(mX, self.origin(tile), tile.valid_m, width)
+                tile_inputs.prefetch(self.inputs[name], self.origin(tile), tile.valid_m, width)
 
     # The consumers
 
@@ -184,31 +184,32 @@ class Epilogue(Part):
     ) -> Iterator[cute.TensorSSA]:
         """Each chunk in fp32. Its inputs are asked for one chunk ahead, to hide their latency."""
 
-        def load(chunk: Chunk) -> list[cute.TensorSSA]:
-            places = self._places(chunk)
-            return [tile_inputs.load(mX, self.origin(tile), places, run) for mX in self.inputs]
+        def load(chunk: Chunk) -> dict[str, cute.TensorSSA]:
+            where = self.origin(tile), self._places(chunk), run
+            return {name: tile_inputs.load(mX, *where) for name, mX in self.inputs.items()}
 
         ahead = load(chunks[0])
         for i, chunk in enumerate(chunks):
-            inputs, ahead = ahead, load(chunks[i + 1]) if i + 1 < len(chunks) else []
-            yield self._apply(chunk, [x.to(Float32) for x in inputs])
+            inputs, ahead = ahead, load(chunks[i + 1]) if i + 1 < len(chunks) else {}
+            yield self._apply(chunk, {name: x.to(Float32) for name, x in inputs.items()})
 
     def _places(self, chunk: Chunk) -> cute.Tensor:
         """The (row, column) in D's tile of each of a chunk's values."""
         return chunk[0].partition(cute.make_identity_tensor(self.tile))
 
-    def _apply(self, chunk: Chunk, inputs: list[cute.TensorSSA]) -> cute.TensorSSA:
+    def _apply(self, chunk: Chunk, inputs: dict[str, cute.TensorSSA]) -> cute.TensorSSA:
         variant = self.variant
         values, *up = map(self._scaled, chunk)
         if variant.op is not None:
-            values = _elementwise(variant.op.op, values, *up, *inputs[: len(variant.op_inputs)])
+            arguments = (inputs[name] for name in variant.named_op_inputs)
+            values = _elementwise(variant.op.op, values, *up, *arguments)
         if variant.residual is not None:
-            values += inputs[len(variant.op_inputs)]
+            values += inputs["residual"]
         if self.sResult is not None:
             scaled = values * self.sResult[0]
             # As in `quantize`, an infinity becomes NaN, or the saturating cast would hide it.
             values = scaled + values * 0.0 if variant.d.granularity else scaled
-        return values + inputs[-1] if _reads_output(variant) else values
+        return values + inputs["d"] if "d" in inputs else values
 
     def _scaled(self, fragment: Fragment) -> cute.TensorSSA:
         """acc * scale_a * scale_b + bias"""
@@ -241,10 +242,6 @@ def _scales_result(variant: Variant) -> bool:
 def _folds_scale_result(variant: Variant) -> bool:
     """Whether scale_result joins the row scales and the bias, as nothing comes between."""
     return _scales_result(variant) and not variant.fused
-
-
-def _reads_output(variant: Variant) -> bool:
-    return variant.accumulate and not variant.reduce_add
 
 
 def _elementwise(function: Callable[..., Float32], *arguments: cute.TensorSSA) -> cute.TensorSSA:

@@ -3,11 +3,12 @@
 import copy
 import functools
 import hashlib
+import inspect
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from cutlass import Constexpr, Float32, Int64, cute
@@ -22,8 +23,16 @@ class EpilogueOp(Fingerprinted, ABC):
     """A function of each element of the scaled product plus bias.
 
     An instance's attributes are compiled in, so they must be plain values such as numbers. What
-    changes from call to call comes in tensors: each adds an argument to both methods.
+    changes from call to call comes in tensors: each adds an argument to both methods, and has
+    that argument's name.
     """
+
+    input_names: ClassVar[tuple[str, ...]] = ()  # the parameters of `__call__` after the first
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        parameters = inspect.signature(cls.__call__).parameters.values()
+        cls.input_names = tuple(x.name for x in parameters if x.kind < x.VAR_POSITIONAL)[2:]
 
     # With these signatures, a type checker lets a subclass name the inputs that it takes.
     @abstractmethod

@@ -46,8 +46,10 @@ def run(
     extras: Extras | None = None,
 ) -> None:
     """Launches on the current stream of `device`, which must be the current device."""
-    arguments = GemmPointers.of(operands), GemmShape.of(problem), ExtraTensor.all_of(extras)
-    run_program(launcher, *arguments, current_stream(device))
+    others = ExtraTensor.all_of(problem.variant, extras)
+    run_program(
+        launcher, GemmPointers.of(operands), GemmShape.of(problem), others, current_stream(device)
+    )
 
 
 class GemmKernel(Generic[APlan], Kernel):

@@ -87,10 +87,8 @@ class ExtraTensor(NamedTuple):
     column_stride: Int64
 
     @staticmethod
-    def all_of(extras: Extras | None) -> tuple[tuple[int, ...], ...] | None:
-        if extras is None:
-            return None
-        tensors = (x for x in (*extras.op_inputs, *extras[1:]) if x is not None)
+    def all_of(variant: Variant, extras: Extras | None) -> tuple[tuple[int, ...], ...] | None:
+        tensors = () if extras is None else extras.named(variant).values()
         return tuple((x.data_ptr(), *_broadcast_strides(x)) for x in tensors) or None
 
 
@@ -101,8 +99,7 @@ def _broadcast_strides(x: torch.Tensor) -> list[int]:
 
 def symbolic_arguments(variant: Variant) -> tuple[Any, ...]:
     """Stand-ins for a GEMM's pointers, shape and extra tensors, to compile against."""
-    others = variant.residual is not None, variant.d.block_scaled, variant.gather_a
-    extras = tuple(symbolic(ExtraTensor) for _ in range(len(variant.op_inputs) + sum(others)))
+    extras = tuple(symbolic(ExtraTensor) for _ in variant.extra_names)
     return symbolic(GemmPointers), symbolic(GemmShape), extras or None  # The DSL takes no ().
 
 
@@ -176,7 +173,7 @@ class GemmTensors:
     scale_b: Scale
     scale_result: Scale
     mBias: cute.Tensor | None  # (N, group)
-    inputs: tuple[cute.Tensor, ...]  # each like mD: the op's, then the residual
+    inputs: dict[str, cute.Tensor]  # each like mD, by its name in `Variant.inputs`
     mScaleD: cute.Tensor | None  # (M, block of 128, L)
 
     @staticmethod
@@ -184,22 +181,22 @@ class GemmTensors:
         variant: Variant, ptrs: GemmPointers, shape: GemmShape, extras: Sequence[ExtraTensor] | None
     ) -> "GemmTensors":
         m, n, k, batches, *_ = shape
-        of_d, extra = (m, n // variant.n_per_output, batches), iter(extras or ())
+        of_d = m, n // variant.n_per_output, batches
+        extra = dict(zip(variant.extra_names, extras or (), strict=True))
         mB = matrix(variant.b.dtype, ptrs.b, (n, k, shape.b_batches), shape.b, variant.b_transposed)
         mBias = mScaleD = mIndex = None
         if variant.bias_dtype is not None:
             stride = 1, Int64(n) if variant.gemm_type is GemmType.M_GROUPED else 0
             layout = cute.make_layout((n, shape.groups), stride=stride)
             mBias = cute.make_tensor(global_pointer(variant.bias_dtype, ptrs.bias), layout)
-        forms = *variant.op_inputs, *filter(None, [variant.residual])
-        inputs = tuple(_tile_input(form, next(extra), of_d) for form in forms)
+        inputs = {name: _like_d(form, extra[name], of_d) for name, form in variant.inputs.items()}
         if variant.d.block_scaled:
-            address, batch, row, block = next(extra)
+            address, batch, row, block = extra["scale_d"]
             size = m, ceil_div(of_d[1], SCALE_BLOCK), batches
             layout = cute.make_layout(size, stride=(row, block, batch))
             mScaleD = cute.make_tensor(global_pointer(torch.float32, address), layout)
         if variant.gather_a:
-            mIndex = cute.make_tensor(global_pointer(torch.int32, next(extra)[0]), m)
+            mIndex = cute.make_tensor(global_pointer(torch.int32, extra["a_index"].address), m)
         return GemmTensors(
             matrix(variant.a.dtype, ptrs.a, (m, k, batches), shape.a, variant.a_transposed),
             _gate_and_up(mB, variant.gate) if variant.gate else mB,
@@ -213,7 +210,7 @@ class GemmTensors:
         )
 
 
-def _tile_input(form: TileInput, x: ExtraTensor, shape: tuple[Int32, ...]) -> cute.Tensor:
+def _like_d(form: TileInput, x: ExtraTensor, shape: tuple[Int32, ...]) -> cute.Tensor:
     address, batch, row, _ = x
     layout = cute.make_layout(shape, stride=(row if form.by_row else 0, int(form.by_column), batch))
     return cute.make_tensor(global_pointer(form.dtype, address), layout)

@@ -3,8 +3,10 @@
 A is M x K and B is N x K. FP8 operands are K-major and scaled; wider ones have no scales.
 """
 
+import itertools
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -125,6 +127,23 @@ class Variant:
         """Whether the kernel must do more than scale the product and add a bias."""
         return bool(self.op or self.residual or self.d.granularity or self.gather_a)
 
+    @cached_property
+    def named_op_inputs(self) -> dict[str, TileInput]:
+        """In the order of the op's parameters. Those that it takes as `*inputs` get numbers."""
+        names = type(self.op.op).input_names[self.n_per_output - 1 :] if self.op else ()
+        named = zip(itertools.chain(names, itertools.count()), self.op_inputs, strict=False)
+        return {f"op.{name}": form for name, form in named}
+
+    @cached_property
+    def inputs(self) -> dict[str, TileInput]:
+        """The extra tensors that the epilogue reads, by name."""
+        return self.named_op_inputs | ({"residual": self.residual} if self.residual else {})
+
+    @cached_property
+    def extra_names(self) -> list[str]:
+        """All of the kernel's extra tensors, in the order in which it takes them."""
+        return [*self.inputs, *["scale_d"] * self.d.block_scaled, *["a_index"] * self.gather_a]
+
     @property
     def reduce_add(self) -> bool:
         """Whether TMA adds the result into D. In 16 bits or fewer, that would round twice."""
@@ -224,6 +243,11 @@ class Extras(NamedTuple):
     residual: torch.Tensor | None = None
     scale_d: torch.Tensor | None = None  # fp32 (..., M, blocks of 128), with any strides
     a_index: torch.Tensor | None = None  # int32 (M,), contiguous; every entry is a row of A
+
+    def named(self, variant: Variant) -> dict[str, torch.Tensor]:
+        """The tensors that the variant declares, as `Variant.extra_names` lists them."""
+        given = self._asdict() | dict(zip(variant.named_op_inputs, self.op_inputs, strict=True))
+        return {name: given[name] for name in variant.extra_names}
 
 
 def check_interval(name: str, interval: object) -> None:

@@ -187,7 +187,7 @@ class KernelTraits:
     @property
     def _input_bytes(self) -> int:
         """The bytes that the epilogue reads for each element of D."""
-        forms = self.parts.epilogue.input_forms(self.variant)
+        forms = self.parts.epilogue.input_forms(self.variant).values()
         if self.acc.swap_ab:  # Its elements are not neighbours, so each takes a register.
             return 4 * len(forms)
         return sum(form.dtype.itemsize for form in forms if form.by_column)
