@@ -12,6 +12,7 @@ from twofold.common.bench import timing
 from twofold.common.dtypes import DSL_TYPE, E4M3, FLOATS, FP8
 from twofold.common.formats import SCALE_BLOCK, Format, Granularity, scale_shape
 from twofold.common.gemm import mx
+from twofold.common.gemm.epilogue_ops import evaluate
 from twofold.common.gemm.kernel import Launch
 from twofold.common.gemm.problem import (
     Extras,
@@ -33,6 +34,7 @@ from twofold.common.gemm.random_inputs import (
     random_mx_scale,
     small_integers,
 )
+from twofold.common.gemm.row_reductions import ROW_REDUCTIONS
 from twofold.common.gemm.scales import scale_form, spread
 from twofold.common.harness import require_integers, require_number
 
@@ -87,10 +89,15 @@ class Case:
     def check(self, launch: Launch, tolerance: float) -> None:
         """Raises an AssertionError that says where the result is wrong."""
         variant, (operands, extras) = self.problem.variant, self.tensors(small_integers)
-        d, expected = operands.d, self.exact(operands, extras)
+        d, (expected, outputs) = operands.d, self.exact(operands, extras)
+        for _, x in extras.op_outputs:
+            x.fill_(torch.nan)
         if not variant.accumulate:
             d.fill_(torch.nan)
         launch(operands, extras) if variant.fused else launch(operands)
+        for name, x in extras.op_outputs:
+            rtol = _OP_TOLERANCE + torch.finfo(x.dtype).eps
+            reference.assert_close(x, outputs[name], _OP_TOLERANCE, rtol)
         if extras.scale_d is not None:
             padded = torch.nn.functional.pad(expected, (0, -d.shape[-1] % SCALE_BLOCK))
             amax = padded.unflatten(-1, (-1, SCALE_BLOCK)).abs().amax(-1)
@@ -130,9 +137,10 @@ class Case:
         rows = ends_of(self.sizes, rng.device) if self.sizes else None
         return Operands(a, b, d, scales[0], scales[1], bias, result, rows), extras_of(p, rng)
 
-    def exact(self, operands: Operands, extras: Extras) -> torch.Tensor:
-        """D in float64, before any 1x128 scales divide it."""
+    def exact(self, operands: Operands, extras: Extras) -> tuple[torch.Tensor, dict[str, Any]]:
+        """In float64: D before any 1x128 scales divide it, and the op's outputs."""
         v, exact = self.problem.variant, self._product(operands, extras.a_index)
+        named: dict[str, torch.Tensor] = {}
         if (bias := operands.bias) is not None:
             sizes = torch.tensor(self.sizes, device=bias.device)
             exact += bias.repeat_interleave(sizes, 0) if self.sizes else bias
@@ -140,12 +148,16 @@ class Case:
             halves = exact.chunk(v.n_per_output, -1)
             if v.gate == "interleaved":
                 halves = exact[..., ::2], exact[..., 1::2]
-            exact = v.op.op.reference(*halves, *(x.double() for x in extras.op_inputs))
+            inputs = (x.double() for x in extras.op_inputs)
+            exact, named = evaluate(v.op.op, v.op.op.reference, *halves, *inputs)
         if extras.residual is not None:
             exact = exact + extras.residual.double()
         if (result := operands.scale_result) is not None and not v.d.block_scaled:
             exact = exact / result if v.d.granularity else exact * result
-        return exact + operands.d.double() if v.accumulate else exact
+        for name, kind in v.row_reductions.items():
+            blocks = named[name].split(SCALE_BLOCK, -1)
+            named[name] = torch.stack([ROW_REDUCTIONS[kind].reference(x, -1) for x in blocks], -1)
+        return exact + operands.d.double() if v.accumulate else exact, named
 
     def _product(self, operands: Operands, index: torch.Tensor | None) -> torch.Tensor:
         a, b, _, scale_a, scale_b = operands[:5]

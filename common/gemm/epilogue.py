@@ -21,6 +21,7 @@ from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.dtypes import DSL_TYPE, FP8
 from twofold.common.formats import Granularity
 from twofold.common.gemm import tile_inputs
+from twofold.common.gemm.epilogue_ops import EpilogueOp, evaluate
 from twofold.common.gemm.params import GemmTensors, Scale, b_row
 from twofold.common.gemm.part import UNPREPARED, Part
 from twofold.common.gemm.problem import TileInput, Variant
@@ -37,6 +38,7 @@ class Fragment(NamedTuple):
 
 
 Chunk = Sequence[Fragment]  # what makes some of D: one fragment, or the gate's and the up's
+Results = tuple[cute.TensorSSA, dict[str, cute.TensorSSA]]  # D's values, and the op's named ones
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Epilogue(Part):
     scale_result: Scale
     mBias: cute.Tensor | None
     inputs: dict[str, cute.Tensor]  # by their names in `input_forms`
+    outputs: dict[str, cute.Tensor]  # the op's, with its row reductions
     mScaleD: cute.Tensor  # or None, without 1x128 scales
     n: Int32  # of D
     pipeline: Pipeline = UNPREPARED
@@ -57,6 +60,7 @@ class Epilogue(Part):
     sResult: cute.Tensor | None = None
 
     finds_scales: ClassVar[bool] = False  # whether it writes D with 1x128 scales
+    writes_outputs: ClassVar[bool] = False  # whether it serves an op's outputs and row reductions
 
     @classmethod
     def storage(cls, traits: Any) -> list[Buffer]:
@@ -75,6 +79,8 @@ class Epilogue(Part):
     def check(cls, traits: Any) -> None:
         if traits.variant.d.block_scaled != cls.finds_scales:
             raise ValueError(f"{cls.__name__} cannot write {traits.variant.d}")
+        if traits.variant.output_names and not cls.writes_outputs:
+            raise ValueError(f"{cls.__name__} cannot write an op's outputs or row reductions")
         if traits.variant.gate and traits.tiling.tile[1] % 32:
             raise ValueError("with a gate, the tile's N must be a multiple of 32")
 
@@ -89,7 +95,7 @@ class Epilogue(Part):
         inputs = {name: (t.inputs | {"d": t.mD})[name] for name in cls.input_forms(traits.variant)}
         scales = t.scale_a, t.scale_b, t.scale_result
         tile, n = traits.tiling.tile, t.mD.shape[1]
-        return cls(traits.variant, tile, *scales, t.mBias, inputs, t.mScaleD, n)
+        return cls(traits.variant, tile, *scales, t.mBias, inputs, t.outputs, t.mScaleD, n)
 
     def prepare(self, smem: SharedStorage) -> Self:
         vectors: dict[str, Any] = {x: smem.get(x) for x in ("sRow", "sColumn", "sBias", "sResult")}
@@ -176,12 +182,10 @@ class Epilogue(Part):
 
     def finish(self, tile: WorkTile, chunks: Sequence[Chunk], run: int) -> Iterator[cute.TensorSSA]:
         """Each chunk of D, in its type. A thread's columns come in runs of `run` neighbours."""
-        for values in self._results(tile, chunks, run):
+        for values, _ in self._results(tile, chunks, run):
             yield values.to(DSL_TYPE[self.variant.d.dtype])
 
-    def _results(
-        self, tile: WorkTile, chunks: Sequence[Chunk], run: int
-    ) -> Iterator[cute.TensorSSA]:
+    def _results(self, tile: WorkTile, chunks: Sequence[Chunk], run: int) -> Iterator[Results]:
         """Each chunk in fp32. Its inputs are asked for one chunk ahead, to hide their latency."""
 
         def load(chunk: Chunk) -> dict[str, cute.TensorSSA]:
@@ -197,19 +201,20 @@ class Epilogue(Part):
         """The (row, column) in D's tile of each of a chunk's values."""
         return chunk[0].partition(cute.make_identity_tensor(self.tile))
 
-    def _apply(self, chunk: Chunk, inputs: dict[str, cute.TensorSSA]) -> cute.TensorSSA:
+    def _apply(self, chunk: Chunk, inputs: dict[str, cute.TensorSSA]) -> Results:
         variant = self.variant
+        named: dict[str, cute.TensorSSA] = {}
         values, *up = map(self._scaled, chunk)
         if variant.op is not None:
             arguments = (inputs[name] for name in variant.named_op_inputs)
-            values = _elementwise(variant.op.op, values, *up, *arguments)
+            values, named = _elementwise(variant.op.op, values, *up, *arguments)
         if variant.residual is not None:
             values += inputs["residual"]
         if self.sResult is not None:
             scaled = values * self.sResult[0]
             # As in `quantize`, an infinity becomes NaN, or the saturating cast would hide it.
             values = scaled + values * 0.0 if variant.d.granularity else scaled
-        return values + inputs["d"] if "d" in inputs else values
+        return values + inputs["d"] if "d" in inputs else values, named
 
     def _scaled(self, fragment: Fragment) -> cute.TensorSSA:
         """acc * scale_a * scale_b + bias"""
@@ -244,8 +249,15 @@ def _folds_scale_result(variant: Variant) -> bool:
     return _scales_result(variant) and not variant.fused
 
 
-def _elementwise(function: Callable[..., Float32], *arguments: cute.TensorSSA) -> cute.TensorSSA:
-    results = cute.make_rmem_tensor(arguments[0].shape, Float32)
-    for i in range(cute.size(results)):
-        results[i] = Float32(function(*(x[i] for x in arguments)))
-    return results.load()
+def _elementwise(op: EpilogueOp, *arguments: cute.TensorSSA) -> Results:
+    def gathered(values: list[Float32]) -> cute.TensorSSA:
+        registers = cute.make_rmem_tensor(arguments[0].shape, Float32)
+        for i, value in enumerate(values):
+            registers[i] = Float32(value)
+        return registers.load()
+
+    each = [
+        evaluate(op, op, *(x[i] for x in arguments)) for i in range(cute.size(arguments[0].shape))
+    ]
+    named = {name: gathered([x[name] for _, x in each]) for name in each[0][1]}
+    return gathered([result for result, _ in each]), named

@@ -6,16 +6,21 @@ import hashlib
 import inspect
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import cutlass
 import torch
 from cutlass import Constexpr, Float32, Int64, cute
 
 from twofold.common.device import HOPPER
 from twofold.common.dsl import math
 from twofold.common.dsl.utils import global_pointer
+from twofold.common.dtypes import FLOATS, require_dtype
+from twofold.common.formats import Granularity, scale_shape
+from twofold.common.gemm.row_reductions import ROW_REDUCTIONS
+from twofold.common.memory import new_aligned
 from twofold.common.program import Fingerprinted, Program, trace
 
 
@@ -25,8 +30,13 @@ class EpilogueOp(Fingerprinted, ABC):
     An instance's attributes are compiled in, so they must be plain values such as numbers. What
     changes from call to call comes in tensors: each adds an argument to both methods, and has
     that argument's name.
+
+    If a subclass declares outputs or row reductions, both methods return a pair: the result, and a
+    dict with a value for each name. For a reduction, that is the element's term.
     """
 
+    outputs: ClassVar[Mapping[str, torch.dtype]] = {}  # further tensors of the result's shape
+    row_reductions: ClassVar[Mapping[str, str]] = {}  # each "sum", "max" or "logsumexp"
     input_names: ClassVar[tuple[str, ...]] = ()  # the parameters of `__call__` after the first
 
     def __init_subclass__(cls) -> None:
@@ -36,12 +46,34 @@ class EpilogueOp(Fingerprinted, ABC):
 
     # With these signatures, a type checker lets a subclass name the inputs that it takes.
     @abstractmethod
-    def __call__(self, acc: Float32, *inputs: Any, **_: Any) -> Float32:
+    def __call__(self, acc: Float32, *inputs: Any, **_: Any) -> Any:
         """In the DSL, for one element."""
 
     @abstractmethod
-    def reference(self, acc: torch.Tensor, *inputs: Any, **_: Any) -> torch.Tensor:
+    def reference(self, acc: torch.Tensor, *inputs: Any, **_: Any) -> Any:
         """In torch, on float64 tensors. Tests and Blackwell's first-use check compare with it."""
+
+
+def evaluate(
+    op: EpilogueOp, method: Callable[..., Any], *arguments: Any
+) -> tuple[Any, dict[str, Any]]:
+    """Calls one of the op's methods, and returns its result and its named values."""
+    declared = [*type(op).outputs, *type(op).row_reductions]
+    if not declared:
+        return method(*arguments), {}
+    pair = method(*arguments)
+    if not (isinstance(pair, tuple) and len(pair) == 2 and set(pair[1]) == set(declared)):
+        raise TypeError(f"it must return its result and a dict with the keys {declared}")
+    return pair[0], {name: pair[1][name] for name in declared}
+
+
+def new_outputs(op: EpilogueOp, x: torch.Tensor, shape: tuple[int, ...]) -> dict[str, torch.Tensor]:
+    """Allocates the op's outputs and row reductions beside x, for a result of that shape."""
+    blocks = scale_shape(shape, Granularity.ROW_BLOCK)
+    outputs = {name: new_aligned(x, shape, dtype) for name, dtype in type(op).outputs.items()}
+    return outputs | {
+        name: x.new_empty(blocks, dtype=torch.float32) for name in type(op).row_reductions
+    }
 
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -126,10 +158,23 @@ def freeze(op: EpilogueOp, arguments: int = 1) -> FrozenOp:
             )
     known = *identity(op), arguments
     if known not in _frozen:
+        check_declarations(type(op))
         op = copy.deepcopy(op)
-        digest = hashlib.sha256((op.fingerprint + _ptx(op, arguments)).encode()).hexdigest()
+        code = op.fingerprint, type(op).outputs, type(op).row_reductions, _ptx(op, arguments)
+        digest = hashlib.sha256(repr(code).encode()).hexdigest()
         _frozen[known] = FrozenOp(op, f"{type(op).__name__}-{digest[:32]}")
     return _frozen[known]
+
+
+def check_declarations(cls: type[EpilogueOp]) -> None:
+    for name, dtype in cls.outputs.items():
+        require_dtype(f"{cls.__name__}.outputs[{name!r}]", dtype, FLOATS)
+    for name, kind in cls.row_reductions.items():
+        if kind not in ROW_REDUCTIONS or name in cls.outputs:
+            raise ValueError(
+                f"{cls.__name__}.row_reductions[{name!r}] must be one of {(*ROW_REDUCTIONS,)}, and "
+                f"no output may have its name; got {kind!r}"
+            )
 
 
 def _is_plain(value: object) -> bool:
@@ -166,4 +211,7 @@ class _Alone(Program):
     @cute.kernel
     def kernel(self, address: Int64) -> None:
         values = cute.make_tensor(global_pointer(torch.float32, address), self.count)
-        values[0] = Float32(self.op(*[values[i] for i in range(self.count)]))
+        result, named = evaluate(self.op, self.op, *[values[i] for i in range(self.count)])
+        results = [result, *named.values()]
+        for i in cutlass.range_constexpr(len(results)):
+            cute.make_tensor(values.iterator + i, 1)[0] = Float32(results[i])

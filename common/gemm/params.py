@@ -174,6 +174,7 @@ class GemmTensors:
     scale_result: Scale
     mBias: cute.Tensor | None  # (N, group)
     inputs: dict[str, cute.Tensor]  # each like mD, by its name in `Variant.inputs`
+    outputs: dict[str, cute.Tensor]  # the op's: like mD or, for a row reduction, like mScaleD
     mScaleD: cute.Tensor | None  # (M, block of 128, L)
 
     @staticmethod
@@ -190,11 +191,15 @@ class GemmTensors:
             layout = cute.make_layout((n, shape.groups), stride=stride)
             mBias = cute.make_tensor(global_pointer(variant.bias_dtype, ptrs.bias), layout)
         inputs = {name: _like_d(form, extra[name], of_d) for name, form in variant.inputs.items()}
+        outputs = {
+            name: _like_d(TileInput(dtype), extra[f"output.{name}"], of_d)
+            for name, dtype in variant.outputs.items()
+        }
+        outputs |= {
+            name: _by_blocks(extra[f"output.{name}"], of_d) for name in variant.row_reductions
+        }
         if variant.d.block_scaled:
-            address, batch, row, block = extra["scale_d"]
-            size = m, ceil_div(of_d[1], SCALE_BLOCK), batches
-            layout = cute.make_layout(size, stride=(row, block, batch))
-            mScaleD = cute.make_tensor(global_pointer(torch.float32, address), layout)
+            mScaleD = _by_blocks(extra["scale_d"], of_d)
         if variant.gather_a:
             mIndex = cute.make_tensor(global_pointer(torch.int32, extra["a_index"].address), m)
         return GemmTensors(
@@ -206,6 +211,7 @@ class GemmTensors:
             Scale.single(ptrs.scale_result, ptrs.scale_result_number),
             mBias,
             inputs,
+            outputs,
             mScaleD,
         )
 
@@ -214,6 +220,12 @@ def _like_d(form: TileInput, x: ExtraTensor, shape: tuple[Int32, ...]) -> cute.T
     address, batch, row, _ = x
     layout = cute.make_layout(shape, stride=(row if form.by_row else 0, int(form.by_column), batch))
     return cute.make_tensor(global_pointer(form.dtype, address), layout)
+
+
+def _by_blocks(x: ExtraTensor, of_d: tuple[Int32, ...]) -> cute.Tensor:
+    (address, batch, row, block), (m, n, batches) = x, of_d
+    layout = cute.make_layout((m, ceil_div(n, SCALE_BLOCK), batches), stride=(row, block, batch))
+    return cute.make_tensor(global_pointer(torch.float32, address), layout)
 
 
 def _gate_and_up(mB: cute.Tensor, gate: str) -> cute.Tensor:

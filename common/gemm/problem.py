@@ -4,6 +4,7 @@ A is M x K and B is N x K. FP8 operands are K-major and scaled; wider ones have 
 """
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
@@ -139,10 +140,25 @@ class Variant:
         """The extra tensors that the epilogue reads, by name."""
         return self.named_op_inputs | ({"residual": self.residual} if self.residual else {})
 
+    @property
+    def outputs(self) -> Mapping[str, torch.dtype]:
+        """The op's further tensors of D's shape."""
+        return type(self.op.op).outputs if self.op else {}
+
+    @property
+    def row_reductions(self) -> Mapping[str, str]:
+        """The op's reductions, each of which writes fp32 (..., M, blocks of 128 columns)."""
+        return type(self.op.op).row_reductions if self.op else {}
+
+    @property
+    def output_names(self) -> list[str]:
+        return [*self.outputs, *self.row_reductions]
+
     @cached_property
     def extra_names(self) -> list[str]:
         """All of the kernel's extra tensors, in the order in which it takes them."""
-        return [*self.inputs, *["scale_d"] * self.d.block_scaled, *["a_index"] * self.gather_a]
+        others = ["scale_d"] * self.d.block_scaled + ["a_index"] * self.gather_a
+        return [*self.inputs, *others, *(f"output.{name}" for name in self.output_names)]
 
     @property
     def reduce_add(self) -> bool:
@@ -243,10 +259,13 @@ class Extras(NamedTuple):
     residual: torch.Tensor | None = None
     scale_d: torch.Tensor | None = None  # fp32 (..., M, blocks of 128), with any strides
     a_index: torch.Tensor | None = None  # int32 (M,), contiguous; every entry is a row of A
+    # By name. Outputs are laid out as D is, and row reductions may have any strides.
+    op_outputs: tuple[tuple[str, torch.Tensor], ...] = ()
 
     def named(self, variant: Variant) -> dict[str, torch.Tensor]:
         """The tensors that the variant declares, as `Variant.extra_names` lists them."""
         given = self._asdict() | dict(zip(variant.named_op_inputs, self.op_inputs, strict=True))
+        given |= {f"output.{name}": x for name, x in self.op_outputs}
         return {name: given[name] for name in variant.extra_names}
 
 

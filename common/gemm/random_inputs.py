@@ -11,6 +11,7 @@ from twofold.common.arith import ceil_div
 from twofold.common.bench import timing
 from twofold.common.dtypes import E8M0, FP8
 from twofold.common.formats import SCALE_BLOCK, Granularity, scale_shape
+from twofold.common.gemm.epilogue_ops import new_outputs
 from twofold.common.gemm.problem import (
     Extras,
     GemmType,
@@ -76,7 +77,12 @@ def extras_of(p: Problem, rng: torch.Generator) -> Extras:
     if v.gather_a:
         index = torch.randint(p.m, (p.m,), dtype=torch.int32, device=rng.device, generator=rng)
     residual = None if v.residual is None else tile_input(v.residual)
-    return Extras(tuple(map(tile_input, v.op_inputs)), residual, scale_d, index)
+    outputs = (
+        new_outputs(v.op.op, torch.empty(0, device=rng.device), (p.batches, p.m, n)) if v.op else {}
+    )
+    return Extras(
+        tuple(map(tile_input, v.op_inputs)), residual, scale_d, index, (*outputs.items(),)
+    )
 
 
 def random_scale(shape: Sequence[int], rng: torch.Generator) -> torch.Tensor:

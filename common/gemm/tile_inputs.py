@@ -26,7 +26,7 @@ def load(mX: cute.Tensor, origin: Origin, places: cute.Tensor, run: int) -> cute
     for i in range(0, cute.size(places), width):
         row = cutlass.min(origin[0] + places[i][0], m - 1)
         column = cutlass.min(origin[1] + places[i][1], (n - 1) & -width)
-        address = _pointer(mX, row, column, origin[2]).toint()
+        address = pointer_at(mX, row, column, origin[2]).toint()
         start = cute.make_ptr(mX.element_type, address, mX.memspace, assumed_align=width * size)
         ends = (cute.make_tensor(each, width) for each in (start, values.iterator + i))
         cute.autovec_copy(*ends)
@@ -40,11 +40,11 @@ def prefetch(mX: cute.Tensor, origin: Origin, rows: Int32, columns: Constexpr[in
     lines = ceil_div(columns, per_line)
     for i in cutlass.range(cute.arch.lane_idx(), rows * lines, WARP_SIZE, unroll=1):
         column = cutlass.min(origin[1] + i % lines * per_line, mX.shape[1] - 1)
-        address = Int64(_pointer(mX, origin[0] + i // lines, column, origin[2]).toint())
+        address = Int64(pointer_at(mX, origin[0] + i // lines, column, origin[2]).toint())
         cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
 
 
-def _pointer(mX: cute.Tensor, row: Int32, column: Int32, batch: Int32) -> cute.Pointer:
+def pointer_at(mX: cute.Tensor, row: Int32, column: Int32, batch: Int32) -> cute.Pointer:
     row_stride, column_stride, batch_stride = mX.stride
     start = mX.iterator + (Int64(batch) * batch_stride + Int64(row) * row_stride)
     return start + column * column_stride

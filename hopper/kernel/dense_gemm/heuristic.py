@@ -76,7 +76,7 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
         product(product((80, 96), [64]), alone, [2], [1], [True]),
     )
     every: list[Any] = list(itertools.chain(*families, *swapped))
-    if variant.d.block_scaled:  # A tile then holds whole blocks of the output.
+    if variant.d.block_scaled or variant.row_reductions:  # A tile holds whole blocks of D.
         every += product(product((16, 32, 64), [256]), alone, (1, 2, 4, 8), (1, 2))
         every += product([(128, 256)], alone, (2, 4), [1])
     return fitting(itertools.starmap(Config, every), variant)

@@ -12,7 +12,7 @@ class HopperGemm(GemmKernel[Plan]):
 
     supported_archs = [HOPPER]
     usual_card = CARDS["H100"]
-    recordable = supports_epilogues = True
+    recordable = supports_epilogues = supports_outputs = True
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
         return heuristic.choose(problem, card)

@@ -17,6 +17,7 @@ from twofold.hopper.kernel.gemm.config import WGMMA_M, Config
 from twofold.hopper.kernel.gemm.gather import GatherLoader
 from twofold.hopper.kernel.gemm.loader import L2Policy, Loader
 from twofold.hopper.kernel.gemm.mainloops import MAINLOOPS, Mainloop
+from twofold.hopper.kernel.gemm.op_outputs import OutputEpilogue
 from twofold.hopper.kernel.gemm.quantizing import QuantizingEpilogue
 from twofold.hopper.kernel.gemm.split_k import ClusterSplitK
 from twofold.hopper.kernel.gemm.splitting import SplittingLoader
@@ -53,6 +54,8 @@ class Parts(NamedTuple):
             parts = parts._replace(loader=GatherLoader)
         if variant.d.block_scaled:
             parts = parts._replace(epilogue=QuantizingEpilogue)
+        elif variant.output_names:
+            parts = parts._replace(epilogue=OutputEpilogue)
         return parts
 
     def __repr__(self) -> str:

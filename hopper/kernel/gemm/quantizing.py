@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import cutlass
 from cutlass import Float32, Int32, cute
@@ -12,36 +12,26 @@ from twofold.common.dsl.amax import amax, amax_across
 from twofold.common.dsl.cast import divide_fast, scale_for
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.formats import SCALE_BLOCK
-from twofold.common.gemm.epilogue import Chunk, Epilogue
+from twofold.common.gemm.epilogue import Chunk
 from twofold.common.gemm.schedulers.base import WorkTile
-
-_QUAD = 4  # lanes that hold one row of a wgmma's accumulator
+from twofold.hopper.kernel.gemm.op_outputs import QUAD, OutputEpilogue
 
 
 @dataclass(frozen=True)
-class QuantizingEpilogue(Epilogue):
+class QuantizingEpilogue(OutputEpilogue):
     """A warp holds whole rows of the tile, so a block's amax takes just two shuffles."""
 
     finds_scales: ClassVar[bool] = True
 
-    @classmethod
-    def check(cls, traits: Any) -> None:
-        super().check(traits)
-        if traits.output_n % SCALE_BLOCK:
-            raise ValueError(
-                f"tile {traits.config.tile} is not allowed: for 1x128 scales, its columns of the "
-                f"output must be a multiple of {SCALE_BLOCK}"
-            )
-
     def finish(self, tile: WorkTile, chunks: Sequence[Chunk], run: int) -> Iterator[cute.TensorSSA]:
         results, shape = self._results(tile, chunks, run), chunks[0][0].acc.shape
-        per_block = 2 * SCALE_BLOCK // _QUAD // cute.size(shape)
+        per_block = self.chunks_per_block(chunks)
         for first in range(0, len(chunks), per_block):
             # (column in its pair, row, pair): a thread has two rows, 8 apart.
             block = cute.make_rmem_tensor((2, 2, SCALE_BLOCK // 8), Float32)
             by_chunk = cute.make_tensor(block.iterator, (*shape, per_block))
             for i in range(per_block):
-                by_chunk[(*[None] * len(shape), i)].store(next(results))
+                by_chunk[(*[None] * len(shape), i)].store(next(results)[0])
             row, column = self._places(chunks[first])[0]
             self._quantize(block, tile, row, column)
             for i in range(per_block):
@@ -59,7 +49,7 @@ class QuantizingEpilogue(Epilogue):
                     block[place] = math.choose(8 * pair + i % 2 < left, block[place], 0.0)
         for i in cutlass.range_constexpr(2):
             values = block[None, i, None]
-            scale = scale_for(amax_across(amax(values), _QUAD), self.variant.d.dtype, divide_fast)
+            scale = scale_for(amax_across(amax(values), QUAD), self.variant.d.dtype, divide_fast)
             values.store(divide_fast(values.load(), scale))
-            if (cute.arch.lane_idx() % _QUAD == 0) & (row + 8 * i < tile.valid_m) & (left > 0):
+            if (cute.arch.lane_idx() % QUAD == 0) & (row + 8 * i < tile.valid_m) & (left > 0):
                 self.mScaleD[m + row + 8 * i, (n + column) // SCALE_BLOCK, batch] = scale

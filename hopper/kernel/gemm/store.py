@@ -47,11 +47,8 @@ class Store(Part):
         v = traits.variant
         if traits.parts.scheduler.has_ragged_tiles and not cls.stops_at_valid_m:
             raise ValueError(f"{cls.__name__} would write past the end of a group's rows")
-        needs_rows = cls.stops_at_valid_m or v.gate or v.d.block_scaled
-        if traits.acc.swap_ab and (needs_rows or v.a.dtype not in FP8):
-            raise ValueError(
-                "A and B can be swapped only in FP8, with no groups, gate or 1x128 output scales"
-            )
+        if traits.acc.swap_ab and (cls.stops_at_valid_m or v.gate or v.a.dtype not in FP8):
+            raise ValueError("A and B can be swapped only in FP8, with no groups or gate")
 
     @classmethod
     def box(cls, traits: KernelTraits) -> tuple[int, int]:

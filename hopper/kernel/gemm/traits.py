@@ -28,6 +28,7 @@ MMA_K_BYTES = 32
 _WORKING_REGISTERS = 24
 _MMA_REGISTERS = 26  # that one wgmma needs beside its accumulator
 _INPUT_ADDRESS_REGISTERS = 24  # for an epilogue that reads tensors
+_OUTPUT_REGISTERS = 16  # for each of an op's outputs and row reductions
 
 
 @dataclass(frozen=True)
@@ -158,9 +159,10 @@ class KernelTraits:
 
     @property
     def epilogue_registers(self) -> int:
-        """Beside the accumulator: the inputs of two chunks and, if swapped, the rows' scales."""
+        """Beside the accumulator: two chunks' inputs, the outputs and, if swapped, row scales."""
         inputs = _INPUT_ADDRESS_REGISTERS + self._widest_chunk * self._input_bytes // 4
-        return inputs * (self._input_bytes > 0) + self.acc.swap_ab * self.acc.mma_n // 4
+        outputs = _OUTPUT_REGISTERS * len(self.variant.output_names)
+        return inputs * (self._input_bytes > 0) + outputs + self.acc.swap_ab * self.acc.mma_n // 4
 
     @property
     def register_need(self) -> int:
@@ -196,6 +198,7 @@ class KernelTraits:
     def _widest_chunk(self) -> int:
         """A chunk and its inputs must fit in registers, and its row in one swizzle of 128 bytes."""
         by_registers = 64 if self._input_bytes <= 2 else 32 if self._input_bytes <= 4 else 16
+        by_registers = min(by_registers, 32) if self.variant.output_names else by_registers
         return min(by_registers, 128 // self.variant.d.dtype.itemsize)
 
     @property

@@ -170,7 +170,7 @@ class OddBatchesEmpty(DenseTileScheduler):
 def test_a_tile_with_no_k_steps_gives_zeros(config, options):
     case = Case.of_variant(900, 2560, 384, 5, Variant(**options))
     operands, extras = case.tensors(small_integers)
-    expected = case.exact(operands, extras).to(BF16)
+    expected = case.exact(operands, extras)[0].to(BF16)
     expected[1::2] = 0
     bind(case.problem, Plan(config, parts=Parts(OddBatchesEmpty)), 0)(operands)
     assert torch.equal(operands.d, expected)
@@ -193,7 +193,7 @@ def test_a_parts_shared_memory_is_paid_for_in_stages():
         (Config((128, 128)), SWIGLU | QUANTISED, "output must be a multiple of 128"),
         (Config((128, 144)), SWIGLU, "a multiple of 32"),
         (Config((128, 128), (1, 2)), EXPERTS, "cannot share them"),
-        (Config((144, 128), swap_ab=True), SWIGLU, "no groups, gate"),
+        (Config((144, 128), swap_ab=True), SWIGLU, "no groups or gate"),
     ],
 )
 def test_each_part_refuses_what_it_cannot_do(config, options, words):
