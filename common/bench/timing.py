@@ -7,6 +7,7 @@ its neighbour's clock, which moves ratios by up to 8%.
 """
 
 import math
+import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -121,15 +122,16 @@ def sustained(
 ) -> dict[Name, float]:
     """Each contender's microseconds a call. A contender is one call for each copy of the inputs.
 
-    In each round a contender runs for one window untimed and one timed. Rounds alternate their
-    order, and the result is their median.
+    In each round a contender runs for one window untimed and one timed. Each round has an order
+    of its own, as a contender's place can move its time by 3%. The result is the rounds' median.
     """
     graphs = {name: _Graph(calls) for name, calls in contenders.items()}
     times: dict[Name, list[float]] = {name: [] for name in graphs}
     for graph in graphs.values():  # A rested card runs faster, which would flatter the first.
         graph.time(min(2 * window_ms, _WARM_UP_MS / 2) / len(graphs))
-    for round_ in range(rounds):
-        for name in reversed(graphs) if round_ % 2 else graphs:
+    for _ in range(rounds):
+        # Unseeded, or all shapes would share an order. The user's random stream is left alone.
+        for name in random.Random().sample(list(graphs), len(graphs)):
             times[name].append(graphs[name].time(window_ms))
     return {name: statistics.median(values) for name, values in times.items()}
 
