@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,14 @@ from twofold.common.kernel.moe.routing import ID_TYPES
 from twofold.nn.analysis.gating import recognise
 from twofold.nn.analysis.guards import Mismatch, Premise, hold, is_plain, premises_of, twin_of
 from twofold.nn.layer import Layer
+from twofold.nn.routing import Routing, route
 from twofold.nn.weights import Weights
 from twofold.ops.base import is_replaced
 from twofold.ops.moe import layer_moe as moe
 from twofold.ops.quantize import QuantizeOp
 from twofold.ops.scaled_grouped_mm import ScaledGroupedMmOp
+
+Tensor = torch.Tensor
 
 # What transformers' `use_experts_implementation` gives a module, to say how it is laid out.
 _MARKS = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
@@ -42,7 +46,7 @@ def stack_names(module: torch.nn.Module) -> tuple[str, ...]:
     return names if all(x is not None and x.dim() == 3 for x in stacks) else ()
 
 
-def activate(experts: Any, x: torch.Tensor) -> Any:
+def activate(experts: Any, x: Tensor) -> Any:
     """Applies the model's own activation, between its two projections."""
     if is_batched(experts):
         gate, up = x.chunk(2, -1)
@@ -50,7 +54,25 @@ def activate(experts: Any, x: torch.Tensor) -> Any:
     return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
 
 
-def equal_runs(x: torch.Tensor, experts: int, hidden: int) -> tuple[torch.Tensor, torch.Tensor]:
+def finish_experts(
+    experts: Any, rows: Tensor, down: Callable[[Tensor], Tensor], routing: Routing, weights: Tensor
+) -> Tensor:
+    """All that follows the first projection's `rows`, step by step, in inference and in training.
+
+    Args:
+        experts: The float module, for its activation and any norm.
+        down: The second projection, as a grouped linear layer.
+        weights: The router's, (T, top k).
+    """
+    rows = activate(experts, routing.zero_unused(rows))
+    rows = routing.zero_unused(down(routing.zero_unused(rows)))
+    if getattr(experts, "has_post_expert_norm", False):
+        ids = torch.searchsorted(routing.offs, routing.row_numbers(), right=True)
+        rows = experts._apply_post_expert_norm(rows, ids.clamp(max=routing.offs.shape[0] - 1))
+    return routing.combine(rows * routing.sort_weights(weights))
+
+
+def equal_runs(x: Tensor, experts: int, hidden: int) -> tuple[Tensor, Tensor]:
     """x as rows, and where each expert's end, for experts that share them out evenly."""
     if x.shape[-1:] != (hidden,) or x.shape[:-1].numel() % experts:
         raise ValueError(
@@ -139,12 +161,12 @@ class Experts(torch.nn.Module):
 
     def forward(
         self,
-        hidden_states: torch.Tensor,
-        top_k_index: torch.Tensor,
-        top_k_weights: torch.Tensor,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
         *,
         _rest: Any = None,  # in place of our own, for a module that is still in training
-    ) -> torch.Tensor:
+    ) -> Tensor:
         """A slot whose id is outside the experts is dropped: it adds 0, whatever its weight."""
         rest = self._modules["rest"] if _rest is None else _rest
         x, ids, arguments = hidden_states, top_k_index, self.moe_arguments(rest)
@@ -158,7 +180,7 @@ class Experts(torch.nn.Module):
         y = moe(x, topk_ids=ids, topk_weights=top_k_weights, **arguments)
         return y if x is hidden_states else y.to(hidden_states.dtype)
 
-    def _may_fuse(self, x: torch.Tensor, ids: torch.Tensor, *others: Any) -> bool:
+    def _may_fuse(self, x: Tensor, ids: Tensor, *others: Any) -> bool:
         """Not if a gradient, a hook or a user's kernel needs the separate steps."""
         if torch.is_grad_enabled() and any(
             getattr(t, "requires_grad", False) for t in (x, *others)
@@ -169,36 +191,17 @@ class Experts(torch.nn.Module):
         plain = plain and not is_replaced(QuantizeOp, ScaledGroupedMmOp)
         return plain and x.dtype in X_TYPES and ids.dtype in ID_TYPES
 
-    def _step_by_step(
-        self,
-        rest: Any,
-        hidden_states: torch.Tensor,
-        top_k_index: torch.Tensor,
-        top_k_weights: torch.Tensor,
-    ) -> torch.Tensor:
-        tokens, top_k = top_k_index.shape
-        ids = top_k_index.clamp(-1, self.num_experts) % (self.num_experts + 1)  # -1 sorts last too
-        experts, order = ids.flatten().sort()
-        every = torch.arange(self.num_experts, dtype=experts.dtype, device=experts.device)
-        offs = torch.searchsorted(experts, every, right=True, out_int32=True)
-        # The GEMMs leave dropped rows unwritten, and no such row may reach a shared scale.
-        dropped = (experts == self.num_experts).unsqueeze(1)
-        # The gradient of a gather that repeats rows would be summed with atomics, in any order.
-        slots = hidden_states[:, None].expand(-1, top_k, -1).flatten(0, 1)
-        rows = slots.index_select(0, order).masked_fill(dropped, 0)
-        rows = activate(rest, self.up(rows, offs).masked_fill(dropped, 0))
-        rows = self.down(rows.masked_fill(dropped, 0), offs).masked_fill(dropped, 0)
-        if getattr(rest, "has_post_expert_norm", False):
-            rows = rest._apply_post_expert_norm(rows, experts.clamp(max=self.num_experts - 1))
-        weights = top_k_weights.flatten().index_select(0, order).unsqueeze(1)
-        rows = rows.masked_fill(dropped, 0) * weights.masked_fill(dropped, 0)
-        rows = torch.empty_like(rows).index_copy_(0, order, rows)
-        return rows.view(tokens, top_k, rows.shape[-1]).sum(1).to(hidden_states.dtype)
+    def _step_by_step(self, rest: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        ids = ids.long() if ids.dtype in (torch.uint8, torch.int8, torch.int16) else ids
+        routing = route(x, ids, weights, self.num_experts, self.up.in_features)
+        rows = self.up(routing.gather(x), routing.offs)
+        y = finish_experts(rest, rows, lambda h: self.down(h, routing.offs), routing, weights)
+        return y.to(x.dtype)
 
 
 class BatchedExperts(Experts):
     """FP8 experts that each take an equal run of the rows, as Llama-4's do."""
 
-    def forward(self, hidden_states: torch.Tensor) -> Any:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor) -> Any:  # type: ignore[override]
         rows, offs = equal_runs(hidden_states, self.num_experts, self.up.in_features)
         return self.down(activate(self.rest, self.up(rows, offs)), offs)

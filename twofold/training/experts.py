@@ -1,44 +1,33 @@
 """A layer of transformers' experts in training: two grouped layers around its own activation."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.nn.convert.swapping import Projection
-from twofold.nn.experts import Experts, activate, equal_runs
+from twofold.nn.experts import Experts, activate, equal_runs, finish_experts
+from twofold.nn.routing import Routing, route
 from twofold.nn.weights import quantized
-from twofold.training.grouped_linear import grouped_linear
+from twofold.training.linear import grouped_linear
 from twofold.training.operands import Options, require_operands, weight_for_y
-from twofold.training.routing import Routing, SumSlots, route, sort_shares
 
 Tensor = torch.Tensor
 
 
-def experts(module: Any, x: Tensor, ids: Tensor, shares: Tensor, options: Options) -> Tensor:
-    """For tokens x (T, H), the sum over their experts `ids` (T, top k), weighted by `shares`."""
+def experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor, options: Options) -> Tensor:
+    """For tokens x (T, H), the sum over their experts `ids` (T, top k), times the `weights`."""
     up, down = _layers(module)
-    _check(x, ids, shares, up.weight)
-    groups = up.parameter.shape[0]
-    routing = route(ids, groups)
-    row_shares = sort_shares(shares, routing.places)
+    groups, _, hidden = up.weight.shape
+    require_operands("hidden_states", x, up.parameter)
+    routing = route(x, ids, weights, groups, hidden)
     rows = grouped_linear(x, up, routing, options, gathers=True)
-    has_norm = getattr(module, "has_post_expert_norm", False)
-    if not has_norm and len(list(module.parameters())) == 2:
-        # Weighting the narrow rows spares keeping the wide ones for the router's gradient.
-        weighted = (activate(module, rows) * row_shares).to(rows.dtype)
-        return grouped_linear(weighted, down, routing, options, sums=True).to(x.dtype)
-
-    # Rows of no expert hold whatever was in memory, which must not reach a parameter's gradient.
-    every = torch.arange(rows.shape[0], dtype=torch.int32, device=x.device)
-    live = (every < routing.offs[-1])[:, None]
-    rows = activate(module, rows.where(live, 0)).where(live, 0)
-    rows = grouped_linear(rows, down, routing, options).where(live, 0)
-    if has_norm:
-        row_experts = torch.searchsorted(routing.offs, every, right=True).clamp(max=groups - 1)
-        rows = module._apply_post_expert_norm(rows, row_experts)
-    y: Tensor = SumSlots.apply(rows * row_shares, *routing[1:])  # type: ignore[no-untyped-call]
-    return y.to(x.dtype)
+    project = partial(grouped_linear, layer=down, routing=routing, options=options)
+    if getattr(module, "has_post_expert_norm", False) or len(list(module.parameters())) > 2:
+        return finish_experts(module, rows, project, routing, weights).to(x.dtype)
+    # Weighting the narrow rows spares keeping the wide ones for the router's gradient.
+    weighted = activate(module, rows) * routing.sort_weights(weights)
+    return project(weighted.to(rows.dtype), sums=True).to(x.dtype)
 
 
 def batched_experts(module: Any, x: Tensor, options: Options) -> Tensor:
@@ -68,7 +57,9 @@ def served_twin(module: Any, recipe: str) -> tuple[Experts]:
     return (Experts(module, up, down, batch_invariant=True),)
 
 
-def served_experts(module: Any, x: Tensor, ids: Tensor, shares: Tensor, options: Options) -> Tensor:
+def served_experts(
+    module: Any, x: Tensor, ids: Tensor, weights: Tensor, options: Options
+) -> Tensor:
     """`experts` with the bits of the served layer, whose fused kernels round elsewhere.
 
     Those kernels keep nothing for a backward pass, so with gradients both forward passes run.
@@ -76,16 +67,16 @@ def served_experts(module: Any, x: Tensor, ids: Tensor, shares: Tensor, options:
     if not module._served[0].is_current(module):
         module._served = served_twin(module, options.recipe)
     twin, layers = module._served[0], _layers(module)
-    _check(x, ids, shares, layers[0].weight)
+    require_operands("hidden_states", x, layers[0].parameter)
     with torch.no_grad():
         state: dict[str, Tensor] = {}
         for name, layer in zip(("up", "down"), layers, strict=True):
             (data, scale), _ = weight_for_y(layer.parameter, options)
             state |= {f"{name}.weight": data.mT, f"{name}.weight_scale": scale.mT}
             state |= {} if layer.bias is None else {f"{name}.bias": layer.bias}
-        y: Tensor = torch.func.functional_call(twin, state, (x, ids, shares), {"_rest": module})
+        y: Tensor = torch.func.functional_call(twin, state, (x, ids, weights), {"_rest": module})
     if torch.is_grad_enabled():
-        y = _WithValue.apply(experts(module, x, ids, shares, options), y)  # type: ignore[no-untyped-call]
+        y = _WithValue.apply(experts(module, x, ids, weights, options), y)  # type: ignore[no-untyped-call]
     return y
 
 
@@ -109,15 +100,3 @@ def _layers(module: Any) -> list[Projection]:
         )
         for name, bias in module.parameter_names
     ]
-
-
-def _check(x: Tensor, ids: Tensor, shares: Tensor, weight: Tensor) -> None:
-    hidden = weight.shape[-1]
-    require_operands("hidden_states", x, weight)
-    require_tensor("top_k_index", ids, (torch.int32, torch.int64))
-    require_tensor("top_k_weights", shares, FLOATS)
-    if ids.dim() != 2 or x.shape != (ids.shape[0], hidden) or shares.shape != ids.shape:
-        raise ValueError(
-            f"hidden_states must be (T, {hidden}), and top_k_index and top_k_weights (T, top k); "
-            f"got {tuple(x.shape)}, {tuple(ids.shape)} and {tuple(shares.shape)}"
-        )

@@ -1,14 +1,20 @@
-"""A linear layer's three GEMMs, as an autograd function."""
+"""The three GEMMs of a linear layer, or of a stack of experts' weights, as an autograd function."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import distributed as dist
 
-from twofold.functional import scaled_mm
+from twofold.functional import scaled_grouped_mm, scaled_mm
+from twofold.nn.convert.swapping import Projection
+from twofold.nn.routing import Routing
 from twofold.ops.linear_backward import bias_gradient, refuse_double_backward
+from twofold.ops.routing import sum_slots
 from twofold.training.operands import (
+    Operand,
     Options,
     quantize_gradient,
+    quantize_input,
     require_operands,
     weight_for_dx,
     weight_for_y,
@@ -17,6 +23,14 @@ from twofold.training.operands import (
 from twofold.training.shared_input import forget, quantize_shared
 
 Tensor = torch.Tensor
+
+
+class _Grouping(NamedTuple):
+    """For experts. Gathering and summing are each the other's gradient."""
+
+    gathers: bool = False  # x has a row for each token, and the quantiser picks them
+    sums: bool = False  # y has a row for each token, and there is no bias
+    keeps_weight: bool = False  # in FP8, for the backward pass
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -29,9 +43,28 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> 
         )
     rows = x.reshape(x.shape[:-1].numel(), k)
     x8 = quantize_shared(x, rows, weight, options)
-    y: Tensor = _Linear.apply(rows, weight, bias, options, *x8[:4])  # type: ignore[no-untyped-call]
+    y: Tensor = _Linear.apply(rows, weight, bias, options, _Grouping(), *x8[:4], *Routing())  # type: ignore[no-untyped-call]
     # Not a view, as in torch's matmul: a change in place would drop its hooks, FSDP's among them.
     return y if x.dim() == 2 else torch.ops.aten._unsafe_view.default(y, (*x.shape[:-1], n))
+
+
+def grouped_linear(
+    x: Tensor,
+    layer: Projection,
+    routing: Routing,
+    options: Options,
+    gathers: bool = False,
+    sums: bool = False,
+) -> Tensor:
+    """Each sorted row times its expert's weight, plus its bias."""
+    for_dx, for_dw = (torch.is_grad_enabled() and t.requires_grad for t in (x, layer.parameter))
+    # An expert sees few tokens, so casting its weight is much of its time, and is done just once.
+    # But with several ranks, FSDP may shard the weights, and a copy would undo that.
+    how = _Grouping(gathers, sums, for_dx and not (dist.is_available() and dist.is_initialized()))
+    index = routing.tokens if gathers else None
+    x8 = quantize_input(x.detach(), options, for_dw, routing.offs, index)
+    y: Tensor = _Linear.apply(x, layer.parameter, layer.bias, options, how, *x8[:4], *routing)  # type: ignore[no-untyped-call]
+    return y
 
 
 class _Linear(torch.autograd.Function):
@@ -44,35 +77,51 @@ class _Linear(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         options: Options,
+        grouping: _Grouping,
         x8: Tensor,
         x_scale: Tensor,
         x8_t: Tensor | None,
         x_scale_t: Tensor | None,
+        offs: Tensor | None,
+        tokens: Tensor | None,
+        slot_rows: Tensor | None,
     ) -> Tensor:
-        (w8, w_scale), kept = weight_for_y(weight, options)
-        ctx.save_for_backward(x8_t, x_scale_t, weight, *kept)
-        ctx.options, ctx.x_dtype = options, x.dtype
+        w8, kept = weight_for_y(weight, options, grouping.keeps_weight)
+        ctx.save_for_backward(x8_t, x_scale_t, weight, offs, tokens, slot_rows, *kept)
+        ctx.options, ctx.grouping, ctx.x_dtype = options, grouping, x.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
-        return scaled_mm(
-            x8, w8, x_scale, w_scale, bias,
-            out_dtype=options.dtype, batch_invariant=options.batch_invariant,
-        )  # fmt: skip
+        y = _multiply((x8, x_scale), w8, offs, options.dtype, bias, options.batch_invariant)
+        return sum_slots(None, y, slot_rows) if grouping.sums else y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         refuse_double_backward()
         if not torch.compiler.is_compiling():
             forget()
-        x8_t, x_scale_t, weight, *kept = ctx.saved_tensors
+        x8_t, x_scale_t, weight, offs, tokens, slot_rows, *kept = ctx.saved_tensors
         options, (for_dx, for_dw, for_bias) = ctx.options, ctx.needs_input_grad[:3]
         dx = dw = None
         if for_dx or for_dw:
-            dy8 = quantize_gradient(dy, options.recipe, for_dx, for_dw)
+            index = tokens if ctx.grouping.sums else None
+            dy8 = quantize_gradient(dy, options.recipe, for_dx, for_dw, offs, index)
         if for_dx:
-            w8, w_scale = weight_for_dx(weight, options, *kept)
-            dx = scaled_mm(dy8.data, w8, dy8.scale, w_scale, out_dtype=ctx.x_dtype)
-            del w8
+            dx = _multiply(dy8[:2], weight_for_dx(weight, options, *kept), offs, ctx.x_dtype)
+            dx = sum_slots(None, dx, slot_rows) if ctx.grouping.gathers else dx
         if for_dw:
             dw = weight_gradient(dy8, x8_t, x_scale_t, weight, options)
-        dbias = bias_gradient(dy, None).to(ctx.bias_dtype) if for_bias else None
-        return dx, dw, dbias, *[None] * 5
+        dbias = bias_gradient(dy, offs).to(ctx.bias_dtype) if for_bias else None
+        return dx, dw, dbias, *[None] * 9
+
+
+def _multiply(
+    a: Operand,
+    b: Operand,
+    offs: Tensor | None,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    invariant: bool = False,
+) -> Tensor:
+    if offs is None:
+        return scaled_mm(a[0], b[0], a[1], b[1], bias, out_dtype=dtype, batch_invariant=invariant)
+    scale_a = a[1][None]  # With a dimension for the groups, it is never taken for torch's form.
+    return scaled_grouped_mm(a[0], b[0], scale_a, b[1], offs, bias, out_dtype=dtype)
