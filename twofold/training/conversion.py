@@ -43,7 +43,7 @@ def convert_for_training(
             "batch_invariant=True cannot hold with the 'tensor' recipe, whose scale depends on "
             "the whole batch: use 'block' or 'row'"
         )
-    chosen, skipped = select(model, skip, include)
+    chosen, skipped = select(model, skip, include, subclasses=True)
     converted: list[str] = []
     for names in chosen:
         _convert(model.get_submodule(names[0]), recipe, bool(batch_invariant))
@@ -57,7 +57,7 @@ def convert_for_training(
 
 
 def _convert(module: Any, recipe: str, batch_invariant: bool) -> None:
-    first, *others = layers = projections(module)
+    first, *others = layers = projections(module, subclasses=True)
     mixin = (Fp8BatchedExperts if is_batched(module) else Fp8Experts) if others else Fp8Linear
     module.__class__ = fp8_class(mixin, float_class(module))
     module.transposed_weights = first.transposed

@@ -106,3 +106,25 @@ def test_accelerates_hook_neither_hides_a_replaced_forward_nor_passes_for_one():
     assert convert_for_training(model) == (["1"], {"0": "its forward method has been replaced"})
     assert replaced(torch.ones(())) == -1
     assert unhooked.forward.__func__ is type(unhooked).forward
+
+
+class Configured(torch.nn.Linear):
+    def __init__(self, width):
+        super().__init__(width, width)
+
+    def init_weights(self):
+        torch.nn.init.eye_(self.weight)
+
+
+class Capped(Configured):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+def test_a_subclass_trains_in_fp8_if_it_inherits_its_forward(device):
+    model = torch.nn.Sequential(Configured(128), Capped(128)).to(device)
+    report = convert_for_training(model)
+    assert (report.converted, list(report.skipped)) == (["0"], ["1"])
+    (layer := pickle.loads(pickle.dumps(model[0]))).init_weights()
+    x = torch.randn(9, 128, device=device)
+    assert 0.001 < relative_error(layer(x) - layer.bias, x.double()) < 0.05

@@ -31,11 +31,12 @@ OBSTACLES: list[Callable[[torch.nn.Module], dict[torch.nn.Module, str]]] = []
 
 
 def select(
-    model: torch.nn.Module, skip: Patterns, include: Patterns
+    model: torch.nn.Module, skip: Patterns, include: Patterns, subclasses: bool = False
 ) -> tuple[list[list[str]], dict[str, str]]:
     """All the names of each layer to convert, and the reason for each name that is left.
 
-    Only names are returned, so that nothing here keeps a float weight alive.
+    Only names are returned, so that nothing here keeps a float weight alive. `subclasses` admits
+    those of `torch.nn.Linear` that inherit `forward`, for a caller that keeps their other members.
     """
     names: dict[torch.nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -52,7 +53,7 @@ def select(
         if isinstance(module, Linear | Experts):
             return "it is FP8 already"
         parent = model.get_submodule(name.rpartition(".")[0])
-        if found := outside.get(module) or _obstacle(module, parent, hooked):
+        if found := outside.get(module) or _obstacle(module, parent, hooked, subclasses):
             return found
         return (None if name in wanted else role(name, module)) or read.get(module)
 
@@ -103,11 +104,13 @@ def _multiplies(module: torch.nn.Module, name: str) -> bool:
     return known or stacked or bool(projections(module))
 
 
-def _obstacle(module: torch.nn.Module, parent: torch.nn.Module, hooked: bool) -> str | None:
+def _obstacle(
+    module: torch.nn.Module, parent: torch.nn.Module, hooked: bool, subclasses: bool
+) -> str | None:
     """Why the module cannot be converted, going by itself and its parent."""
     if isinstance(parent, _READERS):
         return f"{type(parent).__name__} reads its weight directly"
-    if not (found := projections(module)):
+    if not (found := projections(module, subclasses)):
         return f"what a {float_class(module).__name__} does with its weight is not known"
     if _has_users_forward(module):
         return "its forward method has been replaced"

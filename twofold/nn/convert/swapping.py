@@ -45,12 +45,15 @@ def float_class(module: torch.nn.Module) -> Any:
     return vars(type(module)).get("float_class", type(module))
 
 
-def projections(module: Any) -> list[Projection]:
+def projections(module: Any, subclasses: bool = False) -> list[Projection]:
     """One for a linear layer, two for experts, and none for anything else.
 
-    A subclass of `torch.nn.Linear` that is not known has none, as it may do anything.
+    A subclass of `torch.nn.Linear` that is not known has none, as it may do anything, unless
+    `subclasses` is set and it inherits `forward`.
     """
     kind = float_class(module)
+    if subclasses and kind.forward is torch.nn.Linear.forward:
+        kind = torch.nn.Linear
     if (transposed := _LINEARS.get(f"{kind.__module__}.{kind.__name__}")) is not None:
         return [Projection("weight", module.weight, transposed, module.bias)]
     if is_batched(module):
