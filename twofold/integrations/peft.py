@@ -4,6 +4,7 @@ Whatever would read or change an FP8 weight without its scale is refused, mergin
 an adapter's update is smaller than one step of FP8, and would be rounded away.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -11,12 +12,14 @@ from typing import Any, NoReturn
 
 import torch
 from peft.tuners import AdaptionPromptModel, lora
+from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
+from torch.nn import functional
 
 from twofold.integrations.patches import extends
 from twofold.nn.convert.selection import OBSTACLES
-from twofold.nn.experts import Experts, usual_stack_names
+from twofold.nn.experts import Experts, is_batched, usual_stack_names
 from twofold.nn.layer import Layer
 from twofold.nn.linear import Linear
 from twofold.nn.weights import float_dtype
@@ -68,12 +71,15 @@ class _LinearStandIn(_StandIn, torch.nn.Linear):
         self.register_parameter("bias", layer.bias)
 
 
+def _stacks(experts: Any) -> dict[str, Layer]:
+    """The experts' two layers, by the names of the float module's parameters."""
+    return dict(zip(usual_stack_names(experts.rest), (experts.up, experts.down), strict=True))
+
+
 def _stand_in(module: Linear | Experts, dtype: torch.dtype) -> _StandIn:
     if isinstance(module, Linear):
         return _LinearStandIn(module, dtype)
-    up, down = usual_stack_names(module.rest)
-    layers = {up: module.up, down: module.down}
-    stand_in = _StandIn(module, layers, dtype)
+    stand_in = _StandIn(module, layers := _stacks(module), dtype)
     # peft freezes these, or trains them.
     biases = {f"{name}_bias": layer.bias for name, layer in layers.items()}
     stand_in._parameters |= biases | module.rest._parameters
@@ -106,12 +112,14 @@ def _inject(original: Any, tuner: Any, model: Any, adapter_name: str, *args: Any
 
     def checked(config: Any, adapter: str, target: Any, *args: Any, **kw: Any) -> Any:
         name = kw.get("current_key")
-        if type(target) is _StandIn:
+        base = target.get_base_layer() if isinstance(target, BaseTunerLayer) else target
+        of_experts, parameter = type(base) is _StandIn, kw.get("parameter_name")
+        if of_experts and (is_batched(base.held.rest) or parameter not in _stacks(base.held)):
             raise ValueError(
-                f"the adapter targets {name}, but those experts are FP8 and take no adapter: "
-                f"target other layers, or {_ADAPT_FIRST}"
+                f"the adapter targets {name}, but FP8 experts take LoRA only on the stacked "
+                f"weights of routed experts: target other layers, or {_ADAPT_FIRST}"
             )
-        if kw.get("parameter_name") or not _is_plain_lora(config):
+        if (parameter and not of_experts) or not _is_plain_lora(config):
             _refuse_fp8(name, target)
         return create(config, adapter, target, *args, **kw)
 
@@ -147,22 +155,47 @@ def _device_and_dtype(original: Any, wrapper: Any, base: Any) -> Any:
     return (base.weight.device, None) if isinstance(base, Layer) else original(wrapper, base)
 
 
+@extends(ParamWrapper, "_activate_lora")
+def _activate_lora(original: Any, wrapper: Any, adapters: list[str]) -> Any:
+    """peft would add the update to the experts' weights, so a hook adds it to their results."""
+    if not isinstance(experts := wrapper.get_base_layer(), Experts):
+        return original(wrapper, adapters)
+    if not (active := [name for name in adapters if name in wrapper.lora_A]):
+        return contextlib.nullcontext()
+
+    def add_updates(_: Layer, args: Any, y: torch.Tensor) -> torch.Tensor:
+        x, offs = args
+        return y + sum(_update(wrapper, name, x.to(y.dtype), offs) for name in active)
+
+    return _stacks(experts)[wrapper.parameter_name].register_forward_hook(add_updates)
+
+
+def _update(wrapper: Any, adapter: str, x: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    """What one adapter adds to the rows of x, which are sorted by expert and end at `offs`."""
+    a = wrapper.lora_A[adapter].weight.unflatten(0, (len(offs), -1))  # (experts, rank, K)
+    b = wrapper.lora_B[adapter].weight.unflatten(1, (-1, len(offs))).permute(2, 0, 1)
+    padding = -a.shape[1] % 8  # torch's grouped GEMM wants rows of whole 16 bytes.
+    for factor in (functional.pad(a, (0, 0, 0, padding)), functional.pad(b, (0, padding))):
+        x = functional.grouped_mm(x, factor.to(x.dtype).contiguous().mT, offs=offs)
+    y: torch.Tensor = x * wrapper.scaling[adapter]
+    return y
+
+
 @extends(lora.LoraModel, "_check_merge_allowed")
 def _check_merge(original: Any, tuner: Any) -> Any:
     for module in tuner.modules():  # All are checked before the first is merged.
-        if isinstance(module, lora.Linear):
+        if isinstance(module, lora.Linear | ParamWrapper):
             _refuse_merge(module)
     return original(tuner)
 
 
-@extends(lora.Linear, "merge")
 def _merge(original: Any, wrapper: Any, *args: Any, **kw: Any) -> Any:
     _refuse_merge(wrapper)
     return original(wrapper, *args, **kw)
 
 
 def _refuse_merge(wrapper: Any) -> None:
-    if isinstance(wrapper.get_base_layer(), Layer):
+    if isinstance(wrapper.get_base_layer(), Layer | Experts):
         raise ValueError(
             "an adapter cannot be merged into FP8 weights, which would round most of it away. Run "
             "it unmerged, or load it on the float model, call merge_and_unload(), and then "
@@ -170,4 +203,6 @@ def _refuse_merge(wrapper: Any) -> None:
         )
 
 
+for _kind in (lora.Linear, ParamWrapper):
+    extends(_kind, "merge")(_merge)
 OBSTACLES.append(_obstacles)

@@ -7,6 +7,7 @@ import torch
 import twofold
 from tests.support import python
 from tests.twofold.nn.models import small, tokens, typical_error
+from twofold.common.reference import relative_error
 from twofold.nn import Linear
 from twofold.nn.layer import Layer
 
@@ -45,6 +46,40 @@ def test_either_order_matches_the_float_model(place, tmp_path, order, kind):
     assert typical_error(model(ids).logits, expected) < 0.1 < typical_error(unadapted, expected) / 2
 
 
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        ("qwen3_moe", {}),
+        ("gpt_oss", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+def test_fp8_experts_take_the_float_models_adapter(place, tmp_path, kind, targets):
+    base = small(kind, place, num_hidden_layers=1)
+    source = peft.get_peft_model(copy.deepcopy(base), lora(r=3, **targets))
+    source.save_pretrained(tmp_path)
+    twofold.convert(base)
+    model = peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True)
+    x, dy = torch.randn(2, 64, 256, device=place).bfloat16()
+    ids = torch.arange(128, device=place).view(64, 2) % 3
+    weights = torch.full_like(x[:, :2], 0.5).masked_fill(ids == 2, 0)
+
+    def step(model, ids):
+        experts = model.base_model.model.model.layers[0].mlp.experts
+        y = experts(x.requires_grad_(), ids, weights)
+        trained = [each for each in experts.parameters() if each.requires_grad]
+        return y, *torch.autograd.grad(y, [x, *trained], dy)
+
+    found, expected = step(model, ids.masked_fill(ids == 2, -1)), step(source, ids)
+    assert len(found) == 6
+    assert all(relative_error(a, b.double()) < 0.1 for a, b in zip(found, expected, strict=True))
+    with model.disable_adapter(), torch.no_grad():
+        y = model.base_model.model.model.layers[0].mlp.experts(x, ids, weights)
+    assert relative_error(y, expected[0].double()) > 0.2
+    with pytest.raises(ValueError, match="cannot be merged"):
+        model.merge_and_unload()
+
+
 def test_a_new_adapter_is_float_and_alone_is_trained():
     model = peft.get_peft_model(converted(), lora())
     model.add_adapter("second", lora(target_modules=["q_proj"]))
@@ -78,14 +113,8 @@ def test_merging_says_what_to_do(merge, peft_first):
         ("llama", lora(init_lora_weights="pissa"), "takes only plain LoRA"),
         ("llama", peft.IA3Config(), "takes only plain LoRA"),
         ("llama", lora(target_modules=["q_proj"], modules_to_save=["up_proj"]), "names an FP8"),
-        (
-            "qwen3_moe",
-            lora(target_modules=["q_proj"], target_parameters=["experts.down_proj"]),
-            "are FP8 and take no adapter",
-        ),
-        ("qwen3_moe", lora(target_modules=["q_proj", "down_proj"]), "are FP8 and take no adapter"),
-        ("qwen3_moe", lora(target_modules=r".*\.(q|down)_proj"), "are FP8 and take no adapter"),
-        ("qwen2_moe", lora(target_modules=["down_proj"]), "are FP8 and take no adapter"),
+        ("llama4_text", lora(target_parameters=["experts.down_proj"]), "of routed experts"),
+        ("gpt_oss", lora(target_parameters=["experts.down_proj_bias"]), "of routed experts"),
         ("qwen3_moe", lora(target_modules=["q_proj"], modules_to_save=["experts"]), "names an FP8"),
         ("llama", lora(layer_replication=[[0, 1], [0, 1]]), "layer_replication"),
         ("llama", peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1), "only plain LoRA"),
