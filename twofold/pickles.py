@@ -18,7 +18,7 @@ _MOVED = {
         "Loader": "twofold.integrations.checkpoints.loader:Loader",
         "Request": "twofold.integrations.checkpoints.loader:Request",
     },
-    "twofold.nn.premises": {"Premise": "twofold.nn.analysis.guards:Premise"},
+    "twofold.nn.premises": {"Premise": "twofold.nn.analysis.guards:Guard"},
     "twofold.nn.restoring": {"Restorer": "twofold.nn.convert.restoring:Restorer"},
 }
 

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from twofold.common.formats import RECIPES
+from twofold.common.formats import RECIPES, QuantizedWeight
 from twofold.common.kernel.moe.arguments import X_TYPES, is_supported
 from twofold.common.kernel.moe.routing import ID_TYPES
 from twofold.nn.analysis.gating import recognise
-from twofold.nn.analysis.guards import Mismatch, Premise, hold, is_plain, premises_of, twin_of
+from twofold.nn.analysis.guards import Guard, Mismatch, check_guards, guards_of, is_plain, twin_of
 from twofold.nn.layer import Layer
 from twofold.nn.routing import Routing, route
-from twofold.nn.weights import Weights
 from twofold.ops.base import is_replaced
 from twofold.ops.moe import layer_moe as moe
 from twofold.ops.quantize import QuantizeOp
@@ -91,7 +90,11 @@ class Experts(torch.nn.Module):
     """
 
     def __init__(
-        self, source: torch.nn.Module, up: Weights, down: Weights, batch_invariant: bool
+        self,
+        source: torch.nn.Module,
+        up: QuantizedWeight,
+        down: QuantizedWeight,
+        batch_invariant: bool,
     ) -> None:
         super().__init__()
         self.up, self.down = Layer(up, batch_invariant), Layer(down, batch_invariant)
@@ -105,8 +108,8 @@ class Experts(torch.nn.Module):
         self._recognise()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the premises, which may name a class that was made at run time."""
-        return {**super().__getstate__(), "_premises": ()}  # type: ignore[no-untyped-call]
+        """Without the guards, which may name a class that was made at run time."""
+        return {**super().__getstate__(), "_guards": ()}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -126,17 +129,17 @@ class Experts(torch.nn.Module):
         fits = is_supported(experts, hidden, inner) and not is_batched(rest)
         fits &= not getattr(rest, "has_post_expert_norm", False)
         self._gating = None
-        self._premises: tuple[Premise, ...] = ()
+        self._guards: tuple[Guard, ...] = ()
         if fits:
             with contextlib.suppress(Mismatch):
                 twin = twin_of(rest)
-                premises = premises_of(twin, "_apply_gate" if rest.has_gate else "act_fn")
+                guards = guards_of(twin, "_apply_gate" if rest.has_gate else "act_fn")
                 found = recognise(partial(activate, twin), rest, self.up.out_features)
-                self._gating, self._premises = found and found._asdict(), tuple(premises)
+                self._gating, self._guards = found and found._asdict(), tuple(guards)
 
     def is_current(self, rest: torch.nn.Module) -> bool:
         """Whether the activation of `rest` is still the one that was examined."""
-        return hold(self._premises, rest)
+        return check_guards(self._guards, rest)
 
     def moe_arguments(self, rest: Any = None) -> dict[str, Any] | None:
         """Those that describe these experts to `twofold.moe`, or None if it cannot run them."""

@@ -8,7 +8,8 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from twofold.common.dtypes import FLOATS, FP8, require_tensor
-from twofold.nn.weights import Weights, require_invariance
+from twofold.common.formats import QuantizedWeight
+from twofold.nn.weights import require_invariance
 from twofold.ops.linear import linear
 
 VERSION = 1  # of the state_dict
@@ -27,7 +28,7 @@ class Layer(torch.nn.Module):
     _last_input_scale: torch.Tensor | None = None
     _is_hf_initialized = True  # or transformers draws new weights when it wraps the model
 
-    def __init__(self, weights: Weights, batch_invariant: bool) -> None:
+    def __init__(self, weights: QuantizedWeight, batch_invariant: bool) -> None:
         torch.nn.Module.__init__(self)  # `Linear` has a second base, which would make weights.
         self.recipe, self.batch_invariant = weights.recipe, bool(batch_invariant)
         require_invariance(self.recipe, weights.input_scale is not None, batch_invariant)
@@ -55,7 +56,7 @@ class Layer(torch.nn.Module):
         if torch.is_autocast_enabled(device := "cpu" if weight.is_cpu else "cuda"):
             require_tensor("the input", input, FLOATS)
             input = input.to(torch.get_autocast_dtype(device))
-        layer = Weights(self.recipe, weight, scale, bias, static)
+        layer = QuantizedWeight(self.recipe, weight, scale, bias, static)
         return linear(input, layer, offs, self.batch_invariant)
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:

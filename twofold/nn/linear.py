@@ -6,10 +6,11 @@ from typing import Self
 import torch
 
 from twofold.common.dtypes import E4M3, FLOATS, FP8, require_tensor
+from twofold.common.formats import QuantizedWeight
 from twofold.common.gemm.scales import require_scale
 from twofold.nn.layer import Layer
 from twofold.nn.shards import require_whole_blocks
-from twofold.nn.weights import Weights, quantized, scale_shape
+from twofold.nn.weights import quantized, scale_shape
 
 
 class Linear(Layer, torch.nn.Linear):  # type: ignore[misc]
@@ -39,7 +40,7 @@ class Linear(Layer, torch.nn.Linear):  # type: ignore[misc]
         weight = torch.zeros(out_features, in_features, dtype=E4M3, device=device)
         scale = weight.new_ones(scale_shape(recipe, weight.shape), dtype=torch.float32)
         zeros = torch.zeros(out_features, dtype=dtype, device=device) if bias else None
-        super().__init__(Weights(recipe, weight, scale, zeros), batch_invariant)
+        super().__init__(QuantizedWeight(recipe, weight, scale, zeros), batch_invariant)
 
     @classmethod
     def from_float(
@@ -88,11 +89,11 @@ class Linear(Layer, torch.nn.Linear):  # type: ignore[misc]
             _require_beside("bias", bias, weight)
             if bias.shape != weight.shape[:1]:
                 raise ValueError(f"bias must have shape ({len(weight)},); got {tuple(bias.shape)}")
-        weights = Weights(recipe, weight, oriented, bias, _input_scale(input_scale, weight))
+        weights = QuantizedWeight(recipe, weight, oriented, bias, _input_scale(input_scale, weight))
         return cls._holding(weights, batch_invariant)
 
     @classmethod
-    def _holding(cls, weights: Weights, batch_invariant: bool) -> Self:
+    def _holding(cls, weights: QuantizedWeight, batch_invariant: bool) -> Self:
         layer = cls.__new__(cls)
         Layer.__init__(layer, weights, batch_invariant)
         return layer

@@ -2,10 +2,10 @@
 
 import torch
 
-from twofold.common.arith import ceil_div
+from twofold.common import formats
 from twofold.common.device import require_cuda
 from twofold.common.dtypes import E4M3, FLOATS
-from twofold.common.formats import RECIPES, SCALE_BLOCK, QuantizedWeight
+from twofold.common.formats import RECIPES, QuantizedWeight
 from twofold.functional import quantize
 
 Weights = QuantizedWeight
@@ -25,19 +25,14 @@ def require_invariance(recipe: str, static: bool, batch_invariant: bool) -> None
 
 
 def scale_shape(recipe: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """That of a weight's scale. It has as many dimensions, so each expert has its own."""
     require_recipe(recipe)
-    *experts, n, k = shape
-    forms = {
-        "tensor": (1, 1),
-        "row": (n, 1),
-        "block": (ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)),
-    }
-    return *experts, *forms[recipe]
+    return formats.scale_shape(shape, RECIPES[recipe].weights) or (*shape[:-2], 1, 1)
 
 
 def quantized(
     recipe: str, weight: torch.Tensor, bias: torch.Tensor | None, input_scale: torch.Tensor | None
-) -> Weights:
+) -> QuantizedWeight:
     """Quantises a weight, and leaves the result on its device.
 
     A weight on the CPU visits the GPU for this, and one on "meta" needs no GPU.
@@ -51,9 +46,9 @@ def quantized(
         if recipe == "tensor" and weight.dim() == 3:  # Each expert gets a scale of its own.
             data, scale = quantize(source.flatten(1), "row")
         else:
-            data, scale = quantize(source, RECIPES[recipe][1])
+            data, scale = quantize(source, RECIPES[recipe].weights)
     static = None if input_scale is None else input_scale.to(home)
-    return Weights(
+    return QuantizedWeight(
         recipe, data.view(weight.shape).to(home), scale.view(shape).to(home), bias, static
     )
 

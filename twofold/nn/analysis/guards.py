@@ -2,7 +2,8 @@
 
 A probe shows what code did once. That holds for later calls only if the code is plain arithmetic,
 with no branch on a shape, a value or a keyword, and only while all that it read stays the same. So
-its source is read, and each call checks what was found there.
+its source is read, and each call checks what was found there. A trace, such as torch.fx's, would
+not do: it shows no branch on a global or on an absent keyword, and no state that a call keeps.
 """
 
 import ast
@@ -43,7 +44,7 @@ class Mismatch(Exception):  # noqa: N818
     """Why a module is left unfused."""
 
 
-class Premise:
+class Guard:
     """A module's class, methods and settings as they were.
 
     Args:
@@ -60,20 +61,21 @@ class Premise:
         """pickle finds a function by its own name, which an inherited or patched one lacks."""
         same = all(getattr(self.kind, name) is x for name, x in self.methods)
         code = (self.kind, self.skipped, tuple(dict(self.methods))) if same else (None, False)
-        return Premise, (self.name, *code), {"settings": self.settings}
+        return Guard, (self.name, *code), {"settings": self.settings}
 
 
-def hold(premises: Iterable[Premise], owner: torch.nn.Module) -> bool:
-    for premise in premises:
-        module: Any = owner._modules.get(premise.name) if premise.name else owner
-        if type(module) is not premise.kind or (premise.skipped and not is_plain(module)):
+def check_guards(guards: Iterable[Guard], owner: torch.nn.Module) -> bool:
+    """Whether the owner and its children are still as they were when they were probed."""
+    for guard in guards:
+        module: Any = owner._modules.get(guard.name) if guard.name else owner
+        if type(module) is not guard.kind or (guard.skipped and not is_plain(module)):
             return False
-        for name, function in premise.methods:
-            if getattr(premise.kind, name) is not function:
+        for name, function in guard.methods:
+            if getattr(guard.kind, name) is not function:
                 return False
             if name != "forward" and name in module.__dict__:
                 return False
-        for path, value in premise.settings:
+        for path, value in guard.settings:
             now = module
             for step in path:
                 now = getattr(now, step, None)
@@ -93,11 +95,11 @@ def is_plain(module: torch.nn.Module) -> bool:
     )  # fmt: skip
 
 
-def unchanged(name: str, module: torch.nn.Module, skipped: bool) -> Premise:
+def unchanged(name: str, module: torch.nn.Module, skipped: bool) -> Guard:
     """That the module keeps its class and its forward."""
     if name and type(module).__call__ is not torch.nn.Module.__call__:
         raise Mismatch(f"{name} has a __call__ of its own")
-    return Premise(name, type(module), skipped, ["forward"])
+    return Guard(name, type(module), skipped, ["forward"])
 
 
 def twin_of(module: torch.nn.Module, training: bool | None = None) -> Any:
@@ -137,10 +139,10 @@ def home_of(function: Any) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
 
 
-def premises_of(
+def guards_of(
     module: torch.nn.Module, entry: str, opaque: Collection[str] = (), name: str = ""
-) -> list[Premise]:
-    """Those of calling the module's attribute `entry`.
+) -> list[Guard]:
+    """The guards for calling the module's attribute `entry`.
 
     Args:
         opaque: The children and tensors that the caller answers for.
@@ -154,7 +156,7 @@ def premises_of(
 class _Reader:
     def __init__(self, module: torch.nn.Module, name: str, opaque: Collection[str]) -> None:
         self.module, self.opaque = module, opaque
-        self.own = unchanged(name, module, True) if name else Premise("", type(module), False)
+        self.own = unchanged(name, module, True) if name else Guard("", type(module), False)
         self.found, self.methods = [self.own], set[str]()
 
     def attribute(self, path: Path, in_test: bool) -> None:
@@ -162,12 +164,12 @@ class _Reader:
         name, own, value = ".".join(path), self.own, _at(self.module, path)
         is_child = isinstance(value, torch.nn.Module) and len(path) == 1 and not own.name
         if is_child and in_test:
-            self.found.append(Premise(name, type(value), skipped=False))
+            self.found.append(Guard(name, type(value), skipped=False))
         elif path[0] in self.opaque and (len(path) == 1 or path[-1] in _ARITHMETIC):
             if in_test:  # The probe has its own, and might take the other branch.
                 raise Mismatch(f"it branches on self.{name}")
         elif is_child:
-            self.found += premises_of(value, "forward", name=name)
+            self.found += guards_of(value, "forward", name=name)
         elif isinstance(method := inspect.getattr_static(self.module, name, None), FunctionType):
             if name in vars(self.module):
                 self._setting(path, value)

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from twofold.common.dtypes import FLOATS, FP8
+from twofold.common.formats import QuantizedWeight
 from twofold.functional import dequantize
 from twofold.nn.convert.selection import select
 from twofold.nn.convert.swapping import float_class, projections, replace, swap
 from twofold.nn.layer import FORMAT, Layer, stored_recipe
-from twofold.nn.weights import Weights
 
 
 class Restorer:
@@ -76,14 +76,16 @@ class Restorer:
                 stacklevel=2,
             )
 
-    def _to_fp8(self, model: torch.nn.Module, names: list[str], parts: list[Weights]) -> None:
+    def _to_fp8(
+        self, model: torch.nn.Module, names: list[str], parts: list[QuantizedWeight]
+    ) -> None:
         """Makes empty FP8 layers of the saved form, which then check and load their state."""
         empty = []
         for each, part in zip(projections(model.get_submodule(names[0])), parts, strict=True):
             device = each.parameter.device
             weight, scale = (torch.empty_like(x, device=device) for x in (part.weight, part.scale))
             static = None if part.input_scale is None else scale.new_empty(())
-            empty.append(Weights(part.recipe, weight, scale, each.bias, static))
+            empty.append(QuantizedWeight(part.recipe, weight, scale, each.bias, static))
         self.remember(model, names)
         swap(model, names, empty, self.batch_invariant)
 
@@ -101,7 +103,7 @@ def _layer_prefixes(module: torch.nn.Module, prefix: str) -> list[str]:
     return [f"{prefix}up.", f"{prefix}down."] if len(projections(module)) == 2 else [prefix]
 
 
-def _saved_in_fp8(module: torch.nn.Module, state: Any, prefix: str) -> list[Weights]:
+def _saved_in_fp8(module: torch.nn.Module, state: Any, prefix: str) -> list[QuantizedWeight]:
     """The saved FP8 form of a float module, if the state has all of it."""
     parts = []
     for each, at in zip(projections(module), _layer_prefixes(module, prefix), strict=False):
@@ -111,11 +113,13 @@ def _saved_in_fp8(module: torch.nn.Module, state: Any, prefix: str) -> list[Weig
         if weight.dtype not in FP8 or weight.shape != each.weight.shape:
             return []
         bias, static = state.get(f"{at}bias"), state.get(f"{at}input_scale")
-        parts.append(Weights(recipe, weight, scale, bias, static))
+        parts.append(QuantizedWeight(recipe, weight, scale, bias, static))
     return parts
 
 
-def _dequantize(module: torch.nn.Module, state: Any, prefix: str, parts: list[Weights]) -> None:
+def _dequantize(
+    module: torch.nn.Module, state: Any, prefix: str, parts: list[QuantizedWeight]
+) -> None:
     """Rewrites the state, which is torch's own copy, as that of the float module."""
     for each, at, part in zip(
         projections(module), _layer_prefixes(module, prefix), parts, strict=True

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from twofold.common.formats import QuantizedWeight
 from twofold.nn.experts import BatchedExperts, Experts, is_batched, stack_names
 from twofold.nn.linear import Linear
-from twofold.nn.weights import Weights
 
 _HOOKS = (
     "_forward_pre_hooks",
@@ -70,7 +70,10 @@ def projections(module: Any, subclasses: bool = False) -> list[Projection]:
 
 
 def swap(
-    model: torch.nn.Module, names: Sequence[str], weights: Sequence[Weights], batch_invariant: bool
+    model: torch.nn.Module,
+    names: Sequence[str],
+    weights: Sequence[QuantizedWeight],
+    batch_invariant: bool,
 ) -> None:
     """Replaces the float module that has all these names by an FP8 one with these weights."""
     old = model.get_submodule(names[0])

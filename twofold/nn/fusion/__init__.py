@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from twofold.common.device import HOPPER, card_of
-from twofold.nn.analysis.guards import Mismatch, Premise, is_plain, unchanged
-from twofold.nn.fusion import probes
+from twofold.nn.analysis import probes
+from twofold.nn.analysis.guards import Guard, Mismatch, is_plain, unchanged
 from twofold.nn.fusion.modules import (
     NAME,
     Fused,
@@ -21,6 +21,7 @@ from twofold.nn.fusion.modules import (
 )
 from twofold.nn.fusion.scales import are_equal
 from twofold.nn.layer import Layer
+from twofold.nn.linear import Linear
 from twofold.nn.weights import float_dtype
 
 Form = TypeVar("Form")
@@ -96,14 +97,14 @@ def _fused_form_of(
 
 
 def _attention(module: Any) -> Fused:
-    form, premises = probes.attention_form(module)
+    form, guards = probes.attention_form(module, Linear)
     _require_plain(module, form.inputs)
     _require_alike(module, form.inputs)
-    return FusedAttention(module, form, premises)
+    return FusedAttention(module, form, guards)
 
 
 def _mlp(module: Any) -> Fused:
-    form, modes = _in_each_mode(lambda training: probes.mlp_form(module, training))
+    form, modes = _in_each_mode(lambda training: probes.mlp_form(module, training, Linear))
     _require_plain(module, [x.name for x in modes[False] if x.skipped])
     _require_alike(module, form.inputs)
     weight = module._modules[form.down].weight
@@ -129,8 +130,8 @@ def _layer(module: Any, dtype: torch.dtype, left: dict[str, str]) -> Fused:
             if not is_plain(norm) or has_hooks(block, kind is FusedAttention):
                 raise Mismatch(f"{name} or {user} has a hook")
             unchanged(user, block, skipped=False)
-            found, premises = probes.norm_form(name, norm)
-            modes = {training: [*others, *premises] for training, others in modes.items()}
+            found, guards = probes.norm_form(name, norm)
+            modes = {training: [*others, *guards] for training, others in modes.items()}
         except Mismatch as why:
             left[name] = str(why)
         norms.append(found)
@@ -140,15 +141,15 @@ def _layer(module: Any, dtype: torch.dtype, left: dict[str, str]) -> Fused:
 
 
 def _in_each_mode(
-    probe: Callable[[bool], tuple[Form, list[Premise]]],
-) -> tuple[Form, dict[bool, list[Premise]]]:
-    """The form in eval mode, and its premises for each value of `training` for which it holds."""
-    form, premises = probe(False)
-    modes = {False: premises}
+    probe: Callable[[bool], tuple[Form, list[Guard]]],
+) -> tuple[Form, dict[bool, list[Guard]]]:
+    """The form in eval mode, and its guards for each value of `training` for which it holds."""
+    form, guards = probe(False)
+    modes = {False: guards}
     with contextlib.suppress(Mismatch):
-        again, premises = probe(True)
+        again, guards = probe(True)
         if again == form:
-            modes[True] = premises
+            modes[True] = guards
     return form, modes
 
 

@@ -13,8 +13,8 @@ import torch
 
 from twofold.common.dtypes import FLOATS
 from twofold.common.formats import QuantizedWeight
-from twofold.nn.analysis.guards import Premise, hold
-from twofold.nn.fusion.probes import AttentionForm, LayerForm, MlpForm, NormForm
+from twofold.nn.analysis.guards import Guard, check_guards
+from twofold.nn.analysis.probes import AttentionForm, LayerForm, MlpForm, NormForm
 from twofold.nn.fusion.scales import SharedScale
 from twofold.nn.linear import Linear
 from twofold.ops.base import is_replaced
@@ -26,7 +26,7 @@ from twofold.ops.scaled_mm import ScaledMmOp
 
 Tensor = torch.Tensor
 Norm = tuple[Tensor | None, float, float]  # its weight, eps, and what is added to the weight
-Modes = Mapping[bool, Sequence[Premise]]  # for each value of `training` for which a probe held
+Modes = Mapping[bool, Sequence[Guard]]  # for each value of `training` for which a probe held
 
 NAME = "twofold_fused"  # of the child
 NO_NORM: Norm = None, 0.0, 0.0
@@ -43,7 +43,7 @@ class Fused(torch.nn.Module):
         super().__init__()
         self.owner = weakref.ref(owner)  # A cycle would keep a deleted model on the GPU.
         self.joined, self.training = tuple(joined), owner.training
-        self.premises = [tuple(modes[x]) if x in modes else None for x in (False, True)]
+        self.guards = [tuple(modes[x]) if x in modes else None for x in (False, True)]
         self.width = joined[0].in_features if joined else None
         self.skipped = tuple(dict.fromkeys(x.name for x in modes[False] if x.skipped))
         self.layers = tuple(
@@ -71,8 +71,8 @@ class Fused(torch.nn.Module):
 
     def applies(self, owner: Any, x: object) -> bool:
         """Whether the fused pass computes what the owner's own forward would for this input."""
-        premises = self.premises[1 if owner.training else 0]
-        if not isinstance(x, Tensor) or premises is None or not hold(premises, owner):
+        guards = self.guards[1 if owner.training else 0]
+        if not isinstance(x, Tensor) or guards is None or not check_guards(guards, owner):
             return False
         for name, layer in self.layers:
             if owner._modules[name] is not layer:
@@ -123,6 +123,8 @@ class Fused(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, owner=weakref.ref(state["owner"]))
+        if "premises" in state:  # as 0.1.0 pickled them
+            self.guards = vars(self).pop("premises")
         self.take_over()
         self._settle()
 
@@ -155,8 +157,8 @@ class FusedMlp(Fused):
 class FusedAttention(Fused):
     """One GEMM for q, k and v. The attention's own code then runs, and is handed its slices."""
 
-    def __init__(self, owner: Any, form: AttentionForm, premises: Sequence[Premise]) -> None:
-        modes = dict.fromkeys((False, True), premises)
+    def __init__(self, owner: Any, form: AttentionForm, guards: Sequence[Guard]) -> None:
+        modes = dict.fromkeys((False, True), guards)
         super().__init__(owner, modes, [owner._modules[x] for x in form.inputs])
         self.argument, self.inputs, self.exclusive, self.takes_views = form
         self.widths = [layer.out_features for layer in self.joined]

@@ -15,9 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.nn.analysis.gating import Gating, recognise
-from twofold.nn.analysis.guards import Mismatch, Premise, premises_of, source_of, twin_of, unchanged
-from twofold.nn.layer import Layer
-from twofold.nn.linear import Linear
+from twofold.nn.analysis.guards import Guard, Mismatch, guards_of, source_of, twin_of, unchanged
 
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 _METADATA = ("shape", "size", "dtype", "device")
@@ -80,15 +78,15 @@ def _forward_of(module: Any, training: bool, stubs: Mapping[str, Any]) -> Callab
     return partial(type(module).forward, twin)
 
 
-def norm_form(name: str, norm: torch.nn.Module) -> tuple[NormForm, list[Premise]]:
+def norm_form(name: str, norm: torch.nn.Module) -> tuple[NormForm, list[Guard]]:
     """How the layer's child of that name is an RMSNorm."""
     other = Mismatch(f"on a probe, {name} is not an RMSNorm")
     tensors = dict(itertools.chain(norm.named_parameters(), norm.named_buffers()))
     if list(tensors) != ["weight"] or norm._buffers or tensors["weight"].dim() != 1:
         raise other
     twin, width = twin_of(norm, False), len(tensors["weight"])
-    premises = premises_of(twin, "forward", ["weight"], name)
-    settings = dict(premises[0].settings)
+    guards = guards_of(twin, "forward", ["weight"], name)
+    settings = dict(guards[0].settings)
     eps_name = next((x for x in _EPS_NAMES if isinstance(settings.get((x,)), float)), None)
     if eps_name is None:
         raise other
@@ -105,20 +103,20 @@ def norm_form(name: str, norm: torch.nn.Module) -> tuple[NormForm, list[Premise]
     for offset in (0.0, 1.0):
         alike = isinstance(found, torch.Tensor) and found.shape == x.shape
         if alike and torch.allclose(found.float(), unit * (weight + offset), 1e-4, 1e-7):
-            return NormForm(eps_name, offset), premises
+            return NormForm(eps_name, offset), guards
     raise other
 
 
-def mlp_form(mlp: torch.nn.Module, training: bool) -> tuple[MlpForm, list[Premise]]:
-    """How the module is down(activation(gate(x)) * up(x))."""
-    layers = {name: x for name, x in mlp._modules.items() if type(x) is Linear}
+def mlp_form(mlp: torch.nn.Module, training: bool, fp8: type) -> tuple[MlpForm, list[Guard]]:
+    """How the module is down(activation(gate(x)) * up(x)), with layers of the class `fp8`."""
+    layers = {name: x for name, x in mlp._modules.items() if x is not None and type(x) is fp8}
     held = {id(x) for layer in layers.values() for x in layer.parameters()}
     if len(layers) not in (2, 3) or any(id(x) not in held for x in mlp.parameters()):
         raise Mismatch("its weights are not those of two or three FP8 layers, with no adapter")
     if len(inspect.signature(type(mlp).forward).parameters) != 2:
         raise Mismatch("it takes more than one input")
-    premises = premises_of(twin_of(mlp, training), "forward", layers)
-    premises += [unchanged(name, layer, skipped=True) for name, layer in layers.items()]
+    guards = guards_of(twin_of(mlp, training), "forward", layers)
+    guards += [unchanged(name, layer, skipped=True) for name, layer in layers.items()]
     constants = torch.nn.Module()
     vars(constants).update({k: x for k, x in vars(mlp).items() if isinstance(x, int | float)})
     for *inputs, down in itertools.permutations(layers):
@@ -127,13 +125,13 @@ def mlp_form(mlp: torch.nn.Module, training: bool) -> tuple[MlpForm, list[Premis
             function = partial(_between, mlp, training, inputs, down, hidden)
             gating = recognise(function, constants, width)
             if gating and gating.gate == "stacked" and gating.activation != "relu2":
-                return MlpForm(tuple(inputs), down, gating), premises
+                return MlpForm(tuple(inputs), down, gating), guards
     raise Mismatch("on a probe, it is not down(activation(gate) * up) with a known activation")
 
 
 def is_linear(module: object) -> bool:
     """Also one in float, or one that an adapter wraps."""
-    return isinstance(getattr(module, "base_layer", module), Layer | torch.nn.Linear)
+    return isinstance(getattr(module, "base_layer", module), torch.nn.Linear)
 
 
 def _between(
@@ -158,8 +156,8 @@ def _between(
     return seen[0]
 
 
-def attention_form(attention: torch.nn.Module) -> tuple[AttentionForm, list[Premise]]:
-    """Which FP8 layers the module's input goes to.
+def attention_form(attention: torch.nn.Module, fp8: type) -> tuple[AttentionForm, list[Guard]]:
+    """Which layers of the class `fp8` the module's input goes to.
 
     Attention is not replaced, only handed those layers' results. So what must hold is a fact about
     its source, on every branch: that each is called once, on the input, before anything that
@@ -212,7 +210,7 @@ def attention_form(attention: torch.nn.Module) -> tuple[AttentionForm, list[Prem
     inputs = tuple(
         name
         for name in present
-        if type(attention._modules.get(name)) is Linear
+        if type(attention._modules.get(name)) is fp8
         and name not in otherwise_used
         and fed[name].lineno < first_read
     )
@@ -237,16 +235,16 @@ class _Token:
         raise Mismatch
 
 
-def layer_form(layer: Any, training: bool, dtype: torch.dtype) -> tuple[LayerForm, list[Premise]]:
+def layer_form(layer: Any, training: bool, dtype: torch.dtype) -> tuple[LayerForm, list[Guard]]:
     """How the module is a pre-norm decoder layer, which hands its arguments to its attention."""
-    premises = premises_of(twin_of(layer, training), "forward", _active(layer))
+    guards = guards_of(twin_of(layer, training), "forward", _active(layer))
     for mlp_gives_tuple in (False, True):
         try:
             form = _layer_form(layer, training, dtype, mlp_gives_tuple)
         except Exception:  # Its code may meet the stubs in any way.
             continue
         attention = unchanged(form.attention, layer._modules[form.attention], skipped=False)
-        return form, [*premises, attention]
+        return form, [*guards, attention]
     raise Mismatch("on a probe, it is not x += attention(norm(x)) and then x += mlp(norm(x))")
 
 
