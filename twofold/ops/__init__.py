@@ -5,6 +5,7 @@ from twofold.common.gemm.epilogue_ops import EpilogueOp
 from twofold.common.kernel_base import Kernel
 from twofold.ops.base import Op, use_kernels
 from twofold.ops.elementwise import ElementwiseOp
+from twofold.ops.epilogue_outputs import scaled_mm_with_outputs
 from twofold.ops.gated_mm import GatedMmOp
 from twofold.ops.matmul import MatmulOp
 from twofold.ops.matvec import MatvecOp
@@ -38,5 +39,6 @@ __all__ = [
     "ScaledMmOp",
     "SoftmaxOp",
     "get_sm_version",
+    "scaled_mm_with_outputs",
     "use_kernels",
 ]

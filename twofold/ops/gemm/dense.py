@@ -58,6 +58,7 @@ class Arguments(NamedTuple):
     accumulate: bool = False
     promotion_interval: int = MMAS_PER_STAGE
     gating: Internal[Gating | None] = None
+    op_outputs: Internal[tuple[tuple[str, torch.Tensor], ...]] = ()  # as in `Extras`
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS, Activation, EpilogueOp
-from twofold.common.gemm.problem import TileInput
+from twofold.common.gemm.problem import TileInput, Variant
 from twofold.common.kernel_base import Kernel
 from twofold.common.memory import addressable, aligned_copy
 
@@ -94,13 +94,16 @@ def runs_on(x: torch.Tensor, shape: Sequence[int]) -> bool:
     return x.dim() == 2 or 1 in shape[:2] or x.stride(0) == shape[1] * x.stride(1)
 
 
-def require_support(kernel: Kernel) -> None:
+def require_support(kernel: Kernel, variant: Variant) -> None:
     """A kernel that was written before a call had an epilogue would silently leave it out."""
-    for cls in type(kernel).__mro__:
-        if vars(cls).get("supports_epilogues"):
-            return
-        if vars(cls).keys() & {"supports_epilogues", "__call__", "bind"}:
+    for needed, flag, job in (
+        (variant.fused, "supports_epilogues", "apply an activation or a residual"),
+        (variant.output_names, "supports_outputs", "write an op's outputs or row reductions"),
+    ):
+        # A class that launches in its own way must say so itself.
+        owners = (x for x in type(kernel).__mro__ if vars(x).keys() & {flag, "__call__", "bind"})
+        if needed and not vars(next(owners)).get(flag):
             raise ValueError(
-                f"{type(kernel).__name__} does not apply an activation or a residual. If it does, "
-                "set supports_epilogues = True on it, and take Extras after Operands"
+                f"{type(kernel).__name__} does not {job}. If it does, set {flag} = True on it, "
+                "and take Extras after Operands"
             )

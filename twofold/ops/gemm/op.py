@@ -34,8 +34,12 @@ class GemmOp(TraceableOp):
         call = self.describe(args)
         variant, out = call.problem.variant, args.out
         kernel, grouped = self.kernels["gemm"], variant.gemm_type is GemmType.M_GROUPED
-        if variant.fused:
-            epilogue.require_support(kernel)
+        if variant.output_names and not args.op_outputs:
+            raise ValueError(
+                f"the op has the outputs {variant.output_names}, which only "
+                "scaled_mm_with_outputs returns"
+            )
+        epilogue.require_support(kernel, variant)
         if variant.mx:
             mx.require_support(card_of(args.a.get_device()).arch)
         if out is None:
@@ -116,14 +120,18 @@ def _normalised(args: Arguments, call: Call) -> Arguments:
 
 
 def _extras(args: Arguments, call: Call) -> Extras:
-    def like_d(x: torch.Tensor) -> torch.Tensor:  # whose batches may have become rows
-        return x.expand(call.shape).view(call.problem.batches, call.problem.m, call.shape[-1])
+    def by_rows(x: torch.Tensor) -> torch.Tensor:  # D's batches may have become rows.
+        return x.view(call.problem.batches, call.problem.m, x.shape[-1])
+
+    def like_d(x: torch.Tensor) -> torch.Tensor:
+        return by_rows(x.expand(call.shape))
 
     residual = None if args.residual is None else like_d(args.residual)
     scale_d = None if args.gating is None else args.gating.scale_d
     if scale_d is not None:
-        scale_d = scale_d.view(call.problem.batches, call.problem.m, scale_d.shape[-1])
-    return Extras(tuple(map(like_d, args.activation_inputs)), residual, scale_d)
+        scale_d = by_rows(scale_d)
+    outputs = tuple((name, by_rows(x)) for name, x in args.op_outputs)
+    return Extras(tuple(map(like_d, args.activation_inputs)), residual, scale_d, op_outputs=outputs)
 
 
 def claim(out: torch.Tensor, args: Arguments) -> None:
