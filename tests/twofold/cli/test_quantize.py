@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import twofold
+from tests.emulation import emulated_kernels
 from tests.support import CUDA
 from tests.twofold.integrations.checkpoints.kills import after_each_step, assert_is_clean, seen
 from tests.twofold.integrations.checkpoints.published import (
@@ -21,7 +22,6 @@ from tests.twofold.integrations.checkpoints.published import (
     settings_of,
     tiny,
 )
-from tests.twofold.nn.emulation import emulated_kernels
 from twofold.cli import app
 
 

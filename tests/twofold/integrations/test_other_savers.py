@@ -6,8 +6,8 @@ from accelerate import Accelerator
 from huggingface_hub import PyTorchModelHubMixin
 
 import twofold
+from tests.emulation import emulated_kernels
 from tests.twofold.integrations.checkpoints.published import assert_same
-from tests.twofold.nn.emulation import emulated_kernels
 
 
 class Net(torch.nn.Module, PyTorchModelHubMixin):

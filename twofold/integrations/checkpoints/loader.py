@@ -18,6 +18,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from twofold.common.dtypes import FP8
+from twofold.common.formats import QuantizedWeight
 from twofold.integrations.checkpoints import folders, widened
 from twofold.integrations.checkpoints.converters import expert_converters
 from twofold.integrations.checkpoints.damage import read_tensors
@@ -35,7 +36,7 @@ from twofold.nn.convert.restoring import follow_states
 from twofold.nn.convert.selection import select
 from twofold.nn.convert.swapping import projections, swap
 from twofold.nn.layer import Layer
-from twofold.nn.weights import Weights, require_invariance
+from twofold.nn.weights import require_invariance
 
 log = logging.getLogger("twofold")
 
@@ -256,10 +257,10 @@ def _must_be_float(model: Any, stored: dict[str, Stored]) -> dict[str, str]:
     return found
 
 
-def _weights(parameter: torch.Tensor, bias: torch.Tensor | None, stored: Stored) -> Weights:
+def _weights(parameter: torch.Tensor, bias: torch.Tensor | None, stored: Stored) -> QuantizedWeight:
     data = parameter.detach()
     if data.dtype not in FP8:  # The model asked for it in fp32, or `_Narrow` was not reached.
         data = data.to(stored.dtype) if stored.shape else widened.narrow(data, stored)
     data = data.mT.contiguous() if stored.transposed else data
     static = None if stored.input_scale is None else stored.input_scale.to(data.device)
-    return Weights(stored.recipe, data, stored.scale.to(data.device), bias, static)
+    return QuantizedWeight(stored.recipe, data, stored.scale.to(data.device), bias, static)

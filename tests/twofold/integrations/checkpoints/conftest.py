@@ -3,7 +3,7 @@ import copy
 import pytest
 
 import twofold
-from tests.twofold.nn.emulation import emulated_kernels
+from tests.emulation import emulated_kernels
 from tests.twofold.nn.models import tokens
 
 

@@ -9,9 +9,9 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 import twofold
+from tests.emulation import emulated_kernels
 from tests.twofold.integrations.checkpoints.published import assert_same, settings_of
 from tests.twofold.nn import sweep
-from tests.twofold.nn.emulation import emulated_kernels
 from tests.twofold.nn.writers import as_with_a_gpu
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import twofold
+from tests.emulation import emulated_kernels
 from tests.support import RECIPES, same_bits
 from tests.twofold.integrations.checkpoints.kills import after_each_step, assert_is_clean, seen
 from tests.twofold.integrations.checkpoints.published import assert_same, layers_of
-from tests.twofold.nn.emulation import emulated_kernels
 
 diffusers = pytest.importorskip("diffusers")
 transformers = pytest.importorskip("transformers")
