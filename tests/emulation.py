@@ -10,6 +10,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn import functional
 
 from tests.fake_gpu import FakeGpu
 from tests.support import quantised_by_definition
@@ -24,7 +25,12 @@ from twofold.common.kernel.moe.testing import exact_moe
 from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.rms_norm_program import RmsNormQuantize
 from twofold.common.kernel.quantize.transposing import QuantizeTransposing
+from twofold.common.kernel.repack import Repack
+from twofold.common.kernel.stream.mapping import Elementwise
+from twofold.common.kernel.stream.reduction import Reduction
+from twofold.common.kernel.stream.task import FACTOR, POOLED
 from twofold.common.kernel_base import Kernel
+from twofold.hopper.kernel.attention.kernel import HopperAttention
 from twofold.hopper.kernel.moe.kernel import HopperMoe
 
 NAN_BYTE = 0xFF  # in every float type
@@ -49,6 +55,10 @@ def emulated_kernels():
             PadKGroups: _pad,
             FillKGroups: _fill,
             HopperMoe: _moe,
+            HopperAttention: _attention,
+            Repack: lambda _, source, target: target.copy_(source.sum(1)),
+            Elementwise: _elementwise,
+            Reduction: _reduction,
         }.items():
             patch.setattr(kind, "__call__", torch.autocast("cpu", enabled=False)(call))
         try:
@@ -110,7 +120,7 @@ def _transposing(_, task):
         scale.copy_(quantised_by_definition(live, granularity, data.dtype)[1])
     for group, ((a, b), (c, d)) in enumerate(zip(spans(offs), spans(ends[1]), strict=True)):
         if b > a:
-            part = torch.nn.functional.pad(x[:, a:b].mT, (0, (a - b) % 128))
+            part = functional.pad(x[:, a:b].mT, (0, (a - b) % 128))
             own = {"row": scale[group : group + 1], "1x128": scale[..., c // 128 : d // 128]}
             _cast(
                 part,
@@ -199,6 +209,35 @@ def _moe(_, p, t):
         granularity=(p.down if p.up.static else p.up).granularity, **options,
     )  # fmt: skip
     t.out.copy_(exact_moe(args, (E4M3, t.x.dtype)))
+
+
+def _attention(_, task, query, key, value, output):
+    """Exact. `hopper/kernel/attention/emulation.py` has the kernel's rounding."""
+    options = {"is_causal": task.config.is_causal, "scale": task.scale, "enable_gqa": True}
+    wide = (x.float() for x in (query, key, value))
+    output.copy_(functional.scaled_dot_product_attention(*wide, **options))
+
+
+def _elementwise(kernel, task, x, y, operand=0.0):
+    function = torch.mul if kernel.function == "mul" else getattr(functional, kernel.function)
+    takes_operand = kernel.function in ("mul", "elu", "leaky_relu")
+    y.copy_(function(x.float(), *[operand] * takes_operand))
+
+
+def _reduction(_, task, t):
+    """Softmax, matvec, LayerNorm and BatchNorm."""
+    x = t.x.float().view(task.outer, task.length, task.inner)
+    weight, bias = (each if each is None else each.float().flatten() for each in (t.weight, t.bias))
+    if task.weights == FACTOR:
+        y = (x * weight[:, None]).sum(1)
+    elif task.weights == POOLED:
+        running = t.running_mean, t.running_var
+        y = functional.batch_norm(t.x, *running, weight, bias, True, task.momentum, task.eps)
+    elif task.summary == "moments":
+        y = functional.layer_norm(x[..., 0], [task.length], weight, bias, task.eps)
+    else:
+        y = getattr(torch, task.summary)(x, 1)
+    t.y.copy_(y.reshape(t.y.shape))
 
 
 def _pad(_, x, padded, offs, ends):

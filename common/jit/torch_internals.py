@@ -28,6 +28,16 @@ def _raw_stream(device: int) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream)
 
 
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, jit.trace or a transform of torch.func is watching the calls."""
+    return (
+        dispatch_modes() > 0
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 class _TensorGuards:
     """Tells whether tensors are like the given ones, but for the sizes that are None."""
 
@@ -36,7 +46,7 @@ class _TensorGuards:
         self._wanted = list(map(self._facts, tensors, self._sizes))
 
     def check(self, *tensors: Any) -> bool:
-        return list(map(self._facts, tensors, self._sizes)) == self._wanted
+        return not is_intercepted() and list(map(self._facts, tensors, self._sizes)) == self._wanted
 
     @staticmethod
     def _facts(x: Any, sizes: Sequence[int | None]) -> Any:
@@ -48,6 +58,7 @@ class _TensorGuards:
         return type(x), x.dtype, x.device, x.requires_grad, x.is_neg(), x.dim(), dims
 
 
+dispatch_modes = torch._C._len_torch_dispatch_stack
 TensorGuards = _private("_C._dynamo.guards.TensorGuards", _TensorGuards)
 current_device = _private("_C._cuda_getDevice", torch.cuda.current_device)
 raw_stream = _private("_C._cuda_getCurrentRawStream", _raw_stream)

@@ -17,6 +17,7 @@ load_after_import(
         "huggingface_hub.hub_mixin": "twofold.integrations.hub_saving",
         "peft": "twofold.integrations.peft",
         "torch.distributed.checkpoint": "twofold.integrations.dcp",
+        "torch.utils.flop_counter": "twofold.integrations.flop_counter",
         "transformers.modeling_utils": "twofold.integrations.transformers_saving",
     }
 )

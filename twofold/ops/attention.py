@@ -37,7 +37,7 @@ def attention(
     """
     require_flags(is_causal=is_causal, enable_gqa=enable_gqa)
     scale = finite_or_none("scale", scale)
-    return _attention(None, query, key, value, is_causal, scale, enable_gqa)
+    return operator(None, query, key, value, is_causal, scale, enable_gqa)
 
 
 def require_flags(**flags: object) -> None:
@@ -125,4 +125,4 @@ def _check(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_g
         )
 
 
-_attention = Operator("attention", AttentionOp, _run, _output)
+operator = Operator("attention", AttentionOp, _run, _output)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 
 import torch
+from torch._C import _functorch
+from torch.autograd import forward_ad
 
 from twofold.common.device import require_cuda
 
@@ -15,6 +17,27 @@ def refuse_gradients(op: str, tensors: Mapping[str, torch.Tensor]) -> None:
                     f"{op} has no backward pass, but {name} requires a gradient: "
                     f"call it under torch.no_grad(), or pass {name}.detach()"
                 )
+
+
+def refuse_transforms(op: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Refuses torch.func's wrappers and forward-mode AD, whose tangent a kernel would lose."""
+    for name, x in tensors.items():
+        if _functorch.is_batchedtensor(x) or _functorch.is_gradtrackingtensor(x):
+            raise RuntimeError(
+                f"twofold's {op} does not work under torch.func's transforms, such as vmap, grad "
+                f"and jvp, but {name} comes from one: pass a batch as a leading dimension, or "
+                "leave the layer in float with skip="
+            )
+    refuse_tangents(op, tensors)
+
+
+def refuse_tangents(op: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    for name, x in tensors.items():
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+            raise RuntimeError(
+                f"twofold's {op} has no forward-mode derivative, but {name} has a tangent: "
+                f"use a backward pass, or pass {name}.detach()"
+            )
 
 
 def cuda_device(op: str, tensors: Mapping[str, torch.Tensor]) -> int:

@@ -34,6 +34,8 @@ def linear(x: Tensor, layer: QuantizedWeight, offs: Tensor | None, batch_invaria
             or (bias is not None and bias.requires_grad)
             or (input_scale is not None and input_scale.requires_grad)
         ):  # fmt: skip
+            if not torch.compiler.is_dynamo_compiling():  # torch's own errors would blame _Frozen.
+                checks.refuse_transforms("linear", {"input": x})
             with_gradient: Callable[..., Tensor] = _Frozen.apply
             return with_gradient(x, weight, scale, input_scale, bias, recipe, offs, batch_invariant)
     return operator(None, x, layer, offs, batch_invariant)

@@ -36,7 +36,7 @@ def input_gradient(dy: Tensor, weight: Tensor, scale: Tensor, offs: Tensor | Non
         else:
             wide = weight.bfloat16() * spread(scale.bfloat16(), weight.shape)
             weight, scale = (x.mT for x in quantize.quantize(wide.mT, "128x128"))
-    return _input_gradient(None, dy, weight, scale, offs, dtype)
+    return operator(None, dy, weight, scale, offs, dtype)
 
 
 def bias_gradient(dy: Tensor, offs: Tensor | None) -> Tensor:
@@ -67,7 +67,7 @@ def _run(
     return shared_op(ScaledGroupedMmOp, dy).multiply(args._replace(offs=offs, out=dx))
 
 
-_input_gradient = Operator(
+operator = Operator(
     "input_gradient",
     None,
     _run,

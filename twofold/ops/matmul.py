@@ -33,7 +33,7 @@ class MatmulOp(TaskOp):
         return {"gemm": HopperMatmul, "repack": Repack}
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return _operator(self, a, b)
+        return operator(self, a, b)
 
     def compile_for(self, a: torch.Tensor, b: torch.Tensor) -> None:
         """Fills the cache for a call with these arguments, which may be CPU or meta tensors."""
@@ -66,6 +66,6 @@ class MatmulOp(TaskOp):
         return target
 
 
-_operator = task_operator(
+operator = task_operator(
     "matmul", MatmulOp.__call__, lambda a, b: a.new_empty(result_shape(a, b, None)), weights=("b",)
 )

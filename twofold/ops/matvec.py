@@ -13,7 +13,7 @@ class MatvecOp(ReductionOp):
     """`a @ v` for a (M, K) and v (K,) or (K, 1), summed in fp32."""
 
     def __call__(self, a: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        return _operator(self, a, v)
+        return operator(self, a, v)
 
     def _task(self, a: torch.Tensor, v: torch.Tensor) -> Task | None:
         require_tensor("a", a, FLOATS)
@@ -46,6 +46,6 @@ def _transposed(a: torch.Tensor) -> bool:
     return not a.is_contiguous() and a.t().is_contiguous()
 
 
-_operator = task_operator(
+operator = task_operator(
     "matvec", MatvecOp.__call__, lambda a, v: a.new_empty(a.shape[0], *v.shape[1:])
 )

@@ -8,18 +8,23 @@ import functools
 import itertools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch.compiler import is_compiling
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._pytree import tree_map_only
 
 from twofold.common.device import DeviceInfo
 from twofold.common.gemm.kernel import GemmKernel
 from twofold.common.jit.memo import Memo
 from twofold.common.jit.replay import defer
 from twofold.common.jit.replay.recording import MISS, Recording, active, concrete
+from twofold.common.jit.torch_internals import dispatch_modes, is_intercepted
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program
 from twofold.ops import checks
@@ -35,6 +40,8 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _replays: Memo[tuple[object, ...], tuple[Callable[..., Any], ...]] = Memo(limit=1024)
 _handles = itertools.count(1)
 _ops: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_traced_ops: set[Op] = set()  # A traced graph holds only its op's handle, and may outlive the op.
+_library = torch.library.Library("twofold", "FRAGMENT")
 
 
 class TraceableOp(Op):
@@ -108,13 +115,15 @@ class Operator(Generic[Result]):
         self.name, self.op_class, self.run = name, op_class, run
         self.schema = schema = Schema(run, weights)
         self._path_to_weight = schema.path_to(weights[0]) if weights else ()
-        self._count = len(schema.arguments)
+        self._count, self._written = len(schema.arguments), ("out", *mutates)
 
         def define(name: str, text: str, kernel: Callable[..., Any], fake: Any) -> Any:
             # Defined this way, it costs the dispatcher a fraction of what `custom_op` does.
             torch.library.define(f"twofold::{name}", text, tags=tags)
             torch.library.impl(f"twofold::{name}", "default", kernel)
             torch.library.register_fake(f"twofold::{name}", fake)
+            # torch's handling of the neg bit expects an operator to return what it writes to.
+            _library.impl(name, torch.library.fallthrough_kernel, "Negative")
             return getattr(torch.ops.twofold, name).default
 
         text = schema.text(mutates, schema.returns)
@@ -124,8 +133,35 @@ class Operator(Generic[Result]):
             text = schema.text(["out"], "()")
             self.out_node = define(f"{name}_out", text, self._dispatched_out, lambda *_: None)
 
-    def __call__(self, op: Op | None, *args: Any) -> Result:
-        result: Result = self._dispatch(op, args) if is_compiling() else self._eager(op, args)
+    def __call__(self, op: Op | None, *args: Any, dispatched: bool = False) -> Result:
+        # The dispatcher costs more host time than a small GEMM takes, so plain calls go round it.
+        # A replay's guards notice whatever else needs the dispatcher.
+        result: Result
+        if not dispatched and (
+            is_dynamo_compiling() or dispatch_modes() or forward_ad._current_level >= 0
+        ):
+            return self._dispatch(op, args)
+        weight = args
+        for index in self._path_to_weight:
+            weight = weight[index]
+        sizes = getattr(weight, "shape", ())
+        if len(sizes) > 2:
+            sizes = sizes[-2:]
+        key = self, scope_of(op), sizes, dispatched
+        replays = _replays.get(key, ())
+        for replay in replays:
+            if (result := replay(*args)) is not MISS:
+                return result
+
+        tensors = self.schema.tensors(args)
+        if not dispatched and (is_intercepted() or not all(map(_is_plain, tensors.values()))):
+            return self._dispatch(op, args)
+        if any(x.is_neg() for x in tensors.values()):
+            return self(op, *self._without_neg_bits(args, tensors), dispatched=dispatched)
+        replay = self._replay_for(op, args, tensors)
+        _replays.keep(key, (replay, *replays[: _MOST_REPLAYS - 1]))
+        result = replay(*args)
+        assert result is not MISS, "a recording must serve the call that it was made of"
         return result
 
     def launches(self, op: Op | None, *args: Any) -> list[tuple[Kernel, tuple[Any, ...]]]:
@@ -144,29 +180,13 @@ class Operator(Generic[Result]):
             found += kernel.programs(task, card) if is_gemm else [kernel.program(task)]
         return found
 
-    def _eager(self, op: Op | None, args: Sequence[Any], dispatched: bool = False) -> Any:
-        # The dispatcher costs more host time than a small GEMM takes, so plain calls go round it.
-        weight = args
-        for index in self._path_to_weight:
-            weight = weight[index]
-        sizes = getattr(weight, "shape", ())
-        if len(sizes) > 2:
-            sizes = sizes[-2:]
-        key = self, scope_of(op), sizes, dispatched
-        replays = _replays.get(key, ())
-        for replay in replays:
-            if (result := replay(*args)) is not MISS:
-                return result
-
-        tensors = self.schema.tensors(args)
-        subclassed = any(type(x) not in _PLAIN for x in tensors.values())
-        if subclassed and not dispatched:  # It may have no memory.
-            return self._dispatch(op, args)
-        replay = self._replay_for(op, args, tensors)
-        _replays.keep(key, (replay, *replays[: _MOST_REPLAYS - 1]))
-        result = replay(*args)
-        assert result is not MISS, "a recording must serve the call that it was made of"
-        return result
+    def _without_neg_bits(self, args: Sequence[Any], tensors: dict[str, torch.Tensor]) -> list[Any]:
+        """A view such as `z.conj().imag` stands for the negative of what its memory holds."""
+        for name in self._written:
+            if name in tensors and tensors[name].is_neg():
+                raise ValueError(f"{name} is written to, so it cannot be a view with the neg bit")
+        values = tree_map_only(torch.Tensor, torch.resolve_neg, self.schema.flatten(args))
+        return self.schema.unflatten(values)
 
     def _replay_for(
         self, op: Op | None, args: Sequence[Any], tensors: dict[str, torch.Tensor]
@@ -195,34 +215,50 @@ class Operator(Generic[Result]):
         with recording:
             return self.run(op, *stand_ins)
 
-    def _dispatch(self, op: Any, args: Sequence[Any]) -> Any:
+    def _dispatch(self, op: Any, args: Sequence[Any]) -> Result:
         """Makes the call through torch's dispatcher, where it may become a graph's node."""
         tensors = self.schema.tensors(args)
+        if is_dynamo_compiling():
+            checks.refuse_tangents(self.name, tensors)
+        else:
+            checks.refuse_transforms(self.name, tensors)
+            if op is not None and (get_proxy_mode() or torch._C._is_tracing()):
+                _traced_ops.add(op)
         checks.refuse_gradients(self.name, tensors)
-        like = next(iter(tensors.values()))
+        like = next(iter(tensors.values()), None)
         values = [
             as_tensor(x, like) if argument.type.startswith("Tensor") else x
             for argument, x in zip(self.schema.arguments, self.schema.flatten(args), strict=True)
         ]
         handle = 0 if op is None else op._handle
         if self.out_node is None or "out" not in tensors:
-            return self.node(*values, handle)
+            return cast(Result, self.node(*values, handle))
         self.out_node(*values, handle)
-        return tensors["out"]
+        return cast(Result, tensors["out"])
 
     def _dispatched(self, *values: Any) -> Any:
         handle = values[-1] if len(values) > self._count else 0  # torch leaves out a default
-        return self._eager(_ops[handle] if handle else None, self.schema.unflatten(values), True)
+        args = self.schema.unflatten(values)
+        if forward_ad._current_level >= 0:  # A graph that was traced earlier may meet a tangent.
+            checks.refuse_tangents(self.name, self.schema.tensors(args))
+        return self(_ops[handle] if handle else None, *args, dispatched=True)
 
     def _dispatched_out(self, *values: Any) -> None:
         self._dispatched(*values)
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    """Whether x has memory that holds its values. A subclass, or a tensor of zeros, may not."""
+    return type(x) in _PLAIN and not (x._is_zerotensor() or is_functorch_wrapped_tensor(x))
 
 
 def as_tensor(x: Any, like: object) -> Any:
     """A number as an fp32 scalar beside `like`. Anything else stays as it is."""
     if isinstance(x, torch.Tensor) or not isinstance(like, torch.Tensor):
         return x
-    if isinstance(x, np.ndarray) and is_compiling():  # which is how Dynamo sees a NumPy scalar
+    if (
+        isinstance(x, np.ndarray) and is_dynamo_compiling()
+    ):  # which is how Dynamo sees a NumPy scalar
         return torch.as_tensor(x).to(like.device, torch.float32)
     if isinstance(x, int | float | numbers.Real) and not isinstance(x, bool):
         return like.new_full((), x, dtype=torch.float32)  # type: ignore[arg-type]

@@ -79,8 +79,8 @@ class Recording(torch.overrides.TorchFunctionMode):
         self.guards = Guards()
         self.steps: list[tuple[Any, tuple[Any, ...]]] = []
         self._parameters: list[str] = []
-        self._types: list[str] = []  # the first guards; an error among them is a miss
-        self._reads: list[str] = []  # of the tensors' sizes and strides
+        self._types: list[str] = []  # the guards on all but tensors, which are the cheapest
+        self._reads: list[str] = []  # of the tensors. An error in either list is a miss.
         self._tensors: list[tuple[str, torch.Tensor, int]] = []  # each with its free dimensions
         self._buffers: list[Storage] = []
         self._device = torch.device("meta")
@@ -133,8 +133,8 @@ class Recording(torch.overrides.TorchFunctionMode):
             names = [f"{name}_{kind}{dim}" for dim in range(x.dim())]
             self._reads += [f"[{', '.join(names)}] = {name}.{read}"] * bool(free)
             layout.append([*map(define, names[:free], values), *values[free:]])
-        # Dynamo's check would abort the process on a nested tensor, which has no strides to read.
-        self._types.append(f"if {name}.is_nested: return MISS")
+        if not free:  # A nested tensor has no strides, and Dynamo's check would abort on it.
+            self._reads.append(f"if {name}.is_nested: return MISS")
         address, self._device = define(f"{name}.data_ptr()", x.data_ptr()), x.device
         self._tensors.append((name, x, free))
         start = f"{name}.storage_offset() * {x.element_size()}"  # its address, once it is freed
@@ -225,9 +225,9 @@ class Recording(torch.overrides.TorchFunctionMode):
         guards, addresses = self.guards.source(allocations + steps)
         lines = [
             "try:",
-            *(f"    {line}" for line in self._types),
-            "except (AttributeError, ValueError): return MISS",
-            *(checks + self._reads),
+            *(f"    {line}" for line in self._types + self._reads),
+            "except Exception: return MISS",
+            *checks,
             f"if current_device() != {device}:",
             f"    with on_device({device}): return replay({parameters})",
             *(guards + allocations + addresses + steps),

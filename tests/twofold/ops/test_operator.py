@@ -122,8 +122,8 @@ def random_layer_call(rng):
     return twofold.scaled_grouped_mm, (*operands, *(new(*shape) for shape in scales), offs), {}
 
 
-def fresh(self, op, args, dispatched=False):
-    """In place of `Operator._eager`: the op's function on the real tensors, with no recording."""
+def fresh(self, op, *args):
+    """In place of `Operator.__call__`: the op's function on the real tensors, with no recording."""
     return self.run(op or (self.op_class and self.op_class()), *args)
 
 
@@ -154,7 +154,7 @@ def test_remembered_and_fresh_calls_agree(fake_gpu, monkeypatch, draw):
         replayed += fake_gpu.recordings == before
         refused += isinstance(remembered, str)
         with monkeypatch.context() as patch:
-            patch.setattr(operator.Operator, "_eager", fresh)
+            patch.setattr(operator.Operator, "__call__", fresh)
             assert remembered == outcome(fake_gpu, *call)
     assert replayed > 150 and 50 < refused < 500
 
@@ -292,7 +292,7 @@ CORNERS = [
 def test_every_op_is_recorded_as_it_runs(fake_gpu, monkeypatch):
     remembered = [outcome(fake_gpu, function, args, {}) for function, *args in CORNERS]
     assert not [found for found in remembered if isinstance(found, str)]
-    monkeypatch.setattr(operator.Operator, "_eager", fresh)
+    monkeypatch.setattr(operator.Operator, "__call__", fresh)
     assert remembered == [outcome(fake_gpu, function, args, {}) for function, *args in CORNERS]
 
 

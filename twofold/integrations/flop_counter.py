@@ -1,0 +1,72 @@
+"""The flops of twofold's operators, for torch's `FlopCounterMode`.
+
+As for torch's own, only matrix products count. Every row of a grouped GEMM and every slot of `moe`
+does, since the host does not read the routing, and so does the masked half of causal attention.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from twofold.ops import (
+    attention,
+    fused,
+    gated_mm,
+    linear,
+    linear_backward,
+    matmul,
+    matvec,
+    moe,
+    scaled_grouped_mm,
+    scaled_mm,
+)
+from twofold.ops.gemm import k_grouped
+from twofold.ops.gemm.matmul import result_shape
+from twofold.ops.operator import Operator
+
+
+def _product(a: Tensor, b: Tensor) -> int:
+    """Of a (..., K) and b (..., K, N), where each row of a meets one matrix of b."""
+    return 2 * a.numel() * b.shape[-1]
+
+
+def _layers(x: Tensor, *layers: Any) -> int:
+    """Of each row of x, or of what it has become, with each layer's weight."""
+    return sum(2 * x.shape[:-1].numel() * each.weight.shape[-2:].numel() for each in layers)
+
+
+def _moe(args: Any) -> int:
+    weights = args.w_up.shape[1:].numel() + args.w_down.shape[1:].numel()
+    return int(2 * args.topk_ids.numel() * weights)
+
+
+# Each takes the operator's arguments that it names.
+_FORMULAS: dict[Operator[Any], Callable[..., int]] = {
+    scaled_mm.operator: lambda args: _product(args.a, args.b),
+    scaled_grouped_mm.operator: lambda args: _product(args.a, args.b),
+    gated_mm.operator: _product,
+    linear.operator: lambda input, layer: _layers(input, layer),
+    fused.norm_linear: lambda x, layers: _layers(x, *layers),
+    fused.gated_mlp: lambda x, up, down: _layers(x, *up, *down),
+    linear_backward.operator: lambda dy, weight: _product(dy, weight),
+    k_grouped.weight_gradient: lambda a, b: 2 * a.numel() * b.shape[0],
+    moe.operator: _moe,
+    attention.operator: lambda query, key: 4 * query.numel() * key.shape[2],
+    matmul.operator: lambda a, b: 2 * math.prod(result_shape(a, b, None)) * a.shape[-1],
+    matvec.operator: lambda a: 2 * a.numel(),
+}
+
+
+def _register(operator: Operator[Any], formula: Callable[..., int]) -> None:
+    def count(*values: Any, out_val: Any) -> int:
+        return operator.schema.apply(formula, values)
+
+    nodes = [x.overloadpacket for x in (operator.node, operator.out_node) if x is not None]
+    register_flop_formula(nodes, get_raw=True)(count)
+
+
+for _each in _FORMULAS.items():
+    _register(*_each)
