@@ -11,13 +11,17 @@ from twofold.integrations.patches import load_after_import
 load_after_import(
     {
         "accelerate.accelerator": "twofold.integrations.accelerate_saving",
+        "diffusers.loaders.lora_pipeline": "twofold.integrations.diffusers_lora",
         "diffusers.models.attention": "twofold.integrations.diffusers_layers",
         "diffusers.models.modeling_utils": "twofold.integrations.diffusers_saving",
         "diffusers.pipelines.pipeline_utils": "twofold.integrations.diffusers_pipelines",
         "huggingface_hub.hub_mixin": "twofold.integrations.hub_saving",
         "peft": "twofold.integrations.peft",
         "torch.distributed.checkpoint": "twofold.integrations.dcp",
+        "torch.distributed.fsdp._fully_shard._fsdp_param": "twofold.integrations.fsdp",
         "torch.utils.flop_counter": "twofold.integrations.flop_counter",
         "transformers.modeling_utils": "twofold.integrations.transformers_saving",
+        "transformers.trainer": "twofold.integrations.transformers_trainer",
     }
 )
+load_after_import({"transformers.modeling_utils": "twofold.integrations.transformers_layers"})

@@ -108,3 +108,18 @@ def test_a_weight_that_a_processor_reads_is_left():
 
     attention = diffusers.models.attention.Attention(16, processor=Processor())
     assert list(twofold.convert(attention).skipped) == ["to_q"]
+
+
+@pytest.mark.parametrize("width", [16, 32])
+def test_an_adapter_may_not_widen_an_fp8_layer(width):
+    model, inputs = flux()
+    twofold.convert(model)
+    before, pipeline = run(model, inputs), diffusers.FluxPipeline(*[None] * 6, model)
+    shapes = {"A": (2, width), "B": (32, 2)}
+    state = {f"transformer.x_embedder.lora_{k}.weight": torch.ones(x) for k, x in shapes.items()}
+    if width > 16:
+        with pytest.raises(ValueError, match="widens x_embedder"):
+            pipeline.load_lora_weights(state)
+    else:
+        pipeline.load_lora_weights(state)
+    assert same_bits(run(model, inputs), before) == (width > 16)

@@ -279,6 +279,7 @@ def test_memory_grows_by_less_than_a_layer(recipe):
     ("change", "words"),
     [
         (lambda model: model.tie_weights(), "tie_weights"),
+        (lambda model: model.resize_token_embeddings(520), "resize the embeddings first"),
     ],
 )
 @torch.no_grad()
