@@ -9,6 +9,7 @@ import torch
 
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.kernel.moe.routing import ID_TYPES
+from twofold.nn.transforms import refuse_transforms
 from twofold.ops.routing import sort_slots, sum_slots
 
 Tensor = torch.Tensor
@@ -50,6 +51,7 @@ def route(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: int, hidde
     require_tensor("hidden_states", x, FLOATS)
     require_tensor("top_k_index", topk_ids, ID_TYPES)
     require_tensor("top_k_weights", topk_weights, FLOATS)
+    refuse_transforms(hidden_states=x, top_k_weights=topk_weights)
     slots = topk_ids.shape
     if len(slots) != 2 or x.shape != (slots[0], hidden) or topk_weights.shape != slots:
         raise ValueError(

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from twofold.nn.transforms import refuse_transforms
 from twofold.training.experts import batched_experts, experts, served_experts
 from twofold.training.linear import linear
 from twofold.training.operands import Options, result_dtype
@@ -34,10 +35,11 @@ class Fp8Module(torch.nn.Module):
     def _options(self, x: Tensor) -> Options:
         if not isinstance(x, Tensor):
             raise TypeError(f"the input must be a tensor; got {type(x).__name__}")
-        if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        refuse_transforms(input=x)
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             raise RuntimeError(
-                "twofold's FP8 layers do not work under torch.func's transforms, such as grad and "
-                "vmap: use torch.autograd, or leave such layers in float with skip="
+                "torch.jit.trace cannot record a layer from twofold.convert_for_training: use "
+                "torch.compile, or call twofold.convert first"
             )
         return Options(self.recipe, self.transposed_weights, result_dtype(x), self.batch_invariant)
 

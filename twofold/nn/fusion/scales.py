@@ -25,9 +25,9 @@ class SharedScale:
 
     def holds(self, scales: Sequence[Tensor]) -> bool:
         """Never in compiled code or in a graph, which would replay past a later write."""
-        if torch.compiler.is_compiling() or scales[0].is_meta or get_proxy_mode():
+        if torch.compiler.is_compiling() or get_proxy_mode() or torch._C._is_tracing():
             return False
-        if scales[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        if scales[0].is_meta or (scales[0].is_cuda and torch.cuda.is_current_stream_capturing()):
             return False
         same = list(map(id, scales)) == list(map(id, self._compared))
         if not (same and all(map(is_unwritten, scales))):
