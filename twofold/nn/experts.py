@@ -129,7 +129,7 @@ class Experts(torch.nn.Module):
         fits = is_supported(experts, hidden, inner) and not is_batched(rest)
         fits &= not getattr(rest, "has_post_expert_norm", False)
         self._gating = None
-        self._guards: tuple[Guard, ...] = ()
+        self._guards: tuple[Guard, ...] | None = None if fits else ()
         if fits:
             with contextlib.suppress(Mismatch):
                 twin = twin_of(rest)
@@ -138,8 +138,12 @@ class Experts(torch.nn.Module):
                 self._gating, self._guards = found and found._asdict(), tuple(guards)
 
     def is_current(self, rest: torch.nn.Module) -> bool:
-        """Whether the activation of `rest` is still the one that was examined."""
-        return check_guards(self._guards, rest)
+        """Whether the activation of `rest` is still the one that was examined.
+
+        Code that has no guards must be examined on each call, which compiled code cannot do.
+        """
+        guards = self._guards
+        return torch.compiler.is_compiling() if guards is None else check_guards(guards, rest)
 
     def moe_arguments(self, rest: Any = None) -> dict[str, Any] | None:
         """Those that describe these experts to `twofold.moe`, or None if it cannot run them."""

@@ -100,10 +100,13 @@ def test_the_forward_pass_has_the_served_models_bits(kind, recipe, device):
             assert torch.equal(found[0][few], served.experts(x[few], ids[few], shares[few]))
 
 
-@pytest.mark.parametrize("case", ["new limit", "own activation", "batched"])
+@pytest.mark.parametrize("case", ["new limit", "own activation", "activation restored", "batched"])
 def test_the_served_models_bits_for_an_fp32_input_under_autocast(case, device):
     module = llama_4s(device) if case == "batched" else experts_of("gpt_oss", device)[0]
+    if case == "activation restored":
+        module._apply_gate = lambda x: x[:, ::2].sin()
     convert_for_training(module.float(), batch_invariant=True)
+    vars(module).pop("_apply_gate", None)
     if case == "new limit":
         module.limit = 0.1
     if case == "own activation":  # which `moe` cannot run
