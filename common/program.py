@@ -7,8 +7,8 @@ import platform
 import tempfile
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from inspect import signature
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +18,7 @@ from cutlass import cute
 from cutlass._mlir import ir
 from cutlass.cutlass_dsl import CuTeDSL
 
+from twofold.common.dsl.utils import symbolic
 from twofold.common.jit import cache
 from twofold.common.jit.sources import class_fingerprint, library_fingerprint
 
@@ -50,15 +51,17 @@ class Fingerprinted:
         cls.fingerprint = "".join(inherited) + class_fingerprint(cls)
 
 
-class Program(Fingerprinted, ABC):
+class Program(Fingerprinted):
     """The base of programs: frozen dataclasses with a `@cute.jit` `__call__` that launches.
 
     The fields are the compile-time choices. Their `repr` is part of the cache key.
     """
 
-    @abstractmethod
+    __call__: Callable[..., None]
+
     def arguments(self) -> tuple[Any, ...]:
-        """Symbolic stand-ins for the arguments of `__call__`."""
+        """Symbolic stand-ins for the arguments of `__call__`, by default from its annotations."""
+        return tuple(symbolic(x.annotation) for x in signature(self.__call__).parameters.values())
 
 
 def target_name(arch: int) -> str:

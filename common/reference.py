@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from twofold.common.dtypes import FP8
+from twofold.common.formats import SCALE_BLOCK, Granularity
 from twofold.common.gemm.scales import spread
 
 
@@ -34,6 +35,15 @@ def exact_product(
         parts = enumerate(torch.split(scaled(a, scale_a), list(sizes)))
         return torch.cat([exact_product(rows, b[i], 1.0, of(i, scale_b)) for i, rows in parts])
     return torch.einsum("...mk,...kn->...mn", scaled(a, scale_a), scaled(b, scale_b))
+
+
+def amax(x: torch.Tensor, granularity: str) -> torch.Tensor:
+    """The largest magnitude among the elements that share each fp32 scale."""
+    if granularity in (Granularity.TENSOR, Granularity.ROW):
+        return x.abs().amax(-1, keepdim=True) if granularity == Granularity.ROW else x.abs().amax()
+    padded = torch.nn.functional.pad(x, (0, -x.shape[-1] % SCALE_BLOCK))
+    blocks = padded.unflatten(-1, (-1, SCALE_BLOCK)).abs().amax(-1)
+    return amax(blocks.mT, Granularity.ROW_BLOCK).mT if granularity == Granularity.BLOCK else blocks
 
 
 def saturate(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

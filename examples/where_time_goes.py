@@ -7,8 +7,9 @@ import torch
 
 from twofold import measure
 from twofold.common.device import card_of
-from twofold.common.gemm.problem import Problem, Variant
-from twofold.common.gemm.random_inputs import stand_in
+from twofold.common.gemm.case import Case
+from twofold.common.gemm.problem import Variant
+from twofold.common.gemm.random_inputs import gaussian
 from twofold.common.harness import integers
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.driver import PHASES
@@ -17,7 +18,8 @@ from twofold.hopper.kernel.gemm.launch import bind
 
 def investigate(m: int, n: int, k: int) -> None:
     device = torch.cuda.current_device()
-    problem, (operands, *_) = stand_in(Problem.packed(m, n, k, 1, Variant()))
+    case = Case.of_variant(m, n, k, 1, Variant())
+    problem, (operands, _) = case.problem, case.tensors(gaussian)
     plan = heuristic.choose(problem, card_of(device))
     print(f"{m}x{n}x{k} on an {torch.cuda.get_device_name()}: {plan}")
 

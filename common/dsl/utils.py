@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import cutlass
 import torch
+from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, Uint32, cute
 
 from twofold.common.dtypes import DSL_TYPE
@@ -11,11 +13,15 @@ WARP_SIZE = 32
 
 
 def symbolic(record: Any) -> Any:
-    """A stand-in for a named tuple of DSL numbers, to compile against."""
+    """A stand-in to compile against, for a stream, a DSL number, or a tuple of those."""
+    if record is CUstream:
+        return cute.runtime.make_fake_stream()
     if hasattr(record, "_fields"):
         return record(*map(symbolic, record.__annotations__.values()))
     if hasattr(record, "__args__"):
         return tuple(map(symbolic, record.__args__))
+    if not (isinstance(record, type) and issubclass(record, cutlass.Numeric)):
+        raise TypeError(f"{record} has no stand-in, so the program must define arguments()")
     return record(0)
 
 

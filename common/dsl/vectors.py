@@ -126,6 +126,18 @@ def _operands(role: str, first: int, count: int) -> str:
     return f"{{ {names} }}" if count > 1 else names
 
 
+def pack_fp8(values: list[Float32]) -> list[Int32]:
+    """Rounds to E4M3, four values to a word."""
+    ptx = """{ .reg .b16 low, high;
+    cvt.rn.satfinite.e4m3x2.f32 low, {$r1}, {$r0};
+    cvt.rn.satfinite.e4m3x2.f32 high, {$r3}, {$r2};
+    mov.b32 {$w0}, {low, high}; }"""
+    return [
+        cute.arch.inline_ptx(ptx, write_only_types=[Int32], read_only_args=values[i : i + 4])
+        for i in range(0, len(values), 4)
+    ]
+
+
 def widen(vector: cute.Tensor) -> cute.TensorSSA:
     """In fp32. Left to itself, the compiler spends two instructions on every other bf16."""
     if vector.element_type is not cutlass.BFloat16:

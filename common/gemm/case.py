@@ -13,10 +13,10 @@ from twofold.common.dtypes import DSL_TYPE, E4M3, FLOATS, FP8
 from twofold.common.formats import SCALE_BLOCK, Format, Granularity, scale_shape
 from twofold.common.gemm import mx
 from twofold.common.gemm.epilogue_ops import evaluate
-from twofold.common.gemm.kernel import Launch
 from twofold.common.gemm.problem import (
     Extras,
     GemmType,
+    Launch,
     Operands,
     Problem,
     Variant,
@@ -27,12 +27,12 @@ from twofold.common.gemm.random_inputs import (
     Draw,
     ends_of,
     extras_of,
-    finest_scales,
     gaussian,
     generator,
     operands_of,
     random_mx_scale,
     small_integers,
+    uneven_sizes,
 )
 from twofold.common.gemm.row_reductions import ROW_REDUCTIONS
 from twofold.common.gemm.scales import scale_form, spread
@@ -71,15 +71,27 @@ class Case:
     ) -> "Case":
         """A case that uses all of a variant's scales and options."""
         case = Case(Problem.packed(m, n, k, batches, variant))
-        case = case.in_groups(sizes) if sizes else case
-        of_a, of_b = (torch.empty(shape, device="meta") for shape in _scale_shapes(case.problem))
-        if variant.mx:
-            scale_a = mx.strides("scale_a", of_a, (batches, m, k))
-            scale_b = mx.strides("scale_b", of_b, (batches, n, k))
+        return (case.in_groups(sizes) if sizes else case)._with_scale_strides()
+
+    @staticmethod
+    def like(p: Problem) -> "Case":
+        """A case with the sizes, groups and variant of a user's problem, to tune on."""
+        twin = Problem.packed(p.m, p.n, p.k, p.batches, p.variant)
+        b = twin.b if p.b.batch else twin.b._replace(batch=0)
+        sizes = uneven_sizes(p.groups, p.m) if p.offsets else []
+        twin = replace(twin, b=b, groups=p.groups, offsets=p.offsets)
+        case = Case(twin, None if p.variant.a.granularity else (1.0, 1.0), tuple(sizes))
+        return case if case.numbers else case._with_scale_strides()
+
+    def _with_scale_strides(self) -> "Case":
+        p, (of_a, of_b) = self.problem, _empty_scales(self.problem, "meta")
+        if p.variant.mx:
+            scale_a = mx.strides("scale_a", of_a, (len(of_a), p.m, p.k))
+            scale_b = mx.strides("scale_b", of_b, (len(of_b), p.n, p.k))
         else:
-            scale_a = scale_form("scale_a", of_a, len(of_a), m, k, k_first=False).strides
-            scale_b = scale_form("scale_b", of_b, len(of_b), n, k, k_first=True).strides
-        return replace(case, problem=replace(case.problem, scale_a=scale_a, scale_b=scale_b))
+            scale_a = scale_form("scale_a", of_a, len(of_a), p.m, p.k, k_first=False).strides
+            scale_b = scale_form("scale_b", of_b, len(of_b), p.n, p.k, k_first=True).strides
+        return replace(self, problem=replace(p, scale_a=scale_a, scale_b=scale_b))
 
     def in_groups(self, sizes: Sequence[int]) -> "Case":
         variant = replace(self.problem.variant, gemm_type=GemmType.M_GROUPED)
@@ -94,14 +106,12 @@ class Case:
             x.fill_(torch.nan)
         if not variant.accumulate:
             d.fill_(torch.nan)
-        launch(operands, extras) if variant.fused else launch(operands)
+        launch(operands, extras)
         for name, x in extras.op_outputs:
             rtol = _OP_TOLERANCE + torch.finfo(x.dtype).eps
             reference.assert_close(x, outputs[name], _OP_TOLERANCE, rtol)
         if extras.scale_d is not None:
-            padded = torch.nn.functional.pad(expected, (0, -d.shape[-1] % SCALE_BLOCK))
-            amax = padded.unflatten(-1, (-1, SCALE_BLOCK)).abs().amax(-1)
-            scales = amax / torch.finfo(d.dtype).max
+            scales = reference.amax(expected, Granularity.ROW_BLOCK) / torch.finfo(d.dtype).max
             reference.assert_close(extras.scale_d, scales, atol=1e-5, rtol=_OP_TOLERANCE)
             expected /= spread(extras.scale_d, d.shape)
         rtol = 1e-3 if self.numbers else 1e-6
@@ -113,12 +123,17 @@ class Case:
         reference.assert_close(found.where(defined, 0), expected.where(defined, 0), tolerance, rtol)
 
     def timed_call(self, launch: Launch) -> timing.Call:
-        operands, extras = self.tensors(gaussian)
-        return partial(launch, operands, *[extras] * self.problem.variant.fused)
+        return partial(launch, *self.tensors(gaussian))
+
+    def cold_tensors(self) -> list[tuple[Operands, Extras]]:
+        """Gaussian data, in enough copies that each has left L2 by its turn."""
+        p, v = self.problem, self.problem.variant
+        size = v.a.bytes(p.batches * p.m * p.k) + v.b.bytes(p.weights * p.n * p.k)
+        return [self.tensors(gaussian) for _ in range(timing.cold_copies(size))]
 
     def tensors(self, draw: Draw) -> tuple[Operands, Extras]:
         p, v, rng = self.problem, self.problem.variant, generator()
-        a, b = operands_of(p, draw, p.groups or p.batches, rng)
+        a, b = operands_of(p, draw, rng)
         d = small_integers((p.batches, p.m, p.n // v.n_per_output), v.d.dtype, rng)
         scales: Sequence[Any]
         if self.numbers:
@@ -126,7 +141,8 @@ class Case:
         elif v.mx:
             scales = random_mx_scale(a.shape, rng), random_mx_scale(b.shape, rng)
         else:
-            scales = [_quarters(shape, rng) for shape in _scale_shapes(p)]
+            # Quarters keep fp32 sums of small integers exact.
+            scales = [x.random_(2, 7, generator=rng).div_(4) for x in _empty_scales(p, rng.device)]
             if v.op:  # An activation bends near 0.
                 scales[0] /= 2 ** (p.k.bit_length() // 2)
         bias = None
@@ -173,14 +189,10 @@ class Case:
         return reference.exact_product(rows, b.mT, 1.0, scale_b)
 
 
-def _scale_shapes(p: Problem) -> list[tuple[int, ...]]:
-    """The finest scales that the variant can apply."""
-    if p.variant.mx:
-        return [scale_shape((p.batches, rows, p.k), Granularity.MX) for rows in (p.m, p.n)]
-    of_a, of_b = finest_scales(p)
-    return [(p.batches, *of_a), (p.groups or p.batches, *of_b)]
-
-
-def _quarters(shape: tuple[int, ...], rng: torch.Generator) -> torch.Tensor:
-    """Random scales that keep fp32 sums of small integers exact."""
-    return torch.randint(2, 7, shape, dtype=torch.float32, device=rng.device, generator=rng) / 4
+def _empty_scales(p: Problem, device: torch.device | str) -> list[torch.Tensor]:
+    """The finest that the variant can apply, oriented like A and B^T, with K as the slow side."""
+    v, scales = p.variant, []
+    for form, shape in ((v.a, (p.batches, p.m, p.k)), (v.b, (p.weights, p.n, p.k))):
+        sizes = scale_shape(shape, str(form.granularity)) or (shape[0], 1, 1)
+        scales.append(torch.empty(sizes if v.mx else (sizes[0], *sizes[:0:-1]), device=device))
+    return scales if v.mx else [scales[0].mT, scales[1]]

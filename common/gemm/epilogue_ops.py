@@ -201,9 +201,6 @@ class _Alone(Program):
     op: Constexpr[EpilogueOp] = field(repr=False, compare=False)
     count: Constexpr[int]
 
-    def arguments(self) -> tuple[Any, ...]:
-        return (Int64(0),)
-
     @cute.jit
     def __call__(self, address: Int64) -> None:
         self.kernel(address).launch(grid=(1, 1, 1), block=(1, 1, 1))

@@ -9,9 +9,17 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from twofold.common.bench import timing, tuning
 from twofold.common.device import DeviceInfo, card_of, current_stream
 from twofold.common.gemm.buckets import batch_bucket, row_bucket, row_buckets, table_limit
+from twofold.common.gemm.case import Case
 from twofold.common.gemm.params import ExtraTensor, GemmPointers, GemmShape
-from twofold.common.gemm.problem import Extras, GemmType, Operands, Problem, Strides, Variant
-from twofold.common.gemm.random_inputs import extras_of, generator, stand_in
+from twofold.common.gemm.problem import (
+    Extras,
+    GemmType,
+    Launch,
+    Operands,
+    Problem,
+    Strides,
+    Variant,
+)
 from twofold.common.jit.memo import Memo
 from twofold.common.jit.replay import derive, is_recording, run_program
 from twofold.common.kernel_base import Kernel
@@ -19,10 +27,6 @@ from twofold.common.program import Program, build
 
 # A loaded kernel with its plan's constants. It takes pointers, a shape, extra tensors and a stream.
 Launcher = Callable[[Any, Any, Any, int], None]
-
-
-class Launch(Protocol):
-    def __call__(self, operands: Operands, extras: Extras | None = None) -> None: ...
 
 
 class Plan(Protocol):
@@ -126,13 +130,12 @@ class GemmKernel(Generic[APlan], Kernel):
     def _tuned(self, problem: Problem, device: int) -> APlan | None:
         card = card_of(device)
         plans = list(dict.fromkeys([self.plan(problem, card), *self.contenders(problem, card)]))
-        data = cache(partial(stand_in, problem))  # The user's `out` must not be touched.
+        twin = Case.like(problem)  # The user's `out` must not be touched.
+        copies = cache(twin.cold_tensors)
 
         def calls(plan: APlan) -> list[timing.Call]:
-            twin, copies = data()
-            launch = self.bind(twin, plan, device)
-            extras = [extras_of(twin, generator())] if twin.variant.fused else []
-            return [partial(launch, operands, *extras) for operands in copies]
+            launch = self.bind(twin.problem, plan, device)
+            return [partial(launch, *tensors) for tensors in copies()]
 
         return tuning.fastest((problem, self.fingerprint), plans, calls)
 

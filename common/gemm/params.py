@@ -73,8 +73,8 @@ class GemmShape(NamedTuple):
     @staticmethod
     def of(p: Problem) -> "GemmShape":
         alone = p.b._replace(batch=p.b.row * (p.k if p.variant.b_transposed else p.n))
-        b_batches, b = (p.groups or p.batches, p.b) if p.b.batch else (1, alone)
-        counts = p.m, p.n, p.k, p.batches, b_batches, p.groups, int(p.offsets)
+        b = p.b if p.b.batch else alone
+        counts = p.m, p.n, p.k, p.batches, p.weights, p.groups, int(p.offsets)
         return GemmShape(*counts, p.a, b, p.d, p.scale_a, p.scale_b)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -234,6 +234,11 @@ class Problem:
         return ceil_div(self.k, self.variant.tile_k)
 
     @property
+    def weights(self) -> int:
+        """The count of B's matrices."""
+        return (self.groups or self.batches) if self.b.batch else 1
+
+    @property
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k * self.batches
 
@@ -267,6 +272,12 @@ class Extras(NamedTuple):
         given = self._asdict() | dict(zip(variant.named_op_inputs, self.op_inputs, strict=True))
         given |= {f"output.{name}": x for name, x in self.op_outputs}
         return {name: given[name] for name in variant.extra_names}
+
+
+class Launch(Protocol):
+    """A loaded kernel that is bound to one problem."""
+
+    def __call__(self, operands: Operands, extras: Extras | None = None) -> None: ...
 
 
 def check_interval(name: str, interval: object) -> None:

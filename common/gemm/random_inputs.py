@@ -3,25 +3,20 @@
 import itertools
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 
 from twofold.common.arith import ceil_div
-from twofold.common.bench import timing
 from twofold.common.dtypes import E8M0, FP8
 from twofold.common.formats import SCALE_BLOCK, Granularity, scale_shape
 from twofold.common.gemm.epilogue_ops import new_outputs
 from twofold.common.gemm.problem import (
     Extras,
     GemmType,
-    Operands,
     Problem,
-    ScaleStrides,
     TileInput,
 )
-from twofold.common.gemm.scales import scale_form
-from twofold.common.memory import aligned_copy, empty_aligned
+from twofold.common.memory import aligned_copy
 
 Draw = Callable[[Sequence[int], torch.dtype, torch.Generator], torch.Tensor]
 
@@ -44,12 +39,10 @@ def small_integers(shape: Sequence[int], dtype: torch.dtype, rng: torch.Generato
     return aligned_copy(x.to(dtype))
 
 
-def operands_of(
-    p: Problem, draw: Draw, weights: int, rng: torch.Generator
-) -> tuple[torch.Tensor, torch.Tensor]:
+def operands_of(p: Problem, draw: Draw, rng: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
     """A as (L, M, K) and B as (weights, N, K), laid out as in `Problem.packed`."""
     v = p.variant
-    sides = (p.batches, p.m, v.a.dtype, v.a_transposed), (weights, p.n, v.b.dtype, v.b_transposed)
+    sides = (p.batches, p.m, v.a.dtype, v.a_transposed), (p.weights, p.n, v.b.dtype, v.b_transposed)
     a, b = (
         draw((count, p.k, rows), dtype, rng).mT
         if transposed
@@ -107,45 +100,3 @@ def uneven_sizes(groups: int, rows: int, seed: int = 0) -> list[int]:
 
 def ends_of(sizes: Sequence[int], device: torch.device | str) -> torch.Tensor:
     return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
-
-
-def finest_scales(p: Problem) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The shapes of the finest fp32 scales that the variant can apply to a batch of A and of B."""
-    v = p.variant
-    columns = p.n if v.b.per_row else ceil_div(p.n, SCALE_BLOCK) if v.b.block_scaled else 1
-    return (p.m, p.k_tiles if v.a.block_scaled else 1), (
-        p.k_tiles if v.b.block_scaled else 1,
-        columns,
-    )
-
-
-def stand_in(p: Problem) -> tuple[Problem, list[Operands]]:
-    """A problem of the same size and variant on Gaussian data, in enough copies for a cold L2."""
-    v, rng, weights = p.variant, generator(), p.groups or (p.batches if p.b.batch else 1)
-    of_a, of_b = finest_scales(p)
-    scale_a, scale_b = random_scale(of_a[::-1], rng).t(), random_scale(of_b, rng)
-    strides = (
-        scale_form("scale_a", scale_a, 1, p.m, p.k, k_first=False).strides,
-        scale_form("scale_b", scale_b, 1, p.n, p.k, k_first=True).strides,
-    )
-    if v.mx:
-        scale_a, scale_b = (random_mx_scale((rows, p.k), rng) for rows in (p.m, p.n))
-        strides = ScaleStrides(), ScaleStrides()
-    bias = None
-    if v.bias_dtype is not None:
-        bias = torch.zeros(weights, p.n, dtype=v.bias_dtype, device=rng.device)
-    rows = ends_of(uneven_sizes(p.groups, p.m), rng.device) if p.offsets else None
-    copies = []
-    size = v.a.bytes(p.batches * p.m * p.k) + v.b.bytes(weights * p.n * p.k)
-    for _ in range(timing.cold_copies(size)):
-        a, b = operands_of(p, gaussian, weights, rng)
-        d = empty_aligned((p.batches, p.m, p.n // v.n_per_output), v.d.dtype, rng.device).zero_()
-        copies.append(Operands(a, b, d, scale_a, scale_b, bias, None, rows))
-    packed = Problem.packed(p.m, p.n, p.k, p.batches, v)
-    twin = replace(
-        packed,
-        b=packed.b if weights > 1 else packed.b._replace(batch=0),
-        scale_a=strides[0],
-        scale_b=strides[1],
-    )
-    return replace(twin, groups=p.groups, offsets=p.offsets), copies

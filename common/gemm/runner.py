@@ -1,7 +1,7 @@
 """The runner and the flags behind every GEMM's `run()` and script."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,10 @@ import torch
 
 from twofold.common.device import DeviceInfo, card_at_hand
 from twofold.common.gemm.case import OUTPUT_TYPES, Case
-from twofold.common.gemm.kernel import Launch, Plan
-from twofold.common.gemm.problem import MMAS_PER_STAGE, Problem
-from twofold.common.harness import Script, Trial, integers
+from twofold.common.gemm.kernel import Plan
+from twofold.common.gemm.problem import MMAS_PER_STAGE, Launch, Problem
+from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
+from twofold.common.harness import Script, Trial, integers, require_integer, require_integers
 from twofold.common.program import build
 
 Pair = tuple[int, int]
@@ -58,6 +59,21 @@ def gemm_script(description: str | None, has_interval: bool = True) -> Script:
     script.add_argument("--scale_a", type=float, default=1.0)
     script.add_argument("--scale_b", type=float, default=1.0)
     return script
+
+
+def require_shapes(tile: object, cluster: object) -> tuple[Any, Any]:
+    """`run()`'s tile and cluster shape, each as a `Pair` or None."""
+    given = {"tile_shape_mn": tile, "cluster_shape_mn": cluster}
+    tile, cluster = (x if x is None else require_integers(name, x, 2) for name, x in given.items())
+    return tile, cluster
+
+
+def require_group_sizes(sizes: Sequence[int]) -> int:
+    """Checks `run()`'s group sizes, and returns their sum."""
+    if not isinstance(sizes, tuple | list) or not 1 <= len(sizes) <= MAX_GROUPS:
+        raise ValueError(f"group_sizes must be a list of 1 to {MAX_GROUPS} sizes")
+    total = sum(require_integer("each of group_sizes", size, least=0) for size in sizes)
+    return require_integer("the sum of group_sizes", total)
 
 
 def case_of(mnkl: object, flags: argparse.Namespace) -> Case:

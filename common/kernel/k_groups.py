@@ -5,7 +5,7 @@ the results that the GEMM cannot get right by itself.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import torch
@@ -14,7 +14,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import card_of, current_stream
-from twofold.common.dsl.utils import WARP_SIZE, element, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import WARP_SIZE, element, pdl_wait_and_launch
 from twofold.common.dsl.vectors import copy_vector
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.formats import SCALE_BLOCK
@@ -40,9 +40,6 @@ class _Matrix(NamedTuple):
 @dataclass(frozen=True)
 class PadProgram(Program):
     """A group may start at any byte, so loads are of single bytes, which L1 merges."""
-
-    def arguments(self) -> tuple[Any, ...]:
-        return *map(symbolic, (_Matrix, _Matrix, Groups)), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, x: _Matrix, padded: _Matrix, groups: Groups, stream: CUstream) -> None:
@@ -105,9 +102,6 @@ class FillProgram(Program):
     """
 
     dtype: Constexpr[torch.dtype]
-
-    def arguments(self) -> tuple[Any, ...]:
-        return symbolic(_Result), Int64(0), Int32(0), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, d: _Result, offs: Int64, k: Int32, stream: CUstream) -> None:

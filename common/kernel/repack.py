@@ -14,7 +14,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import card_of, current_stream
-from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.jit.replay import run_program
 from twofold.common.kernel_base import Kernel
@@ -42,9 +42,6 @@ class RepackProgram(Program):
     def per_lane(self) -> int:
         """Loads in flight hide their latency. A sum has its slices for that."""
         return 1 if self.sums else 8
-
-    def arguments(self) -> tuple[Any, ...]:
-        return symbolic(_Ends), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, ends: _Ends, stream: CUstream) -> None:

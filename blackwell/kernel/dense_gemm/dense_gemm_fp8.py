@@ -31,9 +31,9 @@ from twofold.common.device import BLACKWELL
 from twofold.common.formats import RECIPES, Granularity
 from twofold.common.gemm.case import Case
 from twofold.common.gemm.problem import MMAS_PER_STAGE, Problem
-from twofold.common.gemm.runner import GemmRunner, Pair, case_of, gemm_script
+from twofold.common.gemm.runner import GemmRunner, Pair, case_of, gemm_script, require_shapes
 from twofold.common.gemm.schedulers.dense import Raster
-from twofold.common.harness import Trial, integers, require_integer, require_integers
+from twofold.common.harness import Trial, integers, require_integer
 
 _RECIPES = *RECIPES, Granularity.MX
 _RUNNER = GemmRunner(BLACKWELL, bind)
@@ -88,11 +88,9 @@ def _plan(
     problem: Problem, tile: Pair | None, cluster: Pair | None, swizzle: int, along_m: bool
 ) -> Plan:
     order = Raster(bool(along_m), require_integer("swizzle_size", swizzle))
-    if cluster is not None:
-        cluster = require_integers("cluster_shape_mn", cluster, 2)
+    tile, cluster = require_shapes(tile, cluster)
     if tile is not None:
-        rows, columns = require_integers("tile_shape_mn", tile, 2)
-        config = Config((rows, columns), cluster or (rows // CTA_ROWS, 1))
+        config = Config(tile, cluster or (tile[0] // CTA_ROWS, 1))
         return Plan(KernelTraits.fit(config, problem.variant).config, order)
     if cluster is None:
         return heuristic.choose(problem, _RUNNER.card_at_hand())

@@ -7,8 +7,8 @@ from typing import Any
 from twofold.blackwell.kernel.dense_gemm.config import Config, KernelTraits
 from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.common.device import card_of, resident_clusters
-from twofold.common.gemm.kernel import Launch, Launcher, run
-from twofold.common.gemm.problem import Problem
+from twofold.common.gemm.kernel import Launcher, run
+from twofold.common.gemm.problem import Launch, Problem
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.common.program import load
 

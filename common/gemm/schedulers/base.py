@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import cutlass
 from cutlass import Int32, Int64, cute
 
 from twofold.common.arith import ceil_div
@@ -28,6 +29,15 @@ class Tiling:
         """A CTA's position in its cluster along M, N and K."""
         along_m, along_n = self.cluster
         return rank % along_m, rank // along_m % along_n, rank // (along_m * along_n)
+
+    def k_share(self, rank_k: Int32, k_tiles: Int32) -> tuple[Int32, Int32]:
+        """The first K tile of the CTA at that position along K, and how many it takes."""
+        k_start = rank_k * k_tiles // self.split_k
+        return k_start, (rank_k + 1) * k_tiles // self.split_k - k_start
+
+    def clusters(self, steps: Int32, max_clusters: Int32) -> Int32:
+        """To launch. CTAs that split K exchange their accumulators once, so they take one step."""
+        return steps if self.split_k > 1 else cutlass.min(steps, max_clusters)
 
     def grid(self, m: int, n: int) -> tuple[int, int]:
         """The rows and columns of cluster tiles that cover an m x n output."""

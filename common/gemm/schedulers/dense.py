@@ -60,8 +60,7 @@ class DenseTileScheduler(TileScheduler):
         strips = (breadth - 1) // width + 1
         last_width = breadth - (strips - 1) * width
         count = down * across * shape.batches
-        # CTAs that split K exchange their accumulators once, so each such cluster takes one step.
-        clusters = count if tiling.split_k > 1 else cutlass.min(count, params.max_clusters)
+        clusters = tiling.clusters(count, params.max_clusters)
         divisors = down * across, width * length, width, last_width
         return cls(
             *(tiling, clusters, count),
@@ -92,7 +91,6 @@ class DenseTileScheduler(TileScheduler):
         rank_m, rank_n, rank_k = tiling.place(rank)
         m = (i * tiling.cluster[0] + rank_m) * tiling.tile[0]
         n = (j * tiling.cluster[1] + rank_n) * tiling.tile[1]
-        k_start = rank_k * self.k_tiles // tiling.split_k
-        k_stop = (rank_k + 1) * self.k_tiles // tiling.split_k
+        k_share = tiling.k_share(rank_k, self.k_tiles)
         valid_m, b_batch = min(tiling.tile[0], self.m - m), min(batch, self.b_batches - 1)
-        return WorkTile(m, n, valid_m, batch, b_batch, batch, batch, k_start, k_stop - k_start)
+        return WorkTile(m, n, valid_m, batch, b_batch, batch, batch, *k_share)

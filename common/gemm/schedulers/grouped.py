@@ -69,10 +69,13 @@ class GroupedTileScheduler(TileScheduler):
             Int32(cutlass.select_(shape.offsets != 0, with_offsets, down * shape.groups)) * columns
         )
         return cls(
-            tiling,
-            # CTAs that split K exchange their accumulators once, so such a cluster takes one step.
-            most if tiling.split_k > 1 else cutlass.min(most, params.max_clusters),
-            *(shape.groups, shape.offsets, rows),
+            *(
+                tiling,
+                tiling.clusters(most, params.max_clusters),
+                shape.groups,
+                shape.offsets,
+                rows,
+            ),
             *(shape.m, ceil_div(shape.k, traits.variant.tile_k), shape.b_batches),
             *(columns, cute.fast_divmod_create_divisor_v2(columns)),
         )
@@ -129,11 +132,10 @@ class GroupedTileScheduler(TileScheduler):
         m = _read(self.sRows, group) * self.offsets + i * tiling.tile[0]
         _, rank_n, rank_k = tiling.place(rank)
         n = (j * tiling.cluster[1] + rank_n) * tiling.tile[1]
-        k_start = rank_k * self.k_tiles // tiling.split_k
-        k_stop = (rank_k + 1) * self.k_tiles // tiling.split_k
+        k_share = tiling.k_share(rank_k, self.k_tiles)
         valid_m = min(tiling.tile[0], _read(self.sRows, group + 1) - m)
         batch, b_batch = group * (1 - self.offsets), min(group, self.b_batches - 1)
-        return WorkTile(m, n, valid_m, batch, b_batch, batch, group, k_start, k_stop - k_start)
+        return WorkTile(m, n, valid_m, batch, b_batch, batch, group, *k_share)
 
     def _group_of(self, tile_row: Int32) -> Int32:
         """Counts the groups that end at or before it: 32 at a time, then one at a time."""

@@ -1,7 +1,7 @@
 """The combine: each token's rows, times the router's weights, summed in fp32 in top-k order."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import torch
@@ -10,7 +10,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import card_of, current_stream
-from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.jit.replay import run_program
 from twofold.common.kernel.moe.routing import NO_EXPERT, index_or_none, load_early
@@ -60,9 +60,6 @@ class CombineProgram(Program):
     weight_dtype: Constexpr[torch.dtype]
     row_dtype: Constexpr[torch.dtype]
     is_sorted: Constexpr[bool]
-
-    def arguments(self) -> tuple[Any, ...]:
-        return symbolic(CombineParams), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, p: CombineParams, stream: CUstream) -> None:

@@ -1,7 +1,7 @@
 """The dispatch: a copy of each quantised token, and of its scales, for each of its sorted rows."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import torch
@@ -16,7 +16,6 @@ from twofold.common.dsl.utils import (
     float_at,
     global_pointer,
     pdl_wait_and_launch,
-    symbolic,
 )
 from twofold.common.jit.replay import run_program
 from twofold.common.kernel.moe.sort import Sorted
@@ -57,9 +56,6 @@ class DispatchParams(NamedTuple):
 
 @dataclass(frozen=True)
 class DispatchProgram(Program):
-    def arguments(self) -> tuple[Any, ...]:
-        return symbolic(DispatchParams), cute.runtime.make_fake_stream()
-
     @cute.jit
     def __call__(self, p: DispatchParams, stream: CUstream) -> None:
         self.kernel(p).launch(

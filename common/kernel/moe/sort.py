@@ -5,7 +5,7 @@ are small and stay in L2, and CTAs then have no need to wait for each other.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import torch
@@ -15,7 +15,7 @@ from cutlass import Constexpr, Int32, Int64, const_expr, cute
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.scan import cta_scan
-from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch
 from twofold.common.jit.replay import run_program
 from twofold.common.kernel.moe.routing import NO_EXPERT, index_or_none
 from twofold.common.program import Program, load
@@ -60,9 +60,6 @@ class SortParams(NamedTuple):
 class SortProgram(Program):
     id_dtype: Constexpr[torch.dtype]
     mapped: Constexpr[bool]
-
-    def arguments(self) -> tuple[Any, ...]:
-        return symbolic(SortParams), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, p: SortParams, stream: CUstream) -> None:

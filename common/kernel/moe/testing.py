@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from twofold.common.arith import ceil_div
+from twofold.common.dsl.cast import TINY
 from twofold.common.dtypes import E4M3
-from twofold.common.formats import SCALE_BLOCK
+from twofold.common.formats import RECIPES, scale_shape
 from twofold.common.gemm.scales import spread
 from twofold.common.kernel.moe.arguments import MoeArguments, activation_of, by_expert, describe
-from twofold.common.reference import saturate
+from twofold.common.reference import amax, saturate
 
 _LARGEST = torch.finfo(E4M3).max
 
@@ -30,8 +30,7 @@ def random_layer(
         weight = torch.empty(experts, n, k, dtype=E4M3, device=device)
         for some in weight.split(max(1, (1 << 26) // (n * k))):
             some.copy_(saturate(100 * torch.randn(some.shape, device=device), E4M3))
-        blocks = ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)
-        shape = {"block": blocks, "row": (n, 1), "tensor": (1, 1)}[recipe]
+        shape = scale_shape((n, k), RECIPES[recipe].weights) or (1, 1)
         scale = (0.5 + torch.rand(experts, *shape, device=device)) / (100 * k**0.5)
         bias = torch.randn(experts, n, dtype=dtype, device=device) if biased else None
         return weight, scale, bias
@@ -89,11 +88,9 @@ def _project(
 
 
 def _quantized(x: torch.Tensor, granularity: str, static: Any) -> torch.Tensor:
-    if granularity == "1x128":
-        return torch.cat([_quantized(part, "row", None) for part in x.split(SCALE_BLOCK, 1)], 1)
-    amax = x.abs().amax(1, keepdim=True) if granularity == "row" else x.abs().max()
     # In float64: torch's fp32 would multiply by 1 / 448, and so round many ties the other way.
-    scale = (amax / _LARGEST).float().clamp(min=torch.finfo().tiny) if static is None else static
+    found = (amax(x, granularity) / _LARGEST).float().clamp(min=TINY)
+    scale = spread(found, x.shape) if static is None else static
     return saturate(x / scale, E4M3).double() * scale
 
 

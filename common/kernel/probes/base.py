@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from cuda.bindings.driver import CUstream
@@ -20,9 +20,6 @@ class Probe(Program):
     threads: int = 256
     smem_bytes: int | None = None  # by default, what the kernel allocates
     cooperative: ClassVar[bool] = False
-
-    def arguments(self) -> tuple[Any, ...]:
-        return Int64(0), Int64(0), Int64(0), Int32(0), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, x: Int64, y: Int64, count: Int64, ctas: Int32, stream: CUstream) -> None:

@@ -8,7 +8,6 @@ A CTA waits only for earlier ones, which have started: CUB's single-pass scan re
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from cuda.bindings.driver import CUstream
@@ -35,10 +34,6 @@ _LEAD = 256  # tiles by which the first pass is ahead: enough that few CTAs wait
 @dataclass(frozen=True)
 class ColumnProgram(TransposingProgram):
     """It takes one more argument: the address of an int32 for each strip."""
-
-    def arguments(self) -> tuple[Any, ...]:
-        *records, stream = super().arguments()
-        return *records, Int64(0), stream
 
     @cute.jit
     def __call__(

@@ -5,7 +5,7 @@ the per-tensor scale needs a pass of its own.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import torch
@@ -15,7 +15,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from twofold.common.arith import ceil_div
 from twofold.common.dsl.amax import MAX_WARPS, amax, amax_across, nan_max
 from twofold.common.dsl.cast import divide, divide_by_given, scale_for
-from twofold.common.dsl.utils import WARP_SIZE, float_at, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import WARP_SIZE, float_at, pdl_wait_and_launch
 from twofold.common.dsl.vectors import copy_vector, widen
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.formats import SCALE_BLOCK, Granularity
@@ -109,13 +109,6 @@ class QuantizeProgram(Program):
         if self.spans_warps:
             return 1, threads * across * VECTOR
         return THREADS // lanes * down, lanes * across * VECTOR
-
-    def arguments(self) -> tuple[Any, ...]:
-        return (
-            *(Int64(0) for _ in range(4)),
-            symbolic(QuantizeParams),
-            cute.runtime.make_fake_stream(),
-        )
 
     @cute.jit
     def __call__(

@@ -16,10 +16,9 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
 from twofold.common import reference
 from twofold.common.device import HOPPER, get_sm_version
 from twofold.common.dtypes import E4M3, FLOATS, require_dtype
-from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.random_inputs import gaussian, generator
 from twofold.common.gemm.scales import spread
-from twofold.common.harness import Script, Trial, integers, require_integers
+from twofold.common.harness import Trial, require_integers
 from twofold.common.kernel.quantize import GRANULARITIES, empty_scale
 from twofold.common.kernel.quantize.transposing import (
     Output,
@@ -27,8 +26,8 @@ from twofold.common.kernel.quantize.transposing import (
     TransposingTask,
     empty_data,
 )
+from twofold.common.kernel.stream.trial import stream_script
 
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 _TRIAL = Trial(tolerance=0)
 
 
@@ -55,7 +54,9 @@ def run(
         kernel(task := random_task())
         for x, output in ((task.x, task.plain), (task.x.mT, task.transposed)):
             assert output is not None and output.scale is not None
-            data, scale = _by_definition(x.float(), granularity)
+            largest = x.new_full((), torch.finfo(E4M3).max).float()  # By a float, torch multiplies.
+            scale = reference.amax(x.float(), granularity) / largest
+            data = reference.saturate(x.float() / spread(scale, x.shape), E4M3)
             reference.assert_close(output.scale, scale, atol=0, rtol=0)
             reference.assert_close(output.data, data, tolerance, rtol=0)
 
@@ -69,18 +70,8 @@ def _output(x: torch.Tensor, granularity: str) -> Output:
     return Output(empty_data(x, x.shape, E4M3), scale if scale.dim() else scale.view(1, 1, 1))
 
 
-def _by_definition(x: torch.Tensor, granularity: str) -> tuple[torch.Tensor, torch.Tensor]:
-    side = SCALE_BLOCK
-    blocks = {"tensor": x.shape[1:], "row": (1, x.shape[2]), "1x128": (1, side)}
-    block = blocks.get(granularity, (side, side))
-    padded = torch.nn.functional.pad(x, (0, -x.shape[2] % block[1], 0, -x.shape[1] % block[0]))
-    amax = padded.unfold(1, block[0], block[0]).unfold(2, block[1], block[1]).abs().amax((3, 4))
-    scale = amax / x.new_full((), torch.finfo(E4M3).max)  # By a float, torch would multiply.
-    return reference.saturate(x / spread(scale, x.shape), E4M3), scale
-
-
 def _main(flags: argparse.Namespace, trial: Trial) -> None:
-    dtype = _DTYPES[flags.dtype]
+    dtype = getattr(torch, flags.dtype)
     us = run(flags.shape, flags.granularity, dtype, trial)
     if trial.iterations:
         moved = flags.shape[0] * flags.shape[1] * (dtype.itemsize + 2)
@@ -88,8 +79,6 @@ def _main(flags: argparse.Namespace, trial: Trial) -> None:
 
 
 if __name__ == "__main__":
-    script = Script(__doc__, tolerance=0)
-    script.add_argument("--shape", type=integers, default=(8192, 8192))
+    script = stream_script(__doc__, (8192, 8192), tolerance=0)
     script.add_argument("--granularity", choices=GRANULARITIES, default="1x128")
-    script.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
     script.main(_main)

@@ -4,7 +4,7 @@ The sum and the normalised row are each rounded to x's type, as separate kernels
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import torch
@@ -20,7 +20,6 @@ from twofold.common.dsl.utils import (
     float_at,
     pdl_wait_and_launch,
     prefetch_l2,
-    symbolic,
 )
 from twofold.common.dsl.vectors import copy_vector, widen
 from twofold.common.dtypes import DSL_TYPE, E4M3
@@ -106,9 +105,6 @@ class RmsNormQuantizeProgram(Program):
         return (
             SCALE_BLOCK // (2 * VECTOR) if self.granularity == Granularity.ROW_BLOCK else WARP_SIZE
         )
-
-    def arguments(self) -> tuple[Any, ...]:
-        return symbolic(NormParams), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, p: NormParams, stream: CUstream) -> None:

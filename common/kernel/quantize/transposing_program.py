@@ -18,7 +18,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from twofold.common.arith import ceil_div
 from twofold.common.dsl.amax import amax, amax_across, amax_down
 from twofold.common.dsl.cast import TINY, divide, divide_by_given, scale_for
-from twofold.common.dsl.utils import WARP_SIZE, element, float_at, pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import WARP_SIZE, element, float_at, pdl_wait_and_launch
 from twofold.common.dsl.vectors import copy_vector, widen
 from twofold.common.dtypes import DSL_TYPE, FP8
 from twofold.common.formats import SCALE_BLOCK, Granularity
@@ -101,10 +101,6 @@ class TransposingProgram(Program):
     @property
     def scale_per_line(self) -> bool:
         return self.granularity in (Granularity.ROW, Granularity.ROW_BLOCK)
-
-    def arguments(self) -> tuple[Any, ...]:
-        records = Source, Outputs, Groups
-        return *map(symbolic, records), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, x: Source, outputs: Outputs, groups: Groups, stream: CUstream) -> None:

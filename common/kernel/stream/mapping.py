@@ -1,7 +1,7 @@
 """The elementwise kernel: y = function(x, operand), one tile to a CTA."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import torch
@@ -42,10 +42,6 @@ class MapProgram(Program):
     @property
     def tile(self) -> int:
         return int(THREADS * self.depth * self.width)
-
-    def arguments(self) -> tuple[Any, ...]:
-        numbers = Int64(0), Int64(0), Int64(0), Float32(0), Int64(0), Int64(0)
-        return *numbers, cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(

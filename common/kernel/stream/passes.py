@@ -4,13 +4,12 @@ A matrix-vector product is the first two steps. No CTA waits for another.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
-from twofold.common.dsl.utils import pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import pdl_wait_and_launch
 from twofold.common.dsl.vectors import Values, Vector
 from twofold.common.kernel.stream.share import ReductionVariant, Share
 from twofold.common.kernel.stream.task import FACTOR, POOLED, Addresses, Geometry, Split
@@ -28,9 +27,6 @@ class PassesProgram(Program):
     """
 
     variant: Constexpr[ReductionVariant]
-
-    def arguments(self) -> tuple[Any, ...]:
-        return *map(symbolic, (Addresses, Geometry, Splits)), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, at: Addresses, geometry: Geometry, splits: Splits, stream: CUstream) -> None:

@@ -6,13 +6,11 @@ that part's weights in its registers.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
-from twofold.common.dsl.utils import symbolic
 from twofold.common.kernel.stream.exchange import Board
 from twofold.common.kernel.stream.share import ReductionVariant, Share
 from twofold.common.kernel.stream.task import Addresses, Geometry, Split
@@ -34,9 +32,6 @@ class RoundsProgram(Program):
 
     def smem_bytes(self, split: Split) -> Int32:
         return self.variant.stash_offset + self.stages * self.variant.stash_bytes(split)
-
-    def arguments(self) -> tuple[Any, ...]:
-        return *map(symbolic, (Addresses, Geometry, Split)), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, at: Addresses, geometry: Geometry, split: Split, stream: CUstream) -> None:

@@ -67,8 +67,10 @@ class Case:
         assert_close(y, exact, atol=atol, rtol=tolerance + kind.eps)
 
 
-def stream_script(description: str | None, shape: Shape) -> Script:
-    script = Script(description, tolerance=TRIAL.tolerance)
+def stream_script(
+    description: str | None, shape: Shape, tolerance: float = TRIAL.tolerance
+) -> Script:
+    script = Script(description, tolerance)
     script.add_argument("--shape", type=integers, default=shape)
     script.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
     return script

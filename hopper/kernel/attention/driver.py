@@ -9,13 +9,12 @@ This file launches them and gives each warp its role: see loader.py and mainloop
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, cute
 
 from twofold.common.dsl.smem import total_bytes
-from twofold.common.dsl.utils import pdl_wait_and_launch, symbolic
+from twofold.common.dsl.utils import pdl_wait_and_launch
 from twofold.common.program import Program
 from twofold.hopper.kernel.attention import smoothing
 from twofold.hopper.kernel.attention.config import (
@@ -38,10 +37,6 @@ from twofold.hopper.kernel.attention.wgmma import Wgmma
 @dataclass(frozen=True)
 class Attention(Program):
     config: AttentionConfig
-
-    def arguments(self) -> tuple[Any, ...]:
-        records = Heads, Heads, Heads, Heads, Workspace, AttentionShape, SchedulerParams, Float32
-        return *map(symbolic, records), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(

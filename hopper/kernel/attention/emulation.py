@@ -9,9 +9,10 @@ import math
 import torch
 from torch.nn import functional
 
+from twofold.common.dsl.cast import TINY
 from twofold.common.dtypes import E4M3
 from twofold.hopper.kernel.attention.config import CHUNK, KEY_GROUPS, TILE
-from twofold.hopper.kernel.attention.quantize import FP8_MAX, INT8_MAX, TINY
+from twofold.hopper.kernel.attention.quantize import FP8_MAX, INT8_MAX
 from twofold.hopper.kernel.attention.smoothing import SAMPLES, power_floor
 from twofold.hopper.kernel.attention.softmax import P_EXPONENT
 

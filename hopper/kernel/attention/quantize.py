@@ -13,9 +13,11 @@ import torch
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.dsl.amax import amax_across, nan_max
+from twofold.common.dsl.cast import divide_fast, scale_for
 from twofold.common.dsl.math import choose
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch
-from twofold.common.dsl.vectors import Values, Vector, Words
+from twofold.common.dsl.vectors import Values, Vector, Words, pack_fp8
+from twofold.common.dtypes import E4M3
 from twofold.hopper.kernel.attention.config import (
     BIAS,
     CHUNK,
@@ -32,10 +34,9 @@ from twofold.hopper.kernel.attention.params import AttentionShape, Heads, Worksp
 from twofold.hopper.kernel.attention.powers import inverse_power, power_at_least, significand
 from twofold.hopper.kernel.attention.smoothing import K_FACTOR, K_MEAN, Q_FACTOR, smoothing_of
 from twofold.hopper.kernel.attention.storage import swizzled_offset
-from twofold.hopper.kernel.attention.wgmma import KEY_ORDER, pack_fp8, v_row_of
+from twofold.hopper.kernel.attention.wgmma import KEY_ORDER, v_row_of
 
 INT8_MAX, FP8_MAX = 127.0, 448.0
-TINY = torch.finfo(torch.float32).tiny  # the least scale, so that zeros quantise to zeros
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class Quantizer:
         factors = self.load_channels(gSmoothing[None, Q_FACTOR])
         for row, values in zip(rows, loaded, strict=True):
             values = _hadamard([x * factor for x, factor in zip(values, factors, strict=True)])
-            scale = _scale_for(amax_across(_amax(values), self.row_lanes), INT8_MAX)
+            scale = scale_for(amax_across(_amax(values), self.row_lanes), torch.int8, divide_fast)
             self.store_row(target, row, values, scale)
             # The two Hadamard transforms multiply Q·K by their size.
             gScales = _floats(target + self.config.q_scales_offset, Q_TILE)
@@ -146,7 +147,7 @@ class Quantizer:
         """One scale for each group of keys."""
         thread, group_threads = cute.arch.thread_idx()[0], self.threads // KEY_GROUPS
         amax = _amax_of_warps(_amax([_amax(values) for values in keys]), group_threads, sAmax)
-        scale = _scale_for(amax, INT8_MAX)
+        scale = scale_for(amax, torch.int8, divide_fast)
         for row, values in zip(self.key_rows(), keys, strict=True):
             self.store_row(target, row, values, scale)
         gScales = _floats(target + self.config.kv_scales_offset, KEY_GROUPS)
@@ -156,7 +157,7 @@ class Quantizer:
         """One scale for each key."""
         gScales = _floats(target + self.config.key_field_offset(K_SCALE), TILE)
         for row, values in zip(self.key_rows(), keys, strict=True):
-            scale = _scale_for(amax_across(_amax(values), self.row_lanes), INT8_MAX)
+            scale = scale_for(amax_across(_amax(values), self.row_lanes), torch.int8, divide_fast)
             self.store_row(target, row, values, scale)
             scale = choose(scale < math.inf, scale, math.nan)  # A logit of -inf would hide it.
             _store_if(cute.arch.thread_idx()[0] % self.row_lanes == 0, gScales, row, scale)
@@ -177,7 +178,7 @@ class Quantizer:
         self, values: list[Values], amax: Float32, target: Int64, sAmax: cute.Tensor
     ) -> None:
         """One scale for the tile: FP8's exponent covers the differences within it."""
-        scale = _scale_for(_amax_of_warps(amax, self.threads, sAmax), FP8_MAX)
+        scale = scale_for(_amax_of_warps(amax, self.threads, sAmax), E4M3, divide_fast)
         inverse = 1 / scale
         self.store_v(target, [[x * inverse for x in channels] for channels in values], scale)
 
@@ -195,7 +196,7 @@ class Quantizer:
             sAmax[key, four] = amax
         cute.arch.sync_threads()
         own_key, is_owner = thread % TILE, thread < TILE
-        scale = _scale_for(_amax([sAmax[own_key, i] for i in range(fours)]), FP8_MAX)
+        scale = scale_for(_amax([sAmax[own_key, i] for i in range(fours)]), E4M3, divide_fast)
         _store_if(is_owner, sScale, own_key, scale)
         cute.arch.sync_threads()
 
@@ -263,10 +264,6 @@ def _amax_of_warps(amax: Float32, threads: int, sAmax: cute.Tensor) -> Float32:
     sAmax[warp] = amax_across(amax, WARP_SIZE)
     cute.arch.sync_threads()
     return _amax([sAmax[warp // warps * warps + i] for i in range(warps)])
-
-
-def _scale_for(amax: Float32, largest: float) -> Float32:
-    return nan_max(amax * (1 / largest), TINY)
 
 
 def _pack_int8(values: Values, inverse: Float32) -> Words:

@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
 from twofold.common.dsl.math import choose, exp2
-from twofold.hopper.kernel.attention.wgmma import pack_fp8
+from twofold.common.dsl.vectors import pack_fp8
 
 ROWS = range(2)  # that a thread holds
 Pair = list[Float32]  # a value for each of those rows

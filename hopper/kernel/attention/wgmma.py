@@ -25,18 +25,6 @@ def v_row_of(channel: Int32) -> Int32:
     return channel // 32 * 32 + channel % 8 // 2 * 8 + channel // 8 % 4 * 2 + channel % 2
 
 
-def pack_fp8(values: list[Float32]) -> list[Int32]:
-    """Rounds to E4M3, four values to a word."""
-    ptx = """{ .reg .b16 low, high;
-    cvt.rn.satfinite.e4m3x2.f32 low, {$r1}, {$r0};
-    cvt.rn.satfinite.e4m3x2.f32 high, {$r3}, {$r2};
-    mov.b32 {$w0}, {low, high}; }"""
-    return [
-        cute.arch.inline_ptx(ptx, write_only_types=[Int32], read_only_args=values[i : i + 4])
-        for i in range(0, len(values), 4)
-    ]
-
-
 Operand = tuple[cute.Tensor, Int32]  # (rows, K, stage) in shared memory, and a stage
 
 

@@ -19,9 +19,9 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
 from twofold.common.device import HOPPER
 from twofold.common.gemm.case import Case
 from twofold.common.gemm.problem import Problem
-from twofold.common.gemm.runner import GemmRunner, Pair, case_of, gemm_script
+from twofold.common.gemm.runner import GemmRunner, Pair, case_of, gemm_script, require_shapes
 from twofold.common.gemm.schedulers.dense import Raster
-from twofold.common.harness import Trial, integers, require_integer, require_integers
+from twofold.common.harness import Trial, integers, require_integer
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.config import CLUSTERS, Config
 from twofold.hopper.kernel.gemm.launch import Plan, bind
@@ -66,19 +66,13 @@ def _plan(
     problem: Problem, tile: Pair | None, cluster: Pair | None, swizzle: int, along_m: bool
 ) -> Plan:
     order = Raster(bool(along_m), require_integer("swizzle_size", swizzle))
-    card = _RUNNER.card_at_hand()
+    card, (tile, cluster) = _RUNNER.card_at_hand(), require_shapes(tile, cluster)
     if tile is None and cluster is None:
         return heuristic.choose(problem, card)
-    if tile is None:
-        cluster = require_integers("cluster_shape_mn", cluster, 2)
-        tiles = (traits.config.tile for traits in heuristic.configs(problem.variant))
-        configs = [Config(each, cluster) for each in tiles]
-    else:
-        tile = require_integers("tile_shape_mn", tile, 2)
-        clusters = (
-            CLUSTERS if cluster is None else [require_integers("cluster_shape_mn", cluster, 2)]
-        )
-        configs = [Config(tile, each) for each in clusters]
+    tiles = (
+        [tile] if tile else [traits.config.tile for traits in heuristic.configs(problem.variant)]
+    )
+    configs = [Config(x, y) for x in tiles for y in ([cluster] if cluster else CLUSTERS)]
     # If none fits as it is, `fit` adapts the first or says what is wrong with it.
     among = heuristic.fitting(configs, problem.variant) or [fit(configs[0], problem.variant)]
     return replace(heuristic.choose(problem, card, among), order=order)

@@ -19,7 +19,7 @@ from twofold.common.formats import RECIPES, SCALE_BLOCK, Format, Granularity
 from twofold.common.gemm.case import Case
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS, Activation, Glu, freeze
 from twofold.common.gemm.problem import Variant, check_sizes
-from twofold.common.gemm.runner import GemmRunner, Pair
+from twofold.common.gemm.runner import GemmRunner, Pair, require_shapes
 from twofold.common.harness import Script, Trial, integers, require_integers
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.config import Config
@@ -67,9 +67,7 @@ def _plan(case: Case, tile: Pair | None, cluster: Pair) -> Plan:
     card = _RUNNER.card_at_hand()
     if tile is None:
         return heuristic.choose(case.problem, card)
-    config = Config(
-        require_integers("tile_shape_mn", tile, 2), require_integers("cluster_shape_mn", cluster, 2)
-    )
+    config = Config(*require_shapes(tile, cluster))
     return Plan(config, heuristic.tile_order(config, case.problem, card))
 
 

@@ -9,8 +9,8 @@ import tvm_ffi
 
 from twofold.common.device import HOPPER, card_of, resident_clusters
 from twofold.common.gemm import mx
-from twofold.common.gemm.kernel import Launch, Launcher, run
-from twofold.common.gemm.problem import Problem
+from twofold.common.gemm.kernel import Launcher, run
+from twofold.common.gemm.problem import Launch, Problem
 from twofold.common.gemm.schedulers.base import SchedulerParams
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.common.jit.memo import Memo

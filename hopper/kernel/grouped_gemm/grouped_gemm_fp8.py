@@ -15,9 +15,15 @@ if __name__ == "__main__":  # So that it runs from a checkout that was never ins
 from twofold.common.device import HOPPER
 from twofold.common.gemm.case import Case
 from twofold.common.gemm.problem import Problem
-from twofold.common.gemm.runner import GemmRunner, Pair, case_of, gemm_script
-from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
-from twofold.common.harness import Trial, integers, require_integer, require_integers
+from twofold.common.gemm.runner import (
+    GemmRunner,
+    Pair,
+    case_of,
+    gemm_script,
+    require_group_sizes,
+    require_shapes,
+)
+from twofold.common.harness import Trial, integers, require_integers
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.launch import Plan, bind
 from twofold.hopper.kernel.grouped_gemm import heuristic
@@ -46,19 +52,14 @@ def run(
 
 
 def _mnkl(sizes: Sequence[int], nk: Pair) -> tuple[int, ...]:
-    if not isinstance(sizes, tuple | list) or not 1 <= len(sizes) <= MAX_GROUPS:
-        raise ValueError(f"group_sizes must be a list of 1 to {MAX_GROUPS} sizes")
-    rows = sum(require_integer("each of group_sizes", size, least=0) for size in sizes)
-    return require_integer("the sum of group_sizes", rows), *require_integers("nk", nk, 2), 1
+    return require_group_sizes(sizes), *require_integers("nk", nk, 2), 1
 
 
 def _plan(problem: Problem, tile: Pair | None, cluster: Pair | None) -> Plan:
     chosen = heuristic.choose(problem, _RUNNER.card_at_hand()).config
-    tile = chosen.tile if tile is None else require_integers("tile_shape_mn", tile, 2)
-    cluster = (
-        chosen.cluster if cluster is None else require_integers("cluster_shape_mn", cluster, 2)
-    )
-    return Plan(Config(tile, cluster, ctas_per_sm=chosen.ctas_per_sm if tile == chosen.tile else 1))
+    tile, cluster = require_shapes(tile, cluster)
+    ctas_per_sm = chosen.ctas_per_sm if tile in (None, chosen.tile) else 1
+    return Plan(Config(tile or chosen.tile, cluster or chosen.cluster, ctas_per_sm=ctas_per_sm))
 
 
 def _main(flags: argparse.Namespace, trial: Trial) -> None:

@@ -20,12 +20,18 @@ from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.case import Case
 from twofold.common.gemm.problem import Extras, GemmType, Operands, Problem
 from twofold.common.gemm.random_inputs import Draw, ends_of, generator, small_integers
-from twofold.common.gemm.runner import GemmRunner, Pair, case_of, gemm_script
-from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
-from twofold.common.harness import Trial, integers, require_integer, require_integers
+from twofold.common.gemm.runner import (
+    GemmRunner,
+    Pair,
+    case_of,
+    gemm_script,
+    require_group_sizes,
+    require_shapes,
+)
+from twofold.common.harness import Trial, integers, require_integers
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.launch import Plan, bind
-from twofold.hopper.kernel.grouped_gemm.k_grouped import HopperKGroupedGemm
+from twofold.hopper.kernel.grouped_gemm.kernel import HopperKGroupedGemm
 
 _RUNNER = GemmRunner(HOPPER, bind)
 
@@ -75,19 +81,18 @@ def run(
 
 
 def _mnkl(sizes: Sequence[int], mn: Pair) -> tuple[int, ...]:
-    if not isinstance(sizes, tuple | list) or not 1 <= len(sizes) <= MAX_GROUPS:
-        raise ValueError(f"group_sizes must be a list of 1 to {MAX_GROUPS} sizes")
-    if any(require_integer("each of group_sizes", size, least=0) % SCALE_BLOCK for size in sizes):
+    k = require_group_sizes(sizes)
+    if any(size % SCALE_BLOCK for size in sizes):
         raise ValueError(f"each of group_sizes must be a multiple of {SCALE_BLOCK}; got {sizes}")
-    return *require_integers("mn", mn, 2), require_integer("the sum of group_sizes", sum(sizes)), 1
+    return *require_integers("mn", mn, 2), k, 1
 
 
 def _plan(problem: Problem, tile: Pair | None, cluster: Pair | None) -> Plan:
     chosen = HopperKGroupedGemm().plan(problem, _RUNNER.card_at_hand())
-    if tile is None and cluster is None:
-        return chosen
-    tile = require_integers("tile_shape_mn", tile or chosen.config.tile, 2)
-    return Plan(Config(tile, require_integers("cluster_shape_mn", cluster or (1, 1), 2)))
+    tile, cluster = require_shapes(tile, cluster)
+    return (
+        Plan(Config(tile or chosen.config.tile, cluster or (1, 1))) if tile or cluster else chosen
+    )
 
 
 def _main(flags: argparse.Namespace, trial: Trial) -> None:

@@ -1,4 +1,4 @@
-"""The grouped GEMM as `ScaledGroupedMmOp` sees it."""
+"""The GEMMs that are grouped along M and along K, as `ScaledGroupedMmOp` sees them."""
 
 from dataclasses import replace
 
@@ -22,3 +22,25 @@ class HopperGroupedGemm(HopperGemm):
 
     def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
         return heuristic.contenders(problem, card)
+
+
+class HopperKGroupedGemm(HopperGemm):
+    """The GEMM of weight gradients, whose K is a count of tokens.
+
+    The problem has a batch for each group, and `Operands.rows` holds their ends along K. A dense
+    variant has just one group.
+    """
+
+    recordable = True
+    typical = Problem.packed(4096, 4096, 8192, 8, Variant(gemm_type=GemmType.K_GROUPED))
+
+    def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
+        return super().plan(_as_batches(problem), card)
+
+    def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
+        return super().contenders(_as_batches(problem), card)
+
+
+def _as_batches(p: Problem) -> Problem:
+    """With the groups' average K as a power of two, since a plan for a new K takes milliseconds."""
+    return replace(p, k=1 << max(p.k // p.batches, 1).bit_length() - 1)

@@ -18,7 +18,7 @@ from twofold.common.device import HOPPER
 from twofold.common.dtypes import FLOATS, require_dtype
 from twofold.common.gemm.case import Case
 from twofold.common.gemm.problem import TRIANGLES, Problem, check_sizes, check_triangle, variant_of
-from twofold.common.gemm.runner import GemmRunner, Pair
+from twofold.common.gemm.runner import GemmRunner, Pair, require_shapes
 from twofold.common.harness import Script, Trial, integers, require_integer, require_integers
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.matmul import heuristic
@@ -75,9 +75,7 @@ def _plan(problem: Problem, tile: Pair | None, cluster: Pair, slices: int) -> Ma
     card = _RUNNER.card_at_hand()
     if tile is None:
         return heuristic.choose(problem, card)
-    config = Config(
-        require_integers("tile_shape_mn", tile, 2), require_integers("cluster_shape_mn", cluster, 2)
-    )
+    config = Config(*require_shapes(tile, cluster))
     return heuristic.plan(config, problem, card, require_integer("slices", slices))
 
 

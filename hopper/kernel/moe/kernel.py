@@ -5,12 +5,13 @@ from dataclasses import replace
 import torch
 
 from twofold.common.device import HOPPER, DeviceInfo, card_at_hand, card_of
-from twofold.common.kernel.moe.arguments import describe
+from twofold.common.formats import Granularity
+from twofold.common.gemm.epilogue_ops import Activation, Glu, freeze
+from twofold.common.gemm.problem import GemmType, ScaleStrides, Variant
 from twofold.common.kernel.moe.combine import CombineProgram
 from twofold.common.kernel.moe.dispatch import DispatchProgram
-from twofold.common.kernel.moe.problem import MoeOperands, MoeProblem
+from twofold.common.kernel.moe.problem import MoeOperands, MoeProblem, Projection
 from twofold.common.kernel.moe.sort import SortProgram
-from twofold.common.kernel.moe.testing import random_layer
 from twofold.common.kernel.quantize import Quantize, Task
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build
@@ -39,7 +40,7 @@ class HopperMoe(Kernel):
     def compile(self, arch: int, problem: MoeProblem | None = None) -> None:
         """By default, for the sizes of Qwen3-30B-A3B with block scales."""
         self.require_arch(arch)
-        problem = problem or describe(random_layer(128, 2048, 768, device="meta"))
+        problem = problem or _typical()
         for program in self.programs(problem, card_at_hand(arch)):
             build(program, arch)
 
@@ -47,6 +48,15 @@ class HopperMoe(Kernel):
         card = card_of(operands.x.get_device())
         self.require_arch(card.arch)
         launch_layer(problem, self.plan(problem, card), operands)
+
+
+def _typical() -> MoeProblem:
+    down = Variant(gemm_type=GemmType.M_GROUPED).with_recipe("block")
+    up = replace(down, op=freeze(Glu(Activation("silu", rough=True))), gate="stacked")
+    scales = ScaleStrides(), Granularity.ROW_BLOCK
+    return MoeProblem(
+        0, 1, 128, Projection(1536, 2048, up, *scales), Projection(2048, 768, down, *scales)
+    )
 
 
 def programs_of(p: MoeProblem, plan: MoePlan) -> list[Program]:

@@ -62,9 +62,8 @@ class SlotTileScheduler(TileScheduler):
         tiling = traits.tiling
         columns = ceil_div(shape.n, tiling.tile[1])
         count = shape.m * shape.batches * columns
-        clusters = count if tiling.split_k > 1 else cutlass.min(count, params.max_clusters)
         return cls(
-            *(tiling, clusters, count, rows, shape.groups),
+            *(tiling, tiling.clusters(count, params.max_clusters), count, rows, shape.groups),
             ceil_div(shape.k, traits.variant.tile_k),
             *map(cute.fast_divmod_create_divisor_v2, (columns, shape.batches)),
         )
@@ -78,8 +77,7 @@ class SlotTileScheduler(TileScheduler):
         expert = index_or_none(load_early(self.id_dtype, self.ids, slot), self.experts)
         expert = cute.arch.make_warp_uniform(expert)
         valid, expert = Int32(expert != NO_EXPERT), cutlass.max(expert, 0)
-        k_start = rank * self.k_tiles // self.tiling.split_k
-        k_tiles = (rank + 1) * self.k_tiles // self.tiling.split_k - k_start
+        k_start, k_tiles = self.tiling.k_share(rank, self.k_tiles)
         n = column * self.tiling.tile[1]
         return WorkTile(m, n, valid, Int32(0), expert, batch, expert, k_start, k_tiles * valid)
 

@@ -12,7 +12,7 @@ from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.common.kernel.k_groups import FillKGroups, PadKGroups
 from twofold.common.kernel.quantize.groups import padded_rows
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
-from twofold.hopper.kernel.grouped_gemm.k_grouped import HopperKGroupedGemm
+from twofold.hopper.kernel.grouped_gemm.kernel import HopperKGroupedGemm
 from twofold.ops.base import KernelMap, shared_op
 from twofold.ops.gemm.dense import Arguments, Call, assemble, output_type
 from twofold.ops.gemm.op import GemmOp, Result, claim

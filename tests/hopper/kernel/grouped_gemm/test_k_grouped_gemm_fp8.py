@@ -9,7 +9,7 @@ from hopper.kernel.grouped_gemm.k_grouped_gemm_fp8 import run
 from tests.support import ROW, WGRAD, clean_gemm_sass, label, python
 from twofold.common.device import CARDS
 from twofold.common.gemm.problem import GemmType, Problem, Variant
-from twofold.hopper.kernel.grouped_gemm.k_grouped import HopperKGroupedGemm
+from twofold.hopper.kernel.grouped_gemm.kernel import HopperKGroupedGemm
 
 SIZES = [0, 128, 256, 0, 2688, 0]
 
