@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers.models.modeling_utils import ModelMixin
 from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 
 from twofold.integrations.checkpoints import folders
@@ -26,9 +27,13 @@ def _save_pretrained(original: Any, pipeline: Any, *args: Any, **kwargs: Any) ->
     if not in_fp8:
         return original(pipeline, *args, **kwargs)
 
-    def outdated(folder: Path, variant: str | None) -> set[Path]:
-        find = {False: folders.own_files, True: folders.require_replaceable}
-        return {path for name in models for path in find[name in in_fp8](folder / name, variant)}
+    def outdated(folder: Path, stem: str, variant: str | None) -> set[Path]:
+        found = set()
+        for name, model in models.items():
+            find = folders.require_replaceable if name in in_fp8 else folders.own_files
+            is_native = isinstance(getattr(model, "_orig_mod", model), ModelMixin)  # if compiled
+            found |= find(folder / name, stem if is_native else folders.TRANSFORMERS, variant)
+        return found
 
-    with folders.redirected(call.arguments, outdated):
+    with folders.redirected(call.arguments, folders.DIFFUSERS, outdated):
         return original(*call.args, **call.kwargs)

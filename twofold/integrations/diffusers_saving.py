@@ -28,7 +28,7 @@ def _save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> An
         from twofold.integrations.checkpoints import diffusion  # which needs all of diffusers
 
         return diffusion.save(original, call)
-    with folders.redirected(options):
+    with folders.redirected(options, folders.DIFFUSERS):
         return original(*call.args, **call.kwargs)
 
 

@@ -38,7 +38,8 @@ def _save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> An
         from twofold.integrations.checkpoints import saver  # Only FP8 models pay for this import.
 
         return saver.save(original, call)
-    with folders.redirected(options):  # transformers would prefer our single file to new shards.
+    # Left alone, transformers would keep our single file, and prefer it to new shards.
+    with folders.redirected(options, folders.TRANSFORMERS):
         return original(*call.args, **call.kwargs)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -93,11 +94,12 @@ def blaming_config(name: object, settings: Mapping[str, Any]) -> Iterator[None]:
         suspects = [
             f"{key} is {value!r}"
             for key, value in _leaves(settings)
-            if (isinstance(value, str) and value and repr(value) in text)
+            if (isinstance(value, str) and repr(value) in text)
             or (type(value) is int and value < 0 and "negative" in text and str(value) in text)
             or (type(value) is int and value == 0 and isinstance(error, ZeroDivisionError))
         ]
-        hint = f" (there, {' and '.join(suspects)})" if suspects else ""
+        is_named = isinstance(error, StrictDataclassError)  # These errors give the setting.
+        hint = f" (there, {' and '.join(suspects)})" if suspects and not is_named else ""
         raise ValueError(
             f"no model can be built from {name}{hint}: {type(error).__name__}: {text}"
         ) from error

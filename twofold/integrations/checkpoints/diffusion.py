@@ -53,7 +53,7 @@ def save(plain: Callable[..., Any], call: inspect.BoundArguments) -> None:
                 "there. Unload any adapters first, or store the state_dict"
             )
     settings = {"quant_method": _METHOD, "version": VERSION} | folders.PRODUCER
-    with folders.redirected(options):
+    with folders.redirected(options, folders.DIFFUSERS):
         model.register_to_config(quantization_config=settings)
         try:
             plain(*call.args, **call.kwargs)
@@ -130,7 +130,7 @@ def _load_pipeline(
 
 
 def _entry_names(variant: str | None) -> list[str]:
-    stems = "diffusion_pytorch_model", "model"
+    stems = folders.DIFFUSERS, folders.TRANSFORMERS
     return [name for stem in stems for name in entry_names(stem, "safetensors", variant)]
 
 

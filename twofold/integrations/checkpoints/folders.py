@@ -20,7 +20,10 @@ ADAPTER_CONFIG = "adapter_config.json"
 SCALES = "fp8_scales.twofold"  # of the layers that are saved dequantised
 PRODUCER = {"producer": {"name": "twofold"}}  # in each quantization_config that we write
 
-_STEMS = "(model|pytorch_model|diffusion_pytorch_model)"
+# How each library's files of weights begin.
+TRANSFORMERS, DIFFUSERS = "model", "diffusion_pytorch_model"
+
+_STEMS = f"({TRANSFORMERS}|pytorch_model|{DIFFUSERS})"
 _WEIGHTS = re.compile(
     rf"{_STEMS}(\..+?)?(-\d+-of-\d+)?(\..+)?\.(safetensors|bin)(\.index(\..+)?\.json)?"
 )
@@ -40,10 +43,10 @@ def own_settings(config: Path) -> dict[str, Any] | None:
     return None
 
 
-def own_files(folder: Path, variant: str | None) -> set[Path]:
+def own_files(folder: Path, stem: str, variant: str | None) -> set[Path]:
     """The files of this variant's checkpoint that a new one may lack, and so must not inherit."""
     infix = re.escape(f".{variant}") if variant else ""
-    own = rf"{_STEMS}({infix}(-\d+-of-\d+)?\.safetensors|\.safetensors\.index{infix}\.json)"
+    own = rf"{stem}({infix}(-\d+-of-\d+)?\.safetensors|\.safetensors\.index{infix}\.json)"
     names = {path.name for path in folder.glob("*") if re.fullmatch(own, path.name)}
     for index in [name for name in names if name.endswith(".json")]:
         with contextlib.suppress(OSError, ValueError):  # A damaged checkpoint may be replaced.
@@ -52,9 +55,9 @@ def own_files(folder: Path, variant: str | None) -> set[Path]:
     return {path for path in folder.glob("*") if path.name in names}
 
 
-def require_replaceable(folder: Path, variant: str | None) -> set[Path]:
+def require_replaceable(folder: Path, stem: str, variant: str | None) -> set[Path]:
     """`own_files`, unless the folder holds something else that would spoil the new checkpoint."""
-    own = own_files(folder, variant)
+    own = own_files(folder, stem, variant)
     # A folder has one config.json, and a reader applies its quantization_config to all weights.
     if others := {path for path in folder.glob("*") if _WEIGHTS.fullmatch(path.name)} - own:
         raise ValueError(
@@ -84,13 +87,13 @@ def writing(folder: Path, outdated: Callable[[], set[Path]] = set) -> Iterator[P
 
 @contextlib.contextmanager
 def redirected(
-    options: dict[str, Any], outdated: Callable[[Path, str | None], set[Path]] = require_replaceable
+    options: dict[str, Any], stem: str, outdated: Callable[..., set[Path]] = require_replaceable
 ) -> Iterator[Path]:
     """Points the bound arguments of a library's `save_pretrained` at a staged folder."""
     folder = Path(options["save_directory"])
     if options.get("push_to_hub"):  # By default, the repository is named after the folder.
         options.setdefault("kwargs", {}).setdefault("repo_id", folder.absolute().name)
-    with writing(folder, lambda: outdated(folder, options.get("variant"))) as scratch:
+    with writing(folder, lambda: outdated(folder, stem, options.get("variant"))) as scratch:
         options["save_directory"] = str(scratch)
         yield scratch
 

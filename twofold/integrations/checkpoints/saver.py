@@ -84,7 +84,10 @@ def save(plain: Callable[..., Any], call: inspect.BoundArguments) -> None:
             stacklevel=4,
         )
         settings[widened.SETTING] = widened.VERSION
-    with folders.redirected(options) as scratch, _standard(model, settings | folders.PRODUCER):
+    with (
+        folders.redirected(options, folders.TRANSFORMERS) as scratch,
+        _standard(model, settings | folders.PRODUCER),
+    ):
         options |= {"state_dict": state, "save_original_format": False}
         plain(*call.args, **call.kwargs)
         if wide:

@@ -16,6 +16,7 @@ from twofold.integrations.checkpoints.folders import (
     CONFIG,
     GENERATION_CONFIG,
     MODELOPT_CONFIG,
+    TRANSFORMERS,
 )
 from twofold.integrations.checkpoints.location import Location
 from twofold.integrations.checkpoints.weight_files import WeightFiles, entry_names, find_weights
@@ -59,7 +60,7 @@ class Source(Location):
     @cached_property
     def weights(self) -> WeightFiles:
         variant = self._keywords.get("variant")
-        names = entry_names("model", "safetensors", variant)
+        names = entry_names(TRANSFORMERS, "safetensors", variant)
         bins = entry_names("pytorch_model", "bin", variant)
         # FP8 is never in .bin files, and none is downloaded only to be compared.
         rivals = bins if self.folder and not self.quantization_config() else []
@@ -142,6 +143,11 @@ class Source(Location):
         if self._keywords.get("generation_config") or not (path := self.file(GENERATION_CONFIG)):
             return None
         settings = read_json(path, "utf-8-sig")
+        ends = settings.get("eos_token_id")
+        if ends is not None and any(
+            not isinstance(end, int) for end in (ends if isinstance(ends, list) else [ends])
+        ):
+            raise ValueError(f"eos_token_id must be integers; {path} has {ends!r}")
         with blaming_config(path, settings):
             return transformers.GenerationConfig.from_dict(settings)
 

@@ -87,6 +87,13 @@ def test_what_is_not_ours_is_named(tmp_path):
         twofold.from_pretrained(tmp_path)
 
 
+def test_another_librarys_weights_are_not_deleted(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(b"mine")
+    with pytest.raises(ValueError, match="save to another folder"):
+        flux("row").save_pretrained(tmp_path)
+    assert_is_clean(tmp_path, {"model.safetensors": b"mine"})
+
+
 def add_adapter(model, _):
     model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules=["to_q"]))
 

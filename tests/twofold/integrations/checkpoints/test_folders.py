@@ -100,6 +100,9 @@ def test_the_generation_config_is_read_or_refused(sharded, tmp_path):
     path.write_text('{"eos_token_id": [7, 9],}')
     with pytest.raises(ValueError, match=f"{path} is malformed: .* line 1 column 2"):
         twofold.from_pretrained(tmp_path)
+    path.write_text('{"eos_token_id": ["7"]}')
+    with pytest.raises(ValueError, match="eos_token_id must be integers"):
+        twofold.from_pretrained(tmp_path)
     path.unlink()
     path.symlink_to("../blobs/0")
     with pytest.raises(FileNotFoundError, match=f"{path} is a broken link"):
