@@ -83,10 +83,17 @@ class GemmKernel(Generic[APlan], Kernel):
         problem = problem or self.typical
         build(self.plan(problem, card or self.usual_card).program(problem), arch, self.fingerprint)
 
-    def programs(self, problem: Problem, card: DeviceInfo) -> list[Program]:
-        """Those that its plans have for this problem, at any M."""
-        plans: list[Any] = [self.plan(replace(problem, m=m), card) for m in row_buckets(_MOST_ROWS)]
-        return [plan.program(problem) for plan in {plan.config: plan for plan in plans}.values()]
+    def programs(self, card: DeviceInfo, *args: Any) -> list[Program]:
+        problem, *_ = args
+        by_config = {}  # Fitting a config takes far longer than choosing it.
+        for each in self.at_every_size(problem):
+            plan: Any = self.plan(each, card)
+            by_config[plan.config] = plan, each
+        return [plan.program(each) for plan, each in by_config.values()]
+
+    def at_every_size(self, problem: Problem) -> list[Problem]:
+        """The problem at each size that can have a plan of its own, as the tokens vary."""
+        return [replace(problem, m=m) for m in row_buckets(_MOST_ROWS)]
 
     def __call__(self, problem: Problem, operands: Operands, extras: Extras | None = None) -> None:
         device = operands.d.get_device()

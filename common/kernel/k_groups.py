@@ -13,17 +13,15 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.utils import WARP_SIZE, element, pdl_wait_and_launch
 from twofold.common.dsl.vectors import copy_vector
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.schedulers.k_grouped import k_range
-from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize.groups import Groups, find_band, pad_groups
 from twofold.common.kernel.quantize.tile import THREADS, VECTOR
 from twofold.common.kernel_base import Kernel
-from twofold.common.program import Program, build, load
+from twofold.common.program import Program, build
 
 _LANES = SCALE_BLOCK // VECTOR  # side by side in a tile
 _DOWN = 4  # vectors that each thread copies
@@ -83,8 +81,7 @@ class PadKGroups(Kernel):
         """x is FP8 (rows, K) with contiguous rows. `ends` is as for `Groups.of`."""
         device = x.get_device()
         matrices = ((t.data_ptr(), tuple(t.shape), t.stride(0)) for t in (x, padded))
-        program = load(PadProgram(), card_of(device).arch, self.fingerprint)
-        run_program(program, *matrices, Groups.of(offs, ends), current_stream(device))
+        self._launch(PadProgram(), device, *matrices, Groups.of(offs, ends))
 
 
 class _Result(NamedTuple):
@@ -132,6 +129,5 @@ class FillKGroups(Kernel):
     def __call__(self, d: torch.Tensor, offs: torch.Tensor, k: int) -> None:
         """d is (G, M, N), and `offs` is what the GEMM was given."""
         device = d.get_device()
-        program = load(FillProgram(d.dtype), card_of(device).arch, self.fingerprint)
         result = d.data_ptr(), tuple(d.shape), d.stride()
-        run_program(program, result, offs.data_ptr(), k, current_stream(device))
+        self._launch(FillProgram(d.dtype), device, result, offs.data_ptr(), k)

@@ -13,12 +13,10 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.jit.replay import run_program
 from twofold.common.kernel_base import Kernel
-from twofold.common.program import Program, build, load
+from twofold.common.program import Program, build
 
 _WARPS = 4
 
@@ -93,7 +91,4 @@ class Repack(Kernel):
         device = target.get_device()
         program = RepackProgram(target.dtype, source.shape[1] > 1)
         layouts = tuple(source.shape), source.stride(), target.stride()
-        loaded = load(program, card_of(device).arch, self.fingerprint)
-        run_program(
-            loaded, (source.data_ptr(), target.data_ptr(), *layouts), current_stream(device)
-        )
+        self._launch(program, device, (source.data_ptr(), target.data_ptr(), *layouts))

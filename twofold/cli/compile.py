@@ -78,14 +78,22 @@ def compile_ahead(
     fuse: Annotated[
         bool, typer.Option("--fuse", help="With --model: also what it needs after twofold.fuse.")
     ] = False,
+    training: Annotated[
+        bool,
+        typer.Option(
+            "--training",
+            help="With --model: what it needs after twofold.convert_for_training instead or, if "
+            "it is an FP8 checkpoint, also for the backward pass.",
+        ),
+    ] = False,
 ) -> None:
     """Fill the cache with the kernels for a model or some weights, at every M. Needs no GPU."""
     with refusals():
         card = CARDS[choice("--gpu", gpu, CARDS)]
         if not (weight or model or experts):
             raise ValueError("give --model or --weight, or --experts")
-        if fuse and not model:
-            raise ValueError("--fuse needs --model")
+        if (fuse or training) and not model:
+            raise ValueError(f"{'--fuse' if fuse else '--training'} needs --model")
         shapes = [sizes("--weight", text, "N,K or G,N,K") for text in weight or ()]
         known = recipes_for(card) if model is None else RECIPES
         recipes = [choice("--recipe", name, known) for name in recipe or known]
@@ -105,7 +113,8 @@ def compile_ahead(
             layer = sizes("--experts", text, "E,H,I"), given or torch.bfloat16, bias, static
             groups += [moe_programs(card, name, *layer, batch_invariant) for name in recipes]
         if model is not None:
-            groups.append(_for_model(model, card, recipes, given, static, batch_invariant, fuse))
+            flags = static, batch_invariant, fuse, training
+            groups.append(_for_model(model, card, recipes, given, *flags))
         programs = list(dict.fromkeys(program for group in groups for program in group))
         if wanted := missing(programs, card.arch):
             cache.require_writable()
@@ -126,6 +135,7 @@ def _for_model(
     static: bool,
     batch_invariant: bool,
     fuse: bool,
+    training: bool,
 ) -> Iterator[Program]:
     """Of a float model only the config is read. An FP8 checkpoint is loaded on the CPU."""
     require_transformers("--model")
@@ -140,7 +150,7 @@ def _for_model(
         )
         if fuse:
             twofold.fuse(loaded)
-        yield from model_programs(loaded.to("meta"), card, float_dtype(loaded))
+        yield from model_programs(loaded.to("meta"), card, float_dtype(loaded), training)
         return
     config = found.config
     dtype = dtype or config.dtype or torch.bfloat16
@@ -150,7 +160,8 @@ def _for_model(
         if batch_invariant and recipe == "tensor" and not static and len(recipes) > 1:
             continue  # `convert` refuses this one.
         twin = copy.deepcopy(empty)
-        twofold.convert(twin, recipe, batch_invariant=batch_invariant and not static)
+        convert = twofold.convert_for_training if training else twofold.convert
+        convert(twin, recipe, batch_invariant=batch_invariant and not static)
         for layer in (x for x in twin.modules() if isinstance(x, Layer)):
             if static:  # as calibration would leave it
                 layer.input_scale, layer.batch_invariant = (

@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from twofold.common.device import get_sm_version
-from twofold.common.kernel_base import Kernel
+from twofold.common.device import DeviceInfo, get_sm_version
+from twofold.common.kernel_base import Kernel, current_listing, listing_for
 
 KernelMap = Mapping[str, type[Kernel]]
 AnOp = TypeVar("AnOp", bound="Op")
@@ -25,7 +25,7 @@ class _Block:
 
     overrides: tuple[tuple[type["Op"], KernelMap], ...]
     twins: "WeakKeyDictionary[Op, Op]" = field(default_factory=WeakKeyDictionary)
-    shared: dict[tuple[type["Op"], int], Any] = field(default_factory=dict)
+    shared: dict[tuple[object, ...], Any] = field(default_factory=dict)
 
     def map_for(self, op_class: type["Op"]) -> dict[str, type[Kernel]]:
         maps = (kernel_map for target, kernel_map in self.overrides if issubclass(op_class, target))
@@ -56,6 +56,13 @@ class Op(ABC):
     @abstractmethod
     def default_kernel_map(self) -> KernelMap:
         """The class that suits the current device, for each role."""
+
+    @classmethod
+    def serves(cls, card: DeviceInfo) -> bool:
+        """Whether its default kernels run on that card."""
+        with listing_for(card):
+            kernels = object.__new__(cls).default_kernel_map.values()
+        return all(card.arch in (each.supported_archs or [card.arch]) for each in kernels)
 
     def dispatch_kernel(self, kernel_map: KernelMap | None = None) -> None:
         """Installs the default kernels, with those of `kernel_map` in their places."""
@@ -110,6 +117,11 @@ class Op(ABC):
         self._kernels = kernels
 
 
+def target_arch() -> int | None:
+    """That of the card whose programs are being listed, or else of the current GPU, if any."""
+    return listing.card.arch if (listing := current_listing()) else get_sm_version()
+
+
 def _resolve(op: Op, kernel_map: KernelMap | None) -> dict[str, type[Kernel]]:
     if not isinstance(kernel_map, Mapping | None):
         raise TypeError(
@@ -122,7 +134,7 @@ def _resolve(op: Op, kernel_map: KernelMap | None) -> dict[str, type[Kernel]]:
                 f"{type(op).__name__} has no kernel {key!r}; its keys are {list(resolved)}"
             )
     resolved |= kernel_map or {}
-    arch = get_sm_version()
+    arch = target_arch()
     for key, cls in resolved.items():
         if not (isinstance(cls, type) and issubclass(cls, Kernel)):
             raise TypeError(f"the kernel for {key!r} must be a subclass of Kernel; got {cls!r}")
@@ -142,10 +154,11 @@ def scope_of(op: Op | None) -> object:
 def shared_op(op_class: type[AnOp], x: object) -> AnOp:
     """The op behind a plain function, built on first use for the device of `x`."""
     block = _block.get()
-    key = op_class, x.device.index if isinstance(x, torch.Tensor) and x.is_cuda else -1
+    device = x.device.index if isinstance(x, torch.Tensor) and x.is_cuda else -1
+    key = op_class, device, (listing := current_listing()) and listing.card
     op: AnOp | None = block.shared.get(key)
     if op is None:
-        with torch.cuda.device(key[1]):
+        with torch.cuda.device(device):
             op = block.shared[key] = op_class(kernel_map=block.map_for(op_class))
     return op
 

@@ -89,8 +89,7 @@ def layer_moe(x: torch.Tensor, **arguments: Any) -> torch.Tensor:
 
 def programs(card: DeviceInfo, *args: Any, **options: Any) -> list[Program]:
     """All that `moe` may launch for such arguments, at any T and top-k. Meta tensors will do."""
-    HopperMoe.require_arch(card.arch)
-    return HopperMoe().programs(describe(MoeArguments(*args, **options)), card)
+    return operator.programs(card, None, MoeArguments(*args, **options), True)
 
 
 def _run(op: MoeOp, args: MoeArguments, one_matrix: bool) -> torch.Tensor:

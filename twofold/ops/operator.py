@@ -20,12 +20,11 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_map_only
 
 from twofold.common.device import DeviceInfo
-from twofold.common.gemm.kernel import GemmKernel
 from twofold.common.jit.memo import Memo
 from twofold.common.jit.replay import defer
-from twofold.common.jit.replay.recording import MISS, Recording, active, concrete
+from twofold.common.jit.replay.recording import MISS, Recording, active, evaluate
 from twofold.common.jit.torch_internals import dispatch_modes, is_intercepted
-from twofold.common.kernel_base import Kernel
+from twofold.common.kernel_base import Kernel, current_listing, listing_for
 from twofold.common.program import Program
 from twofold.ops import checks
 from twofold.ops.base import KernelMap, Op, scope_of, shared_op
@@ -33,6 +32,8 @@ from twofold.ops.schema import Schema
 
 Result = TypeVar("Result")
 Parameters = ParamSpec("Parameters")
+
+OPERATORS: dict[Any, "Operator[Any]"] = {}  # by their nodes
 
 _MOST_REPLAYS = 64  # under one key; the oldest is then dropped
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -80,8 +81,9 @@ def method_of(
 
 def launch(kernel: Kernel, *args: Any) -> None:
     """Calls a kernel from an operator's `run`. Unless it is recordable, it gets real tensors."""
-    recording = active()
-    if recording and recording.enters_kernels and kernel.is_recordable():
+    if listing := current_listing():
+        listing.programs.extend(evaluate(kernel.programs, listing.card, *args))
+    elif (recording := active()) and kernel.is_recordable():
         recording.device_index()
         kernel(*args)
     else:
@@ -124,7 +126,8 @@ class Operator(Generic[Result]):
             torch.library.register_fake(f"twofold::{name}", fake)
             # torch's handling of the neg bit expects an operator to return what it writes to.
             _library.impl(name, torch.library.fallthrough_kernel, "Negative")
-            return getattr(torch.ops.twofold, name).default
+            OPERATORS[node := getattr(torch.ops.twofold, name).default] = self
+            return node
 
         text = schema.text(mutates, schema.returns)
         self.node = define(name, text, self._dispatched, lambda *x: schema.apply(fake, x))
@@ -164,21 +167,16 @@ class Operator(Generic[Result]):
         assert result is not MISS, "a recording must serve the call that it was made of"
         return result
 
-    def launches(self, op: Op | None, *args: Any) -> list[tuple[Kernel, tuple[Any, ...]]]:
-        """The kernels that a call would launch, each with its arguments. Needs no GPU."""
-        recording = Recording(lambda: -1, enters_kernels=False)
-        self._record(recording, op, args)
-        steps = recording.steps
-        return [(step, concrete(given)) for step, given in steps if isinstance(step, Kernel)]
-
     def programs(self, card: DeviceInfo, op: Op | None, *args: Any) -> list[Program]:
         """All that calls like this one can need on that card, for any count of rows."""
-        found: list[Program] = []
-        kernel: Any
-        for kernel, (task, *_) in self.launches(op, *args):
-            is_gemm = isinstance(kernel, GemmKernel)
-            found += kernel.programs(task, card) if is_gemm else [kernel.program(task)]
-        return found
+        with listing_for(card) as found:
+            self._record(Recording(lambda: -1), op, args)
+        return list(dict.fromkeys(found))
+
+    def arguments_of(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """The op and the arguments that a node's values stand for."""
+        handle = values[-1] if len(values) > self._count else 0  # torch leaves out a default
+        return _ops[handle] if handle else None, *self.schema.unflatten(values)
 
     def _without_neg_bits(self, args: Sequence[Any], tensors: dict[str, torch.Tensor]) -> list[Any]:
         """A view such as `z.conj().imag` stands for the negative of what its memory holds."""
@@ -237,11 +235,10 @@ class Operator(Generic[Result]):
         return cast(Result, tensors["out"])
 
     def _dispatched(self, *values: Any) -> Any:
-        handle = values[-1] if len(values) > self._count else 0  # torch leaves out a default
-        args = self.schema.unflatten(values)
+        op, *args = self.arguments_of(values)
         if forward_ad._current_level >= 0:  # A graph that was traced earlier may meet a tangent.
             checks.refuse_tangents(self.name, self.schema.tensors(args))
-        return self(_ops[handle] if handle else None, *args, dispatched=True)
+        return self(op, *args, dispatched=True)
 
     def _dispatched_out(self, *values: Any) -> None:
         self._dispatched(*values)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
-from twofold.common.device import BLACKWELL, HOPPER, get_sm_version
+from twofold.common.device import BLACKWELL, HOPPER
 from twofold.common.gemm.epilogue_ops import EpilogueOp
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
-from twofold.ops.base import KernelMap, Op
+from twofold.ops.base import KernelMap, Op, target_arch
 from twofold.ops.gemm.dense import Arguments, Call, describe, result_of
 from twofold.ops.gemm.epilogue import name_of
 from twofold.ops.gemm.op import GemmOp, GemmOperator
@@ -70,7 +70,7 @@ class ScaledMmOp(GemmOp):
 
     @property
     def default_kernel_map(self) -> KernelMap:
-        return {"gemm": HopperGemm if (get_sm_version() or HOPPER) < BLACKWELL else BlackwellGemm}
+        return {"gemm": HopperGemm if (target_arch() or HOPPER) < BLACKWELL else BlackwellGemm}
 
     def describe(self, args: Arguments) -> Call:
         return describe(args)

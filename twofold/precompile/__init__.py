@@ -24,7 +24,9 @@ def warm_up(
 ) -> int:
     """Compiles and loads every kernel that the model's FP8 layers can need, at any input size.
 
-    It does not run the model. Returns how many kernels were not in the cache.
+    That includes the backward pass of layers from `convert_for_training` and, if the model is in
+    training mode, of frozen ones. It does not run the model. Returns how many kernels were not in
+    the cache.
 
     Args:
         dtype: That of the activations. By default autocast's if it is on, or else the model's.
@@ -41,9 +43,9 @@ def warm_up(
     require_dtype("dtype", dtype, FLOATS)
     require_cuda("warm_up (unlike `twofold compile --model`)")
     devices = {x.get_device() for x in model.parameters() if x.is_cuda}
-    compiled = 0
+    compiled, trains = 0, model.training and any(x.requires_grad for x in model.parameters())
     for device in sorted(devices) or [torch.cuda.current_device()]:
-        if not (programs := model_programs(model, card_of(device), dtype)):
+        if not (programs := model_programs(model, card_of(device), dtype, trains)):
             raise ValueError("the model has no layer of twofold's: call twofold.convert first")
         compiled += load_all(programs, device, jobs, progress)
     return compiled

@@ -1,4 +1,8 @@
-"""The programs that a weight or a model can need, at any number of rows. Needs no GPU."""
+"""The programs that a weight or a model can need, at any number of rows. Needs no GPU.
+
+Nothing here knows which kernels an op launches. It makes the calls on meta tensors, and each
+operator that they reach lists its own.
+"""
 
 import functools
 import itertools
@@ -6,28 +10,49 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
-from twofold.blackwell.kernel.dense_gemm import heuristic as blackwell_heuristic
-from twofold.blackwell.kernel.dense_gemm.driver import Tcgen05Gemm
 from twofold.common.device import BLACKWELLS, DeviceInfo
-from twofold.common.dtypes import E4M3
-from twofold.common.formats import RECIPES
-from twofold.common.gemm.problem import MMAS_PER_STAGE
-from twofold.common.kernel.moe.arguments import X_TYPES
+from twofold.common.formats import RECIPES, SCALE_BLOCK
+from twofold.common.kernel.moe.arguments import X_TYPES, meta_layer
 from twofold.common.kernel.moe.routing import ID_TYPES
-from twofold.common.kernel.moe.testing import random_layer
-from twofold.common.kernel.quantize import Quantize, Task, empty_scale
+from twofold.common.kernel.quantize import Quantize, Task
 from twofold.common.program import Program
-from twofold.hopper.kernel.dense_gemm import heuristic
-from twofold.hopper.kernel.gemm.driver import Gemm
-from twofold.hopper.kernel.grouped_gemm import heuristic as grouped_heuristic
-from twofold.nn.experts import Experts
+from twofold.functional import quantize, scaled_grouped_mm, scaled_mm
+from twofold.nn.experts import BatchedExperts, Experts
 from twofold.nn.fusion.modules import NAME, NO_NORM, FusedAttention, FusedLayer, FusedMlp
 from twofold.nn.layer import Layer
-from twofold.ops import moe
+from twofold.nn.routing import route
+from twofold.ops import GatedMmOp, MoeOp, ScaledGroupedMmOp, moe
 from twofold.ops.fused import gated_mlp, norm_linear
-from twofold.ops.gemm import grouped
-from twofold.ops.gemm.dense import Arguments, describe
+from twofold.ops.operator import OPERATORS
+from twofold.training.modules import Fp8Experts, Fp8Linear, Fp8Module
+
+Tensor = torch.Tensor
+
+
+class Rehearsal(TorchDispatchMode):
+    """Gathers the programs behind the calls that are made inside it, whose inputs are on "meta"."""
+
+    def __init__(self, card: DeviceInfo, dtype: torch.dtype, backward: bool = False) -> None:
+        """`dtype` is the activations'. `backward` says whether frozen layers pass gradients."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.card, self.dtype, self.backward = card, dtype, backward
+        self._found: dict[str, list[Program]] = {}  # by call, as a model repeats its layers
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator := OPERATORS.get(func):
+            layouts = tree_map_only(Tensor, lambda x: (x.dtype, x.shape, x.stride()), args)
+            if (call := repr((func, layouts))) not in self._found:
+                self._found[call] = operator.programs(self.card, *operator.arguments_of(args))
+        return func(*args, **kwargs or {})
+
+    def programs(self) -> list[Program]:
+        return list(dict.fromkeys(itertools.chain(*self._found.values())))
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device="meta")
 
 
 def recipes_for(card: DeviceInfo) -> dict[str, tuple[str, str]]:
@@ -48,43 +73,24 @@ def programs_for(
     The weight is (N, K), or (G, N, K) for experts. `dtype` is the model's. `options` are those of
     `scaled_mm`. With `static`, activations have one given scale, whatever the recipe.
     """
-    weight = torch.empty(*weight_shape, dtype=E4M3, device="meta")
-    of_x, of_weight = recipes_for(card)[recipe]
-    if static and recipe != "mx":
-        of_x = "tensor"
-    biases = weight.new_empty(weight.shape[:-1], dtype=dtype) if bias else None
-    yield from gemm_programs(card, of_x, weight, empty_scale(weight, of_weight), biases, **options)
-    tasks = [Task.packed(each, 1, weight.shape[-1], dtype) for each in (of_x, of_weight)]
-    if of_x == "tensor":
-        tasks.append(tasks[0]._replace(given_scale=True))
-    yield from map(Quantize().program, tasks)
-
-
-def gemm_programs(
-    card: DeviceInfo,
-    granularity: str,
-    weight: torch.Tensor,
-    scale: torch.Tensor,
-    bias: torch.Tensor | None,
-    **options: Any,
-) -> Iterator[Program]:
-    """The GEMMs of a weight and its scale, on any device, with activations of that granularity."""
-    *experts, _, k = weight.shape
-    if experts and card.arch in BLACKWELLS:
+    (*experts, n, k), (of_x, of_weight) = weight_shape, recipes_for(card)[recipe]
+    if experts and not ScaledGroupedMmOp.serves(card):
         raise ValueError("there is no grouped GEMM for Blackwell, so a weight must be N,K")
-    x = torch.empty(1, k, dtype=E4M3, device="meta")
-    scales = empty_scale(x, granularity), scale.mT if scale.dim() > 1 else scale
-    if experts and scales[0].dim() == 2:  # So it has one reading, whatever G is.
-        scales = scales[0][None], scales[1]
-    args = Arguments(x, weight.mT, *scales, bias, **options)
-    if experts:
-        offs = torch.empty(experts, dtype=torch.int32, device="meta")
-        args = args._replace(offs=offs, use_fast_accum=False, promotion_interval=MMAS_PER_STAGE)
-        yield from map(Gemm, grouped_heuristic.menu(grouped.describe(args).problem.variant))
-    elif card.arch in BLACKWELLS:
-        yield from map(Tcgen05Gemm, blackwell_heuristic.menu(describe(args).problem.variant))
-    else:
-        yield from map(Gemm, heuristic.menu(describe(args).problem, card).all_traits)
+    of_x = "tensor" if static and recipe != "mx" else of_x
+    with Rehearsal(card, dtype) as casts:
+        a, scale_a = quantize(casts.empty(2, k), of_x)
+        b, scale_b = quantize(casts.empty(*weight_shape), of_weight)
+        if of_x == "tensor":
+            quantize(casts.empty(2, k), of_x, scale=scale_a)
+    with Rehearsal(card, dtype) as gemm:
+        operands = a, b.mT, scale_a, scale_b.mT if scale_b.dim() > 1 else scale_b
+        biases = gemm.empty(*experts, n) if bias else None
+        if experts:
+            offs = gemm.empty(*experts, dtype=torch.int32)
+            scaled_grouped_mm(*operands, offs, biases, out_dtype=options.get("out_dtype"))
+        else:
+            scaled_mm(*operands, biases, **options)
+    yield from gemm.programs() + casts.programs()
 
 
 def moe_programs(
@@ -97,12 +103,10 @@ def moe_programs(
     batch_invariant: bool = False,
 ) -> Iterator[Program]:
     """For `twofold.moe` on SwiGLU experts of sizes (E, H, I), with any type of routing."""
-    if card.arch in BLACKWELLS:
+    if not MoeOp.serves(card):
         raise ValueError("twofold.moe does not run on Blackwell")
-    experts, hidden, inner = sizes
-    layer = random_layer(experts, hidden, inner, recipe, dtype, bias, "meta")
     scale = 1.0 if static else None
-    layer = layer._replace(
+    layer = meta_layer(sizes, recipe, dtype, bias)._replace(
         input_scale_up=scale, input_scale_down=scale, batch_invariant=batch_invariant
     )
     for of_ids, of_weights in itertools.product(ID_TYPES, (dtype, torch.float32)):
@@ -112,73 +116,109 @@ def moe_programs(
 
 def weight_quantizer(layer: Layer, dtype: torch.dtype) -> Program:
     """The program with which `convert` makes the layer's weight from one of that dtype."""
-    granularity, width = RECIPES[layer.recipe][1], layer.in_features
+    granularity, width = RECIPES[layer.recipe].weights, layer.in_features
     if layer.recipe == "tensor" and layer.weight.dim() == 3:  # Each expert is one long row.
         granularity, width = "row", width * layer.out_features
     return Quantize().program(Task.packed(granularity, 1, width, dtype))
 
 
-def model_programs(model: torch.nn.Module, card: DeviceInfo, dtype: torch.dtype) -> list[Program]:
-    """For a model on any device, "meta" too, whose activations have that dtype."""
-    groups = (module_programs(module, card, dtype) for module in model.modules())
-    return list(dict.fromkeys(program for group in groups for program in group))
+def model_programs(
+    model: torch.nn.Module, card: DeviceInfo, dtype: torch.dtype, backward: bool = False
+) -> list[Program]:
+    """For a model on any device. The other arguments are those of `Rehearsal`."""
+    with torch.inference_mode(False), torch.no_grad(), Rehearsal(card, dtype, backward) as calls:
+        for module in model.modules():
+            rehearse(module, calls)
+    return calls.programs()
 
 
 @functools.singledispatch
-def module_programs(module: Any, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Program]:
-    """The programs that a module launches itself, and not through its children.
+def rehearse(module: Any, calls: Rehearsal) -> None:
+    """Makes each kind of call that the module makes itself, and not through its children.
 
     A new kind of module registers a function below. `warm_up` and `twofold compile --model` follow.
     """
-    yield from ()
 
 
-@module_programs.register
-def _(layer: Layer, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Program]:
-    static = layer.input_scale is not None
-    granularity = "tensor" if static else RECIPES[layer.recipe][0]
-    yield from gemm_programs(
-        card, granularity, layer.weight, layer.weight_scale, layer.bias,
-        out_dtype=dtype, batch_invariant=layer.batch_invariant,
-    )  # fmt: skip
-    task = Task.packed(granularity, 1, layer.in_features, dtype, static)
-    for aligned in (True, False):  # The input may be a slice, whose rows start anywhere.
-        yield Quantize().program(task._replace(aligned=aligned))
+@rehearse.register
+def _(layer: Layer, calls: Rehearsal) -> None:
+    twin, (*experts, _, k) = _on_meta(layer), layer.weight.shape
+    offs = calls.empty(*experts, dtype=torch.int32) if experts else None
+    for x in (calls.empty(2, k), calls.empty(2, k + 1)[:, 1:]):  # A slice's rows start anywhere.
+        Layer.forward(twin, x, offs)
+    if calls.backward:
+        _step(functools.partial(Layer.forward, twin), calls.empty(2, k).requires_grad_(), offs)
 
 
-@module_programs.register
-def _(experts: Experts, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Program]:
-    if (arguments := experts.moe_arguments()) is not None and dtype in X_TYPES:
-        x = torch.empty(1, experts.up.in_features, dtype=dtype, device="meta")
-        ids = x.new_empty(1, 1, dtype=torch.int64)
-        for kind in (dtype, torch.float32):  # Routers give their weights in either.
-            yield from moe.programs(card, x, topk_ids=ids, topk_weights=ids.to(kind), **arguments)
+@rehearse.register
+def _(experts: Experts, calls: Rehearsal) -> None:
+    x, ids = calls.empty(2, experts.up.in_features), calls.empty(2, 2, dtype=torch.int64)
+    for kind in (calls.dtype, torch.float32):  # Routers give their weights in either.
+        if (arguments := experts.moe_arguments()) and x.dtype in X_TYPES:
+            moe.layer_moe(x, topk_ids=ids, topk_weights=ids.to(kind), **arguments)
+        if not isinstance(experts, BatchedExperts):  # Step by step, around its two layers.
+            routing = route(x, ids, ids.to(kind), experts.num_experts, x.shape[1])
+            routing.combine(routing.gather(x).to(kind))
 
 
-@module_programs.register
-def _(fused: FusedAttention, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Program]:
-    yield from norm_linear.programs(card, None, *fused.arguments(_input(fused, dtype), NO_NORM))
+@rehearse.register
+def _(fused: FusedAttention, calls: Rehearsal) -> None:
+    norm_linear(None, *fused.arguments(calls.empty(2, fused.joined[0].in_features), NO_NORM))
 
 
-@module_programs.register
-def _(fused: FusedMlp, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Program]:
-    if card.arch not in BLACKWELLS:
-        arguments = fused.arguments(_input(fused, dtype), None, NO_NORM, False)
-        yield from gated_mlp.programs(card, None, *arguments)
+@rehearse.register
+def _(fused: FusedMlp, calls: Rehearsal) -> None:
+    if GatedMmOp.serves(calls.card):
+        x = calls.empty(2, fused.joined[0].in_features)
+        gated_mlp(None, *fused.arguments(x, None, NO_NORM, False))
 
 
-@module_programs.register
-def _(fused: FusedLayer, card: DeviceInfo, dtype: torch.dtype) -> Iterator[Program]:
+@rehearse.register
+def _(fused: FusedLayer, calls: Rehearsal) -> None:
     norm, attention, _, mlp_norm, mlp, post_mlp = fused.children_of(fused.owner())
     if fused.norms[0] and (part := attention._modules.get(NAME)):
-        arguments = part.arguments(_input(part, dtype), fused.norm(0, norm))
-        yield from norm_linear.programs(card, None, *arguments)
-    if fused.norms[1] and (part := mlp._modules.get(NAME)) and card.arch not in BLACKWELLS:
-        x = _input(part, dtype)
-        arguments = part.arguments(x, x, fused.norm(1, mlp_norm), post_mlp is None)
-        yield from gated_mlp.programs(card, None, *arguments)
+        norm_linear(None, *part.arguments(calls.empty(2, part.width), fused.norm(0, norm)))
+    if fused.norms[1] and (part := mlp._modules.get(NAME)) and GatedMmOp.serves(calls.card):
+        x = calls.empty(2, part.width)
+        gated_mlp(None, *part.arguments(x, x, fused.norm(1, mlp_norm), post_mlp is None))
 
 
-def _input(fused: FusedAttention | FusedMlp, dtype: torch.dtype) -> torch.Tensor:
-    layer = fused.joined[0]
-    return layer.weight.new_empty(2, layer.in_features, dtype=dtype)
+@rehearse.register
+def _(module: Fp8Module, calls: Rehearsal) -> None:
+    twin = _on_meta(module)
+    weight = getattr(twin, "weight" if isinstance(twin, Fp8Linear) else twin.parameter_names[0][0])
+    width = weight.shape[-2 if twin.transposed_weights else -1]
+    # Under autocast, which skips meta tensors, an input may still have the weights' type.
+    twin._options = lambda x: module._options(x)._replace(dtype=calls.dtype)
+    # The weight gradient sums over the tokens, so one block of them has a variant of its own.
+    for dtype, tokens in itertools.product({calls.dtype, weight.dtype}, (2, 2 * SCALE_BLOCK)):
+        x = calls.empty(tokens * weight.shape[:-2].numel(), width, dtype=dtype)
+        ids = calls.empty(len(x), 2, dtype=torch.int64)
+        routings = [(ids, ids.to(kind)) for kind in {calls.dtype, torch.float32}]
+        for routing in routings if isinstance(twin, Fp8Experts) else [()]:
+            twin.forward(x, *routing)
+            for for_dx in (False, True):
+                _step(twin.forward, x.detach().requires_grad_(for_dx), *routing)
+
+
+@torch.enable_grad()  # type: ignore[no-untyped-call]
+def _step(forward: Any, *inputs: Any) -> None:
+    if (y := forward(*inputs)).requires_grad:
+        y.backward(torch.empty_like(y))
+
+
+def _on_meta(module: torch.nn.Module) -> Any:
+    """A copy with meta tensors and no hooks, so that running it changes and gathers nothing."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module) | vars(torch.nn.Module()), training=module.training)
+    vars(twin).pop("forward", None)
+    for name in ("_parameters", "_buffers"):
+        vars(twin)[name] = {key: _meta_like(x) for key, x in getattr(module, name).items()}
+    twin._modules.update({name: x and _on_meta(x) for name, x in module._modules.items()})
+    return twin
+
+
+def _meta_like(x: Tensor | None) -> Tensor | None:
+    if x is None:
+        return None
+    return torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)

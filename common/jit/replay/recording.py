@@ -36,15 +36,20 @@ def defer(function: Callable[..., object], *args: Any) -> None:
         function(*args)
 
 
+def evaluate(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls `function` outside the recording, with present values and meta tensors."""
+    token = _active.set(None)
+    try:
+        return function(*map(concrete, args))
+    finally:
+        _active.reset(token)
+
+
 def derive(function: Callable[..., Any], *args: Any) -> Any:
     """A value that each replay computes anew from sizes, such as a look-up. It leaves no guard."""
     if not (recording := active()):
         return function(*args)
-    token = _active.set(None)
-    try:
-        value = function(*map(concrete, args))
-    finally:
-        _active.reset(token)
+    value = evaluate(function, *args)
     return recording.guards.define(recording.source_of_call(function, args), value, kind=Symbol)
 
 
@@ -72,10 +77,10 @@ class Treatment(NamedTuple):
 class Recording(torch.overrides.TorchFunctionMode):
     """Inside its `with` block, host code runs on stand-ins and launches nothing."""
 
-    def __init__(self, device_index: Callable[[], int], enters_kernels: bool = True) -> None:
+    def __init__(self, device_index: Callable[[], int]) -> None:
         """`device_index` checks the arguments' devices, so it is called as late as possible."""
         super().__init__()
-        self.device_index, self.enters_kernels = device_index, enters_kernels
+        self.device_index = device_index
         self.guards = Guards()
         self.steps: list[tuple[Any, tuple[Any, ...]]] = []
         self._parameters: list[str] = []

@@ -2,12 +2,21 @@
 
 import math
 import numbers
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from twofold.common.dtypes import E4M3, FLOATS, FP8, SCALES, require_tensor
-from twofold.common.formats import RECIPES, SCALE_BLOCK, Format, Granularity, QuantizedWeight
+from twofold.common.formats import (
+    RECIPES,
+    SCALE_BLOCK,
+    Format,
+    Granularity,
+    QuantizedWeight,
+    scale_shape,
+)
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS, Activation, Glu, freeze
 from twofold.common.gemm.problem import MAX_SIZE, GemmType, ScaleStrides, Variant, check_sizes
 from twofold.common.gemm.scales import (
@@ -48,6 +57,24 @@ class MoeArguments(NamedTuple):
     expert_map: torch.Tensor | None = None
     batch_invariant: bool = False
     out: torch.Tensor | None = None
+
+
+def meta_layer(
+    sizes: Sequence[int],
+    recipe: str = "block",
+    dtype: torch.dtype = torch.bfloat16,
+    biased: bool = False,
+) -> MoeArguments:
+    """A token and SwiGLU experts of sizes (E, H, I), with no memory, to list their programs."""
+    experts, hidden, inner = sizes
+    empty = partial(torch.empty, device="meta")
+    arguments: dict[str, Any] = {}
+    for name, shape in (("up", (experts, 2 * inner, hidden)), ("down", (experts, hidden, inner))):
+        arguments[f"w_{name}"] = empty(shape, dtype=E4M3)
+        arguments[f"scale_{name}"] = empty(scale_shape(shape, RECIPES[recipe].weights))
+        arguments[f"bias_{name}"] = empty(shape[:2], dtype=dtype) if biased else None
+    x, ids = empty(1, hidden, dtype=dtype), empty(1, 1, dtype=torch.int64)
+    return MoeArguments(x, topk_ids=ids, topk_weights=ids.float(), **arguments)
 
 
 def describe(args: MoeArguments) -> MoeProblem:

@@ -9,13 +9,12 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.utils import global_pointer, pdl_wait_and_launch
 from twofold.common.dtypes import DSL_TYPE
-from twofold.common.jit.replay import run_program
 from twofold.common.kernel.moe.routing import NO_EXPERT, index_or_none, load_early
+from twofold.common.kernel_base import launch_program
 from twofold.common.memory import ALIGNMENT
-from twofold.common.program import Program, load
+from twofold.common.program import Program
 
 _THREADS = 128
 _VECTOR = 8  # neighbouring elements that a thread sums
@@ -39,7 +38,7 @@ def combine(
     program = CombineProgram(y.dtype, weights.dtype, rows.dtype, experts is None)
     addresses = (x.data_ptr() for x in (y, rows, weights, out))
     params = *addresses, out.stride(0), *rows.shape, y.shape[1], limit
-    run_program(load(program, card_of(device).arch), params, current_stream(device))
+    launch_program(program, device, params)
 
 
 class CombineParams(NamedTuple):

@@ -9,7 +9,6 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.utils import (
     WARP_SIZE,
     element,
@@ -17,10 +16,10 @@ from twofold.common.dsl.utils import (
     global_pointer,
     pdl_wait_and_launch,
 )
-from twofold.common.jit.replay import run_program
 from twofold.common.kernel.moe.sort import Sorted
+from twofold.common.kernel_base import launch_program
 from twofold.common.memory import ALIGNMENT
-from twofold.common.program import Program, load
+from twofold.common.program import Program
 
 _WARPS = 8
 _ROWS = 8  # that a CTA copies. Their scales for one block of K fill a sector of 32 bytes.
@@ -38,7 +37,7 @@ def dispatch(
     )
     tensors = data, scale, routing.tokens, routing.ends[-1], rows, scales
     params = *(x.data_ptr() for x in tensors), slots, width, blocks
-    run_program(load(DispatchProgram(), card_of(device).arch), params, current_stream(device))
+    launch_program(DispatchProgram(), device, params)
     return rows, scales
 
 

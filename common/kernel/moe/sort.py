@@ -13,12 +13,11 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div, round_up
-from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.scan import cta_scan
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer, pdl_wait_and_launch
-from twofold.common.jit.replay import run_program
 from twofold.common.kernel.moe.routing import NO_EXPERT, index_or_none
-from twofold.common.program import Program, load
+from twofold.common.kernel_base import launch_program
+from twofold.common.program import Program
 
 MAX_EXPERTS = 1024  # A thread sums each expert's counts.
 _MAX_CTAS = 64
@@ -39,8 +38,7 @@ def sort_by_expert(ids: torch.Tensor, experts: int, expert_map: torch.Tensor | N
     result = Sorted._make(ids.new_empty(x, dtype=torch.int32) for x in (experts, slots, ids.shape))
     mapping = (0, experts) if expert_map is None else (expert_map.data_ptr(), expert_map.shape[0])
     params = ids.data_ptr(), *mapping, slots, ids.shape[1], experts, *(x.data_ptr() for x in result)
-    program = load(SortProgram(ids.dtype, expert_map is not None), card_of(device).arch)
-    run_program(program, params, current_stream(device))
+    launch_program(SortProgram(ids.dtype, expert_map is not None), device, params)
     return result
 
 

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from twofold.common.device import ARCHS, card_of, current_stream
+from twofold.common.device import ARCHS
 from twofold.common.dtypes import E4M3, E8M0
 from twofold.common.formats import Granularity, scale_shape
-from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize.mx_program import QuantizeMxProgram
 from twofold.common.kernel.quantize.program import (
     MAX_PARTIALS,
@@ -16,7 +15,7 @@ from twofold.common.kernel.quantize.program import (
 )
 from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.kernel_base import Kernel
-from twofold.common.program import build, load
+from twofold.common.program import build
 
 GRANULARITIES = tuple(x.value for x in Granularity if x != Granularity.MX)  # with fp32 scales
 _NARROW = 1024  # the longest row that one warp holds
@@ -73,6 +72,5 @@ class Quantize(Kernel):
         device = x.get_device()
         needs_amax = task.granularity == Granularity.TENSOR and not task.given_scale
         partials = x.new_empty(MAX_PARTIALS, dtype=torch.float32) if needs_amax else scale
-        program = load(self.program(task), card_of(device).arch, self.fingerprint)
         addresses = x.data_ptr(), data.data_ptr(), scale.data_ptr(), partials.data_ptr()
-        run_program(program, *addresses, task.layout, current_stream(device))
+        self._launch(self.program(task), device, *addresses, task.layout)

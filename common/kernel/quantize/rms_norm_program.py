@@ -12,7 +12,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.device import ARCHS, card_of, current_stream
+from twofold.common.device import ARCHS
 from twofold.common.dsl.amax import MAX_WARPS, amax, amax_across, nan_max, warp_amax
 from twofold.common.dsl.cast import divide, divide_by_given, divide_fast, scale_for
 from twofold.common.dsl.utils import (
@@ -24,10 +24,9 @@ from twofold.common.dsl.utils import (
 from twofold.common.dsl.vectors import copy_vector, widen
 from twofold.common.dtypes import DSL_TYPE, E4M3
 from twofold.common.formats import SCALE_BLOCK, SCALE_BLOCK_SHIFT, Granularity
-from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.kernel_base import Kernel
-from twofold.common.program import Program, build, load
+from twofold.common.program import Program, build
 
 _VECTORS = 4  # that a thread holds, in two pairs
 _WARP_COLUMNS = WARP_SIZE * _VECTORS * VECTOR
@@ -282,5 +281,4 @@ class RmsNormQuantize(Kernel):
             (0, 0) if scale is None or task.granularity == Granularity.TENSOR else scale.stride()
         )
         params = *addresses, x.shape[0], task.width, *strides, of_scale, task.eps
-        program = load(self.program(task), card_of(device).arch, self.fingerprint)
-        run_program(program, params, current_stream(device))
+        self._launch(self.program(task), device, params)

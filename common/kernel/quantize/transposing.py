@@ -5,10 +5,8 @@ from typing import NamedTuple
 import torch
 
 from twofold.common.arith import ceil_div, round_up
-from twofold.common.device import card_of, current_stream
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import SCALE_BLOCK, Granularity
-from twofold.common.jit.replay import run_program
 from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.column_program import ColumnProgram
 from twofold.common.kernel.quantize.groups import Groups, padded_rows
@@ -16,7 +14,7 @@ from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.kernel.quantize.transposing_program import PLAIN, TRANSPOSED, TransposingProgram
 from twofold.common.kernel_base import Kernel
 from twofold.common.memory import ALIGNMENT
-from twofold.common.program import build, load
+from twofold.common.program import build
 
 _TYPICAL = TransposingProgram(Granularity.ROW_BLOCK, torch.bfloat16, E4M3, (PLAIN, TRANSPOSED))
 
@@ -85,8 +83,7 @@ class QuantizeTransposing(Kernel):
         if isinstance(program, ColumnProgram):
             counts = x.new_empty(batches * ceil_div(width, SCALE_BLOCK), dtype=torch.int32)
             arguments.append(counts.data_ptr())
-        kernel = load(program, card_of(device).arch, self.fingerprint)
-        run_program(kernel, *arguments, current_stream(device))
+        self._launch(program, device, *arguments)
 
 
 def _in_vectors(t: torch.Tensor, length: int) -> bool:

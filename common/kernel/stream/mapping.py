@@ -9,12 +9,10 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.arith import ceil_div
-from twofold.common.device import card_of, current_stream
 from twofold.common.dsl.math import FUNCTIONS
 from twofold.common.dsl.vectors import Runs, Vector, full_width
-from twofold.common.jit.replay import run_program
 from twofold.common.kernel_base import Kernel
-from twofold.common.program import Program, build, load
+from twofold.common.program import Program, build
 
 THREADS = 128  # Tiles over 4 KiB stream about 3% slower.
 
@@ -118,9 +116,8 @@ class Elementwise(Kernel):
     ) -> None:
         """All are contiguous, and y starts on 16 bytes."""
         device = x.get_device()
-        program = load(self.program(task), card_of(device).arch, self.fingerprint)
         if isinstance(operand, torch.Tensor):
             second = 0.0, operand.data_ptr(), x.numel() // operand.numel()
         else:
             second = operand, 0, 0
-        run_program(program, x.data_ptr(), y.data_ptr(), x.numel(), *second, current_stream(device))
+        self._launch(self.program(task), device, x.data_ptr(), y.data_ptr(), x.numel(), *second)

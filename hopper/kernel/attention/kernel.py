@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from twofold.common.device import HOPPER, card_of, current_stream
-from twofold.common.jit.replay import apply, run_program
-from twofold.common.kernel_base import Kernel
-from twofold.common.program import build, load
+from twofold.common.device import HOPPER
+from twofold.common.jit.replay import apply
+from twofold.common.kernel_base import Kernel, target_card
+from twofold.common.program import build
 from twofold.hopper.kernel.attention.config import CLUSTER_CTAS, AttentionConfig
 from twofold.hopper.kernel.attention.driver import Attention
 from twofold.hopper.kernel.attention.params import AttentionShape
@@ -58,9 +58,10 @@ class HopperAttention(Kernel):
 
         fitting = apply(max, _SECTION_BYTES // kv_head_bytes, 1)
         work = shape.all_kv_heads * steps_per_head(shape)
-        clusters = apply(min, work, card_of(device).sms // CLUSTER_CTAS)
-        run_program(
-            load(self.program(task), HOPPER, self.fingerprint),
+        clusters = apply(min, work, target_card(device).sms // CLUSTER_CTAS)
+        self._launch(
+            self.program(task),
+            device,
             *map(_heads, tensors),
             tuple(
                 workspace.data_ptr() + offset for offset in (0, q_start, kv_start, diagonal_start)
@@ -68,7 +69,6 @@ class HopperAttention(Kernel):
             shape,
             (apply(min, fitting, shape.all_kv_heads), clusters),
             task.scale,
-            current_stream(device),
         )
 
 

@@ -8,6 +8,8 @@ from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.hopper.kernel.gemm.launch import Plan
 from twofold.hopper.kernel.grouped_gemm import heuristic
 
+_MOST_TOKENS = 2**18  # in a group. More bring no new config.
+
 
 class HopperGroupedGemm(HopperGemm):
     """To choose your own tiles, subclass it and override `plan`."""
@@ -39,6 +41,12 @@ class HopperKGroupedGemm(HopperGemm):
 
     def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
         return super().contenders(_as_batches(problem), card)
+
+    def at_every_size(self, problem: Problem) -> list[Problem]:
+        """One K tile has a variant of its own, as its scales cannot change along K."""
+        sizes = (problem.batches << power for power in range(_MOST_TOKENS.bit_length()))
+        problems = [replace(problem, k=k) for k in sizes]
+        return [x for x in problems if (x.k_tiles > 1) == (problem.k_tiles > 1)]
 
 
 def _as_batches(p: Problem) -> Problem:

@@ -20,6 +20,7 @@ from twofold.common.kernel.moe.problem import MoeOperands, MoeProblem, Projectio
 from twofold.common.kernel.moe.sort import Sorted, sort_by_expert
 from twofold.common.kernel.quantize import Quantize, Task, empty_scale
 from twofold.common.kernel.quantize.program import QuantizeParams
+from twofold.common.kernel_base import current_listing
 from twofold.hopper.kernel.gemm.launch import Plan, launcher
 from twofold.hopper.kernel.moe.plan import MoePlan, Step
 
@@ -114,5 +115,8 @@ def _multiply(
         step.variant, a.strides, projection.scale, groups=b.weight.shape[0], offsets=True,
     )  # fmt: skip
     operands = Operands(a.data, b.weight, d, a.scale, b.scale, b.bias, scale_result, rows)
-    kernel = launcher(problem, Plan(step.config, parts=step.parts), device)
-    run(kernel, problem, device, operands, extras)
+    plan = Plan(step.config, parts=step.parts)
+    if listing := current_listing():
+        listing.programs.append(plan.program(problem))
+    else:
+        run(launcher(problem, plan, device), problem, device, operands, extras)

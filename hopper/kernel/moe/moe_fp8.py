@@ -20,9 +20,9 @@ from twofold.common.formats import RECIPES
 from twofold.common.harness import Script, Trial, require_integer
 from twofold.common.kernel.moe.arguments import MoeArguments, describe, operands_of
 from twofold.common.kernel.moe.testing import exact_moe, random_layer, token_errors, with_tokens
+from twofold.common.kernel_base import listing_for
 from twofold.common.program import build
 from twofold.hopper.kernel.moe import heuristic
-from twofold.hopper.kernel.moe.kernel import programs_of
 from twofold.hopper.kernel.moe.layer import launch_layer
 from twofold.hopper.kernel.moe.plan import MoePlan
 
@@ -64,7 +64,8 @@ def run(
 
     problem = describe(arguments("meta"))
     chosen = plan or heuristic.choose(problem, card_at_hand(HOPPER))
-    programs = programs_of(problem, chosen)
+    with listing_for(card_at_hand(HOPPER)) as programs:
+        launch_layer(problem, chosen, operands_of(arguments("meta")))
 
     def make_call() -> partial[None]:
         return partial(launch_layer, problem, chosen, operands_of(arguments("cuda")))

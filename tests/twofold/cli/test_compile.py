@@ -102,6 +102,16 @@ def test_a_model_gets_what_it_will_warm_up(tmp_path, monkeypatch, saved_in_fp8):
     assert {each.granularity for each in asked - needed} == (set() if saved_in_fp8 else {"128x128"})
 
 
+def test_a_model_gets_what_it_will_train_with(tmp_path, monkeypatch):
+    model, asked = small("llama", num_hidden_layers=1), set()
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path)
+    twofold.convert_for_training(model, "row")
+    monkeypatch.setattr("twofold.cli.compile.missing", lambda found, _: asked.update(found) or [])
+    assert compile_ahead(f"--gpu H100 --model {tmp_path} --recipe row --training").exit_code == 0
+    assert asked == set(model_programs(model, CARDS["H100"], torch.bfloat16))
+
+
 def test_modelopts_own_file_gives_the_recipe(tmp_path, monkeypatch):
     publish(source := small("llama", num_hidden_layers=1), tmp_path, "modelopt")
     model, asked = twofold.from_pretrained(tmp_path), set()

@@ -14,13 +14,15 @@ import twofold
 from tests.fake_gpu import FakeGpu
 from tests.support import FORMS
 from twofold import ops
+from twofold.common.device import CARDS
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import RECIPES, QuantizedWeight
 from twofold.common.gemm.problem import Operands, Problem
 from twofold.common.kernel.quantize import Quantize, Task
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
-from twofold.ops import operator, quantize
+from twofold.ops import operator
 from twofold.ops.linear import linear
+from twofold.precompile import model_programs
 
 N, K = 256, 256
 MEMORY = torch.zeros(2**24, dtype=torch.uint8)
@@ -367,7 +369,8 @@ def test_an_empty_out_is_resized(fake_gpu, backend, m, shape):
     assert result.data_ptr() == out.data_ptr()
 
 
-def test_launches_are_listed_with_no_gpu():
-    x = torch.empty(5, K, device="meta")
-    ((kernel, (task, *tensors)),) = quantize.operator.launches(None, x, "1x128", E4M3, None)
-    assert (type(kernel), task.layout.rows, tensors[2].shape) == (Quantize, 5, (5, 2))
+@pytest.mark.parametrize(("card", "gemm"), [("H100", "Gemm"), ("B200", "Tcgen05Gemm")])
+def test_programs_are_listed_for_a_card_that_is_not_here(card, gemm):
+    layer = twofold.nn.Linear(K, N, device="meta")
+    found = model_programs(layer, CARDS[card], torch.bfloat16)
+    assert {type(program).__name__ for program in found} == {gemm, "QuantizeProgram"}

@@ -3,6 +3,7 @@ import torch
 
 import twofold
 from tests.support import python
+from tests.twofold.nn.models import small
 from tests.twofold.nn.toys import mixture
 
 # As users write scripts: with no `if __name__ == "__main__"`.
@@ -40,6 +41,19 @@ def test_nothing_compiles_after_warm_up(empty_cache, tmp_path, kind, recipe, sta
     result = python(script, kind, recipe, static)
     assert result.returncode == 0, result.stderr
     assert "Compiling twofold's kernels" in result.stderr
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize("kind", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.wide)])
+def test_training_loads_nothing_after_warm_up(monkeypatch, kind):
+    mlp = small(kind, "cuda", num_hidden_layers=1, hidden_size=256).model.layers[0].mlp.train()
+    twofold.convert_for_training(mlp, "row")
+    twofold.warm_up(mlp, jobs=4, progress=False)
+    monkeypatch.setattr("twofold.common.program.build", None)
+    for count in (3, 129, 700):
+        x = torch.randn(1, count, 256, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        mlp(x).sum().backward()
+        assert x.grad.isfinite().all()
 
 
 @pytest.mark.parametrize(

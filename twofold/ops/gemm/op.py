@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from twofold.common.device import card_of
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import Extras, GemmType, Operands
 from twofold.common.jit.replay import defer
+from twofold.common.kernel_base import target_card
 from twofold.common.memory import ALIGNMENT, aligned_copy, new_aligned, overlap, same_view
 from twofold.ops.base import Op
 from twofold.ops.gemm import epilogue
@@ -41,7 +41,7 @@ class GemmOp(TraceableOp):
             )
         epilogue.require_support(kernel, variant)
         if variant.mx:
-            mx.require_support(card_of(args.a.get_device()).arch)
+            mx.require_support(target_card(args.a.get_device()).arch)
         if out is None:
             out = args.a.new_empty(call.shape, dtype=variant.d.dtype)
         else:

@@ -1,6 +1,5 @@
 """`scaled_mm` on Blackwell."""
 
-import sys
 from functools import partial
 
 import pytest
@@ -26,8 +25,7 @@ every_recipe = pytest.mark.parametrize("recipe", ["tensor", "row", "block", "mx"
 @pytest.fixture
 def pretend(monkeypatch):
     def on(arch):
-        for module in ("twofold.ops.base", "twofold.ops.scaled_mm"):
-            monkeypatch.setattr(sys.modules[module], "get_sm_version", lambda: arch)
+        monkeypatch.setattr("twofold.ops.base.get_sm_version", lambda: arch)
 
     return on
 

@@ -9,8 +9,8 @@ from hopper.kernel.moe.moe_fp8 import run
 from tests.support import clean_gemm_sass, label, python
 from twofold.benchmark.moe import LAYERS
 from twofold.common.device import CARDS
-from twofold.common.kernel.moe.arguments import describe
-from twofold.common.kernel.moe.testing import random_layer
+from twofold.common.kernel.moe.arguments import describe, operands_of
+from twofold.common.kernel.moe.testing import random_layer, with_tokens
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.driver import Gemm
 from twofold.hopper.kernel.gemm.parts import fit
@@ -42,6 +42,12 @@ def problem_of(form, **changes):
     return replace(describe(random_layer(*sizes, device="meta", **options)), **changes)
 
 
+def programs_of(form):
+    sizes, options = FORMS[form]
+    layer = with_tokens(random_layer(*sizes, device="meta", **options), 1, 1)
+    return HopperMoe().programs(H200, describe(layer), operands_of(layer))
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
@@ -67,7 +73,7 @@ def test_a_batch_invariant_layer_always_rounds_and_sums_alike(form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_layer_needs_few_kernels(form):
-    assert len(HopperMoe().programs(problem_of(form), H200)) <= 20
+    assert len(programs_of(form)) <= 20
 
 
 @pytest.mark.L0
@@ -80,7 +86,7 @@ def test_compiles_cleanly():
 @pytest.mark.wide
 @pytest.mark.parametrize("form", FORMS)
 def test_every_gemm_compiles_cleanly(form):
-    for program in HopperMoe().programs(problem_of(form), H200):
+    for program in programs_of(form):
         if isinstance(program, Gemm):
             clean_gemm_sass(program)
 
