@@ -176,7 +176,7 @@ class Case:
         return exact + operands.d.double() if v.accumulate else exact, named
 
     def _product(self, operands: Operands, index: torch.Tensor | None) -> torch.Tensor:
-        a, b, _, scale_a, scale_b = operands[:5]
+        a, b, scale_a, scale_b = operands.a, operands.b, operands.scale_a, operands.scale_b
         if self.numbers:
             # Multiplied in fp32, as the kernel must, or an FP8 output could round the other way.
             scale_a, scale_b = 1.0, torch.tensor(self.numbers, dtype=torch.float32).prod().item()

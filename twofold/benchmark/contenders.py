@@ -25,6 +25,10 @@ class Inputs(NamedTuple):
     scale_b: torch.Tensor
     offs: torch.Tensor | None = None
 
+    @property
+    def dense(self) -> tuple[torch.Tensor, ...]:
+        return self.a, self.b, self.scale_a, self.scale_b
+
 
 Multiply = Callable[[], torch.Tensor]
 
@@ -40,11 +44,11 @@ class Contender:
 
 
 def _ours(inputs: Inputs, dtype: torch.dtype, **options: Any) -> Multiply:
-    return partial(twofold.scaled_mm, *inputs[:4], out_dtype=dtype, **options)
+    return partial(twofold.scaled_mm, *inputs.dense, out_dtype=dtype, **options)
 
 
 def _torch(inputs: Inputs, dtype: torch.dtype, fast: bool = False) -> Multiply:
-    return partial(torch._scaled_mm, *inputs[:4], out_dtype=dtype, use_fast_accum=fast)
+    return partial(torch._scaled_mm, *inputs.dense, out_dtype=dtype, use_fast_accum=fast)
 
 
 def _torch_block(inputs: Inputs, dtype: torch.dtype) -> Multiply:
@@ -81,7 +85,7 @@ def _gradient(inputs: Inputs) -> torch.Tensor:
 
 
 def _ours_accumulating(inputs: Inputs, dtype: torch.dtype) -> Multiply:
-    return partial(twofold.scaled_mm, *inputs[:4], out=_gradient(inputs), accumulate=True)
+    return partial(twofold.scaled_mm, *inputs.dense, out=_gradient(inputs), accumulate=True)
 
 
 def _deep_gemm_wgrad(inputs: Inputs, dtype: torch.dtype) -> Multiply:

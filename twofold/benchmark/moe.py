@@ -50,10 +50,10 @@ def race(case: str, settings: layers.Settings) -> list[Row]:
         return [with_tokens(layer, tokens, top_k) for _ in range(8 if tokens < 256 else 1)]
 
     def ours(recipe: str) -> layers.Ready:
-        every = routings(recipe)
+        first, *_ = every = routings(recipe)
         calls = [partial(moe, **args._asdict()) for args in every]
-        stored = sum(x.nbytes for x in every[0][1:5])
-        return layers.Ready(calls, _error(calls[0](), every[0]), stored)
+        stored = sum(x.nbytes for x in (first.w_up, first.w_down, first.scale_up, first.scale_down))
+        return layers.Ready(calls, _error(calls[0](), first), stored)
 
     def bf16() -> layers.Ready:
         first, *_ = every = routings("block")

@@ -35,7 +35,7 @@ def race(shape: Shape, field: Sequence[Contender], window_ms: float, rounds: int
     for recipe in dict.fromkeys(entry.recipe for entry in field):
         scales = _scales(recipe, shape, rng)
         copies = [Inputs(*pair, *scales, offs) for pair in operands]
-        exact = reference.exact_product(*copies[0][:4], sizes=shape.sizes if experts else None)
+        exact = reference.exact_product(*copies[0].dense, sizes=shape.sizes if experts else None)
         for entry in (entry for entry in field if entry.recipe == recipe):
             row = _check(entry, copies[0], exact)
             rows[entry.name] = {**shape._asdict(), "name": entry.name, "recipe": recipe, **row}

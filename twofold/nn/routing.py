@@ -38,11 +38,12 @@ class Routing(NamedTuple):
 
     def gather(self, x: Tensor) -> Tensor:
         """Each row's token."""
-        return self.zero_unused(_Gather.apply(x, *self[1:]))  # type: ignore[no-untyped-call]
+        rows = _Gather.apply(x, self.tokens, self.slot_rows)  # type: ignore[no-untyped-call]
+        return self.zero_unused(rows)
 
     def combine(self, rows: Tensor) -> Tensor:
         """Each token's sum of its rows."""
-        y: Tensor = _Sum.apply(rows, *self[1:])  # type: ignore[no-untyped-call]
+        y: Tensor = _Sum.apply(rows, self.tokens, self.slot_rows)  # type: ignore[no-untyped-call]
         return y
 
 

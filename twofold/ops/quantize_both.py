@@ -35,6 +35,9 @@ class Orientations(NamedTuple):
     scale_t: Tensor
     offs_t: Tensor  # with groups, the column of `data_t` at which each one's padding ends
 
+    def side(self, transposed: bool) -> tuple[Tensor, Tensor]:
+        return (self.data_t, self.scale_t) if transposed else (self.data, self.scale)
+
 
 class TransposingOp(TraceableOp):
     @property
@@ -78,12 +81,8 @@ def quantize_both(
 def cast_both(*args: Any, **options: Any) -> Orientations:
     """Takes the fields of a `Request`. What is not asked for is None."""
     request = Request(*args, **options)
-    found, plain, transposed = (
-        list(_quantize_both(None, request)),
-        request.plain,
-        request.transposed,
-    )
-    wanted = plain, plain, transposed, transposed
+    found = list(_quantize_both(None, request))
+    wanted = request.plain, request.plain, request.transposed, request.transposed
     fields: list[Any] = [found.pop(0) if each else None for each in wanted]
     fields.append(None if request.offs is None else found[0][1])  # See `Groups.of`.
     return Orientations(*fields)

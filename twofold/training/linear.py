@@ -43,7 +43,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> 
         )
     rows = x.reshape(x.shape[:-1].numel(), k)
     x8 = quantize_shared(x, rows, weight, options)
-    y: Tensor = _Linear.apply(rows, weight, bias, options, _Grouping(), *x8[:4], *Routing())  # type: ignore[no-untyped-call]
+    sides = *x8.side(transposed=False), *x8.side(transposed=True)
+    y: Tensor = _Linear.apply(rows, weight, bias, options, _Grouping(), *sides, *Routing())  # type: ignore[no-untyped-call]
     # Not a view, as in torch's matmul: a change in place would drop its hooks, FSDP's among them.
     return y if x.dim() == 2 else torch.ops.aten._unsafe_view.default(y, (*x.shape[:-1], n))
 
@@ -63,7 +64,8 @@ def grouped_linear(
     how = _Grouping(gathers, sums, for_dx and not (dist.is_available() and dist.is_initialized()))
     index = routing.tokens if gathers else None
     x8 = quantize_input(x.detach(), options, for_dw, routing.offs, index)
-    y: Tensor = _Linear.apply(x, layer.parameter, layer.bias, options, how, *x8[:4], *routing)  # type: ignore[no-untyped-call]
+    sides = *x8.side(transposed=False), *x8.side(transposed=True)
+    y: Tensor = _Linear.apply(x, layer.parameter, layer.bias, options, how, *sides, *routing)  # type: ignore[no-untyped-call]
     return y
 
 
@@ -99,18 +101,19 @@ class _Linear(torch.autograd.Function):
         if not torch.compiler.is_compiling():
             forget()
         x8_t, x_scale_t, weight, offs, tokens, slot_rows, *kept = ctx.saved_tensors
-        options, (for_dx, for_dw, for_bias) = ctx.options, ctx.needs_input_grad[:3]
+        options, (for_dx, for_dw, for_bias, *for_others) = ctx.options, ctx.needs_input_grad
         dx = dw = None
         if for_dx or for_dw:
             index = tokens if ctx.grouping.sums else None
             dy8 = quantize_gradient(dy, options.recipe, for_dx, for_dw, offs, index)
         if for_dx:
-            dx = _multiply(dy8[:2], weight_for_dx(weight, options, *kept), offs, ctx.x_dtype)
+            w8 = weight_for_dx(weight, options, *kept)
+            dx = _multiply(dy8.side(transposed=False), w8, offs, ctx.x_dtype)
             dx = sum_slots(None, dx, slot_rows) if ctx.grouping.gathers else dx
         if for_dw:
             dw = weight_gradient(dy8, x8_t, x_scale_t, weight, options)
         dbias = bias_gradient(dy, offs).to(ctx.bias_dtype) if for_bias else None
-        return dx, dw, dbias, *[None] * 9
+        return dx, dw, dbias, *[None] * len(for_others)
 
 
 def _multiply(

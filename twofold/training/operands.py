@@ -75,7 +75,7 @@ def weight_for_y(weight: Tensor, options: Options, keep: bool = False) -> tuple[
     """
     flipped = options.transposed
     found = _cast_weight(weight, options, keep or not flipped, keep or flipped)
-    ours, other = (found[2:4], found[:2]) if flipped else (found[:2], found[2:4])
+    ours, other = found.side(flipped), found.side(not flipped)
     if options.recipe == "tensor" and weight.dim() == 2:
         other = other[0], ours[1]  # One scale serves both orientations.
     return (ours[0].mT, ours[1].mT), other
@@ -87,8 +87,7 @@ def weight_for_dx(
     """The backward GEMM's b (..., N, K) with its scale, from what the forward pass saved."""
     flipped = not options.transposed
     if scale is None:
-        found = _cast_weight(weight, options, not flipped, flipped)
-        data, scale = found[2:4] if flipped else found[:2]
+        data, scale = _cast_weight(weight, options, not flipped, flipped).side(flipped)
     elif data is None:
         data = quantize_again(None, weight, scale, flipped)
     return data.mT, scale.mT

@@ -59,7 +59,7 @@ class Quantize(Kernel):
         aligned = task.aligned and width % VECTOR == 0
         narrow = task.granularity in (Granularity.TENSOR, Granularity.ROW) and width <= _NARROW
         kind = QuantizeMxProgram if task.granularity == Granularity.MX else QuantizeProgram
-        return kind(*task[:4], aligned, narrow)
+        return kind(task.granularity, task.x_dtype, task.dtype, task.given_scale, aligned, narrow)
 
     def compile(self, arch: int, task: Task = _TYPICAL) -> None:
         self.require_arch(arch)

@@ -35,7 +35,8 @@ def padded_rows(rows: int, groups: int) -> int:
 @cute.jit
 def pad_groups(groups: Groups, rows: Int32) -> None:
     """One warp fills `ends` and `padded`, by prefix scans over 32 groups at a time."""
-    offs, ends, padded = (_vector(address, groups.count) for address in groups[:3])
+    addresses = groups.offs, groups.ends, groups.padded
+    offs, ends, padded = (_vector(address, groups.count) for address in addresses)
     lane, last_end, last_padded = cute.arch.lane_idx(), Int32(0), Int32(0)
     for first in cutlass.range(0, groups.count, WARP_SIZE, unroll=1):
         group = first + lane

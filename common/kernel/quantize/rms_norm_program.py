@@ -266,7 +266,9 @@ class RmsNormQuantize(Kernel):
     recordable = True
 
     def program(self, task: NormTask) -> RmsNormQuantizeProgram:
-        return RmsNormQuantizeProgram(*task[:7], wide=task.width > _MAX_HELD)
+        built_in = task._asdict()
+        del built_in["width"], built_in["eps"]
+        return RmsNormQuantizeProgram(**built_in, wide=task.width > _MAX_HELD)
 
     def compile(self, arch: int, task: NormTask = _TYPICAL) -> None:
         self.require_arch(arch)

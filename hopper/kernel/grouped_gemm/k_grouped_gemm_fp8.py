@@ -55,7 +55,7 @@ class KGroupedCase(Case):
     def _product(self, operands: Operands, index: torch.Tensor | None) -> torch.Tensor:
         dense, runs = (
             Case(self.problem, self.numbers),
-            (x.split(self.sizes, -1) for x in operands[:2]),
+            (x.split(self.sizes, -1) for x in (operands.a, operands.b)),
         )
         parts = (operands._replace(a=a, b=b) for a, b in zip(*runs, strict=True))
         return torch.cat([dense._product(part, None) for part in parts])

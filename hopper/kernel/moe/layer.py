@@ -93,7 +93,8 @@ def _quantize(
     else:
         scale = empty_scale(x, granularity)
     result = Quantized(x.new_empty(x.shape, dtype=E4M3), scale)
-    layout = QuantizeParams(1, rows, width, (0, x.stride(0)), result.strides[:3])
+    of_scale = result.strides.batch, result.strides.row, result.strides.block
+    layout = QuantizeParams(1, rows, width, (0, x.stride(0)), of_scale)
     Quantize()(Task(granularity, x.dtype, E4M3, projection.static, True, layout), x, *result)
     return result
 

@@ -193,9 +193,10 @@ class FusedLayer(Fused):
         self, owner: Any, form: LayerForm, modes: Modes, norms: Sequence[NormForm | None]
     ) -> None:
         super().__init__(owner, modes)
-        self.roles = tuple(form[:6])
+        of_attention = form.norm, form.attention, form.post_attention
+        self.roles = *of_attention, form.mlp_norm, form.mlp, form.post_mlp
         self.norms: Any = tuple(norm and tuple(norm) for norm in norms)
-        self.names, self.unused, self.defaults = form[6:]
+        self.names, self.unused, self.defaults = form.parameters, form.unused, form.defaults
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         owner: Any = self.owner()

@@ -75,6 +75,30 @@ def assert_alike(fused, plain, device="cpu"):
     assert typical_error(fused(ids).logits, plain(ids).logits) < (0.01 if device == "cpu" else 0.07)
 
 
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [("gated_mlp", "add", "batch_invariant"), ("norm_linear", "eps", "weight_offset")],
+)
+def test_arguments_that_an_op_swaps_show_on_the_cpu(monkeypatch, name, first, second):
+    """Only kernels are emulated, so the other tests here run the ops' own code."""
+    operator = getattr(modules, name)
+    real, schema = operator.run, operator.schema
+    i, j = map([x.name for x in schema.arguments].index, (first, second))
+
+    def swapping(op, *args):
+        values = schema.flatten(args)
+        values[i], values[j] = values[j], values[i]
+        return real(op, *schema.unflatten(values))
+
+    with emulated_kernels() as gpu:
+        plain, fused = pair("gemma")
+        assert_alike(fused, plain)
+        monkeypatch.setattr(operator, "run", swapping)
+        gpu.forget()
+        with pytest.raises(AssertionError):
+            assert_alike(fused, plain)
+
+
 WHOLE = [("norm_linear", True), ("gated_mlp", True)]
 
 
