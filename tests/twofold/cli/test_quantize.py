@@ -1,5 +1,6 @@
 """`twofold quantize`."""
 
+import errno
 import json
 import os
 import shutil
@@ -195,6 +196,18 @@ def test_a_killed_run_can_be_repeated(source, tmp_path):
     last = [each for each in killed if not seen(each)][-1]
     assert quantize(source, last).exit_code == 0
     assert_is_clean(last, seen(out))
+
+
+@pytest.mark.parametrize("step", ["os.fsync", "shutil.copyfile"])
+def test_a_full_disk_is_named(source, tmp_path, monkeypatch, step):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    write(source, {"LICENSE": b"mine"})
+    monkeypatch.setattr(step, fail)
+    result = quantize(source, out := tmp_path / "out")
+    assert result.exit_code == 2 and f"No space left on device: '{out}" in result.stderr
+    assert not list(out.iterdir())
 
 
 def test_sigterm_leaves_nothing(source, tmp_path, monkeypatch):

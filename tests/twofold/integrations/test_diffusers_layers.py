@@ -45,6 +45,25 @@ def unet():
     return model.eval(), (torch.randn(1, 4, 4, 4), 1, torch.randn(1, 4, 16))
 
 
+def kandinsky5():
+    model = diffusers.Kandinsky5Transformer3DModel(
+        in_text_dim=16, in_text_dim2=16, time_dim=16, model_dim=32, ff_dim=32, num_text_blocks=1,
+        num_visual_blocks=1, axes_dims=(4, 4, 8),
+    )  # fmt: skip
+    conditions = torch.randn(1, 4, 16), torch.ones(1), torch.randn(1, 16)
+    places = [torch.arange(2)] * 3, torch.arange(4)
+    return model.eval(), (torch.randn(1, 2, 4, 4, 4), *conditions, *places)
+
+
+def anyflow():
+    model = diffusers.AnyFlowTransformer3DModel(
+        num_attention_heads=2, attention_head_dim=16, in_channels=4, out_channels=4, text_dim=16,
+        freq_dim=16, ffn_dim=32, num_layers=1, rope_max_seq_len=32,
+    )  # fmt: skip
+    times = torch.ones(1, 2), torch.zeros(1, 2)
+    return model.eval(), (torch.randn(1, 2, 4, 4, 4), *times, torch.randn(1, 4, 16))
+
+
 def run(model, inputs):
     return model(*inputs).sample
 
@@ -94,11 +113,13 @@ def test_smoothed_energy_guidance_finds_fp8_layers():
     assert not torch.equal(run(model, inputs), before)
 
 
-def test_the_dtype_stays_float_past_the_layers_kept_in_fp32():
-    model, _ = flux()
-    model._keep_in_fp32_modules = ["time_text_embed"]
-    twofold.convert(model)
+@pytest.mark.parametrize("build", [kandinsky5, anyflow])
+def test_a_dtype_that_the_model_reads_stays_float(build):
+    model, inputs = build()
+    exact = run(model, inputs).double()
+    assert twofold.convert(model).converted
     assert model.dtype == torch.float32
+    assert relative_error(run(model, inputs), exact) < 0.1
 
 
 def test_a_weight_that_a_processor_reads_is_left():
