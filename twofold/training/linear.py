@@ -9,6 +9,7 @@ from twofold.functional import scaled_grouped_mm, scaled_mm
 from twofold.nn.convert.swapping import Projection
 from twofold.nn.routing import Routing
 from twofold.ops.linear_backward import bias_gradient, refuse_double_backward
+from twofold.ops.quantize_both import Orientations
 from twofold.ops.routing import sum_slots
 from twofold.training.operands import (
     Operand,
@@ -33,6 +34,9 @@ class _Grouping(NamedTuple):
     keeps_weight: bool = False  # in FP8, for the backward pass
 
 
+_DENSE, _UNROUTED = _Grouping(), Routing()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     """x (..., K) times a float weight, plus the bias."""
     require_operands("the input", x, weight)
@@ -43,8 +47,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> 
         )
     rows = x.reshape(x.shape[:-1].numel(), k)
     x8 = quantize_shared(x, rows, weight, options)
-    sides = *x8.side(transposed=False), *x8.side(transposed=True)
-    y: Tensor = _Linear.apply(rows, weight, bias, options, _Grouping(), *sides, *Routing())  # type: ignore[no-untyped-call]
+    y: Tensor = _Linear.apply(rows, weight, bias, options, _DENSE, x8, _UNROUTED)  # type: ignore[no-untyped-call]
     # Not a view, as in torch's matmul: a change in place would drop its hooks, FSDP's among them.
     return y if x.dim() == 2 else torch.ops.aten._unsafe_view.default(y, (*x.shape[:-1], n))
 
@@ -64,13 +67,12 @@ def grouped_linear(
     how = _Grouping(gathers, sums, for_dx and not (dist.is_available() and dist.is_initialized()))
     index = routing.tokens if gathers else None
     x8 = quantize_input(x.detach(), options, for_dw, routing.offs, index)
-    sides = *x8.side(transposed=False), *x8.side(transposed=True)
-    y: Tensor = _Linear.apply(x, layer.parameter, layer.bias, options, how, *sides, *routing)  # type: ignore[no-untyped-call]
+    y: Tensor = _Linear.apply(x, layer.parameter, layer.bias, options, how, x8, routing)  # type: ignore[no-untyped-call]
     return y
 
 
 class _Linear(torch.autograd.Function):
-    """It reads x only as FP8: `x8` for y and, if the weight needs a gradient, `x8_t` for dw."""
+    """It reads x only as FP8: as it lies for y and, if the weight learns, transposed for dw."""
 
     @staticmethod
     def forward(
@@ -80,20 +82,16 @@ class _Linear(torch.autograd.Function):
         bias: Tensor | None,
         options: Options,
         grouping: _Grouping,
-        x8: Tensor,
-        x_scale: Tensor,
-        x8_t: Tensor | None,
-        x_scale_t: Tensor | None,
-        offs: Tensor | None,
-        tokens: Tensor | None,
-        slot_rows: Tensor | None,
+        x8: Orientations,
+        routing: Routing,
     ) -> Tensor:
         w8, kept = weight_for_y(weight, options, grouping.keeps_weight)
-        ctx.save_for_backward(x8_t, x_scale_t, weight, offs, tokens, slot_rows, *kept)
+        ctx.save_for_backward(x8.data_t, x8.scale_t, weight, *routing, *kept)
         ctx.options, ctx.grouping, ctx.x_dtype = options, grouping, x.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
-        y = _multiply((x8, x_scale), w8, offs, options.dtype, bias, options.batch_invariant)
-        return sum_slots(None, y, slot_rows) if grouping.sums else y
+        a = x8.data, x8.scale
+        y = _multiply(a, w8, routing.offs, options.dtype, bias, options.batch_invariant)
+        return sum_slots(None, y, routing.slot_rows) if grouping.sums else y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
@@ -108,7 +106,8 @@ class _Linear(torch.autograd.Function):
             dy8 = quantize_gradient(dy, options.recipe, for_dx, for_dw, offs, index)
         if for_dx:
             w8 = weight_for_dx(weight, options, *kept)
-            dx = _multiply(dy8.side(transposed=False), w8, offs, ctx.x_dtype)
+            dx = _multiply((dy8.data, dy8.scale), w8, offs, ctx.x_dtype)
+            del w8  # before dw is allocated
             dx = sum_slots(None, dx, slot_rows) if ctx.grouping.gathers else dx
         if for_dw:
             dw = weight_gradient(dy8, x8_t, x_scale_t, weight, options)
