@@ -39,7 +39,7 @@ def fits(scale: object, shape: Sequence[int]) -> TypeGuard[torch.Tensor]:
 
 def strides(name: str, scale: Any, shape: Sequence[int]) -> ScaleStrides:
     """Checks scales that fit. Only the batch stride is of use: it is 0 if there is one matrix."""
-    _require_contiguous(name, scale)
+    _require_swizzled(name, scale, shape)
     if scale.numel() > MAX_SIZE:
         raise ValueError(f"{name} is too large: MX scales may have at most {MAX_SIZE} values")
     return ScaleStrides(batch=count(*shape[-2:]) * (math.prod(shape[:-2]) > 1))
@@ -47,7 +47,7 @@ def strides(name: str, scale: Any, shape: Sequence[int]) -> ScaleStrides:
 
 def spread(scale: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Each element's scale in fp32, for data of shape (..., rows, K)."""
-    _require_contiguous("scale", scale)
+    _require_swizzled("scale", scale, shape)
     rows, k = (1, *shape)[-2:]
     row, run = (torch.arange(size, device=scale.device) for size in (rows, ceil_div(k, MX_BLOCK)))
     runs = scale.reshape(scale_shape(shape, Granularity.MX)).float()[
@@ -64,7 +64,14 @@ def require_support(arch: int) -> None:
         )
 
 
-def _require_contiguous(name: str, scale: torch.Tensor) -> None:
+def _require_swizzled(name: str, scale: torch.Tensor, shape: Sequence[int]) -> None:
+    rows, runs = (1, *shape)[-2], ceil_div(shape[-1], MX_BLOCK)
+    if tuple(scale.shape[-2:]) in ((rows, runs), (runs, rows)):
+        raise ValueError(
+            f"{name} of shape {tuple(scale.shape)} has two readings: a plain scale for each 32 of "
+            "K, as checkpoints hold them, or MX scales in the tensor cores' order. Only the second "
+            f"is taken: swizzle them if they are plain, and pass {name}.flatten()"
+        )
     if not scale.is_contiguous():
         raise ValueError(
             f"{name} holds MX scales, so it must be contiguous: do not transpose it with its "

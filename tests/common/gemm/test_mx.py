@@ -47,6 +47,15 @@ def test_type_and_count_decide_whatever_the_shape():
         assert describe(Arguments(a, b, *scales)).problem.variant == Variant(**MX)
 
 
+def test_a_plain_matrix_of_scales_is_not_read_as_swizzled():
+    a, b, of_a, of_b = operands(128, 256, 512, "mx", device="cpu")
+    for scales in ((of_a.view(128, 16), of_b), (of_a, of_b.view(16, 256))):
+        with pytest.raises(ValueError, match="two readings"):
+            describe(Arguments(a, b, *scales))
+    with pytest.raises(ValueError, match=r"two readings.*flatten"):
+        dequantize(a, of_a.view(128, 16))
+
+
 def test_coarser_e8m0_scales_are_not_mx():
     a, b, *scales = operands(128, 128, 512, ("1x128", "1x128"), device="cpu")
     a, scales[0] = a.expand(4, -1, -1), scales[0].expand(4, -1, -1)  # as many as one MX matrix has
