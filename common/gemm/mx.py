@@ -65,15 +65,15 @@ def require_support(arch: int) -> None:
 
 
 def _require_swizzled(name: str, scale: torch.Tensor, shape: Sequence[int]) -> None:
+    if not scale.is_contiguous():
+        raise ValueError(
+            f"{name} holds MX scales, so it must be contiguous: do not transpose it with its "
+            f"operand. Got shape {tuple(scale.shape)} and strides {scale.stride()}"
+        )
     rows, runs = (1, *shape)[-2], ceil_div(shape[-1], MX_BLOCK)
     if tuple(scale.shape[-2:]) in ((rows, runs), (runs, rows)):
         raise ValueError(
             f"{name} of shape {tuple(scale.shape)} has two readings: a plain scale for each 32 of "
             "K, as checkpoints hold them, or MX scales in the tensor cores' order. Only the second "
             f"is taken: swizzle them if they are plain, and pass {name}.flatten()"
-        )
-    if not scale.is_contiguous():
-        raise ValueError(
-            f"{name} holds MX scales, so it must be contiguous: do not transpose it with its "
-            f"operand. Got shape {tuple(scale.shape)} and strides {scale.stride()}"
         )
