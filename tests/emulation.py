@@ -26,10 +26,11 @@ from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.rms_norm_program import RmsNormQuantize
 from twofold.common.kernel.quantize.transposing import QuantizeTransposing
 from twofold.common.kernel.repack import Repack
+from twofold.common.kernel.rope import Rope
 from twofold.common.kernel.stream.mapping import Elementwise
 from twofold.common.kernel.stream.reduction import Reduction
 from twofold.common.kernel.stream.task import FACTOR, POOLED
-from twofold.common.kernel_base import Kernel
+from twofold.common.kernel_base import Kernel, current_listing
 from twofold.hopper.kernel.attention.kernel import HopperAttention
 from twofold.hopper.kernel.moe.kernel import HopperMoe
 
@@ -37,8 +38,11 @@ NAN_BYTE = 0xFF  # in every float type
 
 
 @contextlib.contextmanager
-def emulated_kernels():
-    """Inside, ops and layers take CPU tensors. Gives the pretended card."""
+def emulated_kernels(note_launches=False):
+    """Inside, ops and layers take CPU tensors. Gives the pretended card.
+
+    With `note_launches`, each kernel's host code runs too, so the card lists the programs.
+    """
     with pytest.MonkeyPatch.context() as patch:
         gpu = FakeGpu(patch)
         patch.setattr("twofold.common.jit.torch_internals.empty_strided_cuda", _poisoned)
@@ -46,7 +50,7 @@ def emulated_kernels():
         patch.setattr("twofold.ops.routing.sort_by_expert", _deferred_sort)
         patch.setattr("twofold.ops.routing.combine", partial(defer, _combine))
         for kind in (Kernel, GemmKernel):
-            patch.setattr(kind, "is_recordable", lambda _: False)
+            patch.setattr(kind, "is_recordable", lambda _: bool(current_listing()))
         for kind, call in {
             Quantize: _quantize,
             QuantizeTransposing: _transposing,
@@ -56,15 +60,27 @@ def emulated_kernels():
             FillKGroups: _fill,
             HopperMoe: _moe,
             HopperAttention: _attention,
+            Rope: _rope,
             Repack: lambda _, source, target: target.copy_(source.sum(1)),
             Elementwise: _elementwise,
             Reduction: _reduction,
         }.items():
-            patch.setattr(kind, "__call__", torch.autocast("cpu", enabled=False)(call))
+            steps = _in_place_of(kind.__call__, call, note_launches)
+            patch.setattr(kind, "__call__", torch.autocast("cpu", enabled=False)(steps))
         try:
             yield gpu
         finally:
             gpu.forget()
+
+
+def _in_place_of(real, emulated, note_launches):
+    def call(*args):
+        if note_launches or current_listing():
+            real(*args)
+        if not current_listing():
+            emulated(*args)
+
+    return call
 
 
 def _poisoned(shape, strides, dtype):
@@ -138,6 +154,27 @@ def _norm(_, task, operands):
     unit = x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + task.eps)
     normalized = (unit * (weight.float() + task.weight_offset)).to(x.dtype)
     _cast(normalized, task.granularity, data, scale, task.granularity == "tensor")
+
+
+def _rope(_, program, t):
+    angles = t.cos, t.sin, t.positions, program.rotary_size, program.interleaved
+    for x, out, weight in zip(t.inputs, t.outputs, t.norm_weights, strict=True):
+        out.copy_(rotated(x, angles, weight, t.eps))
+
+
+def rotated(x, angles, weight, eps):
+    """RoPE of x, after an RMSNorm if there is a weight, in float64."""
+    cos, sin, positions, size, interleaved = angles
+    rows, half = slice(len(x)) if positions is None else positions[: len(x)], size // 2
+    cos, sin = (table[rows, None].double().split(half, -1) for table in (cos, sin))
+    first, second = slice(half), slice(half, size)
+    if interleaved:
+        first, second = slice(0, size, 2), slice(1, size, 2)
+    y = x.to(torch.float64, copy=True)
+    y = y if weight is None else functional.rms_norm(y, weight.shape, weight.double(), eps)
+    a, b = y[..., first], y[..., second]
+    y[..., first], y[..., second] = a * cos[0] - b * sin[0], b * cos[-1] + a * sin[-1]
+    return y
 
 
 def _gemm(_, p, operands, extras=None):
