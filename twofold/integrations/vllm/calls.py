@@ -1,18 +1,20 @@
 """From tensors in vLLM's layouts to twofold's ops, and the programs that those calls can need."""
 
-from collections.abc import Iterator
+import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
 
-from twofold import precompile
 from twofold.common.device import DeviceInfo
 from twofold.common.dtypes import E4M3
-from twofold.common.formats import RECIPES
-from twofold.nn.layer import Layer
-from twofold.nn.weights import Weights, scale_shape
+from twofold.common.formats import RECIPES, QuantizedWeight
+from twofold.common.program import Program
+from twofold.functional import scaled_mm
+from twofold.nn.weights import scale_shape
 from twofold.ops import moe
 from twofold.ops.linear import linear
+from twofold.ops.linear import operator as linear_operator
 
 Tensor = torch.Tensor
 
@@ -21,6 +23,9 @@ class Scaling(NamedTuple):
     weights: str  # "tensor", "row" or "block"
     static: bool
     batch_invariant: bool
+
+    def __str__(self) -> str:
+        return f"{self.weights} scales and {'static' if self.static else 'dynamic'} activations"
 
     @property
     def recipe(self) -> str:
@@ -41,23 +46,44 @@ def dense(
     bias: Tensor | None,
     scaling: Scaling,
 ) -> Tensor:
-    """vLLM holds a weight with block scales as (N, K), and any other as a (K, N) view."""
-    if scaling.weights != "block":
-        weight, scale = weight.t(), scale.view(-1, 1)
-    layer = Weights(scaling.recipe, weight, scale, bias, input_scale)
+    layer = QuantizedWeight(scaling.recipe, *_as_n_by_k(weight, scale, scaling), bias, input_scale)
     return linear(x, layer, None, scaling.batch_invariant)
 
 
+def dense_of_quantized(
+    a: Tensor,
+    scale_a: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    scaling: Scaling,
+) -> Tensor:
+    """`dense`, for a matrix of activations that vLLM has quantised."""
+    weight, scale = _as_n_by_k(weight, scale, scaling)
+    return scaled_mm(
+        a, weight.t(), scale_a, scale.t(), bias=bias, out_dtype=dtype,
+        batch_invariant=scaling.batch_invariant,
+    )  # fmt: skip
+
+
+def _as_n_by_k(weight: Tensor, scale: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
+    """vLLM holds a weight with block scales as (N, K), and any other as a (K, N) view."""
+    return (weight, scale) if scaling.weights == "block" else (weight.t(), scale.view(-1, 1))
+
+
+@functools.cache  # A model repeats its layers.
 def dense_programs(
     card: DeviceInfo, shape: tuple[int, int], dtype: torch.dtype, bias: bool, scaling: Scaling
-) -> Iterator[Any]:
+) -> list[Program]:
     """A layer with a bias may be called without it, as on all ranks but the first."""
-    weight, scale, input_scale, given = _on_meta(shape, dtype, bias, scaling)
-    for each in (None, given):
-        layer = Layer(
-            Weights(scaling.recipe, weight, scale, each, input_scale), scaling.batch_invariant
-        )
-        yield from precompile.model_programs(layer, card, dtype)
+    (weight, scale, input_scale, given), k = _on_meta(shape, dtype, bias, scaling), shape[1]
+    inputs = _empty(2, k, dtype=dtype), _empty(2, k + 1, dtype=dtype)[:, 1:]  # aligned, and not
+    found = []
+    for x, each in itertools.product(inputs, [None, given] if bias else [None]):
+        layer = QuantizedWeight(scaling.recipe, weight, scale, each, input_scale)
+        found += linear_operator.programs(card, None, x, layer, None, scaling.batch_invariant)
+    return found
 
 
 class Stack(NamedTuple):
@@ -70,7 +96,7 @@ class Stack(NamedTuple):
 
 
 def experts(
-    out: Tensor,
+    out: Tensor | None,
     x: Tensor,
     up: Stack,
     down: Stack,
@@ -79,10 +105,10 @@ def experts(
     expert_map: Tensor | None,
     scaling: Scaling,
     activation: dict[str, Any],
-) -> None:
+) -> Tensor:
     """`activation` holds keywords of `twofold.moe`."""
     keywords = _moe_keywords(up, down, scaling)
-    moe.moe(
+    return moe.moe(
         x,
         topk_ids=topk_ids,
         topk_weights=topk_weights,
@@ -93,6 +119,7 @@ def experts(
     )
 
 
+@functools.cache
 def experts_programs(
     card: DeviceInfo,
     shapes: tuple[tuple[int, ...], tuple[int, ...]],
@@ -100,24 +127,24 @@ def experts_programs(
     bias: bool,
     mapped: bool,
     scaling: Scaling,
-    activation: dict[str, Any],
-) -> Iterator[Any]:
+    **activation: Any,
+) -> list[Program]:
     up, down = (_on_meta(shape, dtype, bias, scaling) for shape in shapes)
     keywords = _moe_keywords(up, down, scaling)
     keywords["expert_map"] = _empty(len(up.weight), dtype=torch.int32) if mapped else None
-    x = _empty(1, shapes[0][-1], dtype=dtype)
+    x, found = _empty(1, shapes[0][-1], dtype=dtype), []
     for ids in (torch.int32, torch.int64):  # vLLM's routers differ.
         keywords |= {"topk_ids": _empty(1, 1, dtype=ids), "topk_weights": _empty(1, 1)}
-        yield from moe.programs(card, x, **keywords, **activation)
+        found += moe.programs(card, x, **keywords, **activation)
+    return found
 
 
 def _moe_keywords(up: Stack, down: Stack, scaling: Scaling) -> dict[str, Any]:
-    of_up, of_down = (x.scale.view(-1, 1, 1) if x.scale.dim() == 1 else x.scale for x in (up, down))
     return {
         "w_up": up.weight,
         "w_down": down.weight,
-        "scale_up": of_up,
-        "scale_down": of_down,
+        "scale_up": up.scale,
+        "scale_down": down.scale,
         "bias_up": up.bias,
         "bias_down": down.bias,
         "input_scale_up": up.input_scale,

@@ -1,35 +1,62 @@
-"""The conditions on taking a layer that linear layers and experts share."""
+"""What linear layers and experts share: the conditions on taking one, and what that rules out."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
 from vllm import envs
-from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
-from vllm.model_executor.layers.quantization.utils import quant_utils
+from vllm.model_executor.layers import quantization
 
-from twofold.common.device import get_sm_version
+from twofold.common.device import ARCHS, get_sm_version
+from twofold.common.formats import SCALE_BLOCK
+from twofold.integrations.vllm import cannot_serve
 from twofold.integrations.vllm.calls import Scaling
-
-_WEIGHTS = {
-    quant_utils.kFp8StaticTensorSym: "tensor",
-    quant_utils.kFp8StaticChannelSym: "row",
-    quant_utils.kFp8Static128BlockSym: "block",
-}
 
 
 class LeftToVllm(Exception):  # noqa: N818
     """Its message is the reason, for the log."""
 
 
-def scaling_of(weight_key: Any, static: bool, archs: Collection[int], backend: str) -> Scaling:
+def require_method(layer: Any, known: Collection[str]) -> Any:
+    """The object that holds the layer's kernel. `known` names the classes that twofold serves."""
+    parts = [x for x in (layer.quant_method, getattr(layer, "scheme", None)) if x]
+    names = [type(x).__name__ for x in parts]
+    if names[0].startswith("Unquantized"):
+        raise LeftToVllm("it is not quantised")
+    if not all(name in known for name in names):
+        raise LeftToVllm(f"it uses {' with '.join(names)}")
+    # A model that brings its own config, as DeepSeek-V4 does, also has kernels that read weights.
+    if not type(layer.quant_config).__module__.startswith(quantization.__name__):
+        raise LeftToVllm(f"the model has its own {type(layer.quant_config).__name__}")
+    return parts[-1]
+
+
+def scaling_of(
+    block: Collection[int] | None, per_row: bool, static: bool, archs: Collection[int], backend: str
+) -> Scaling:
     """`backend` is the user's choice among vLLM's kernels for this kind of layer."""
-    if (arch := get_sm_version()) not in archs:
-        raise LeftToVllm(f"twofold has no kernel for {f'sm_{arch}' if arch else 'this device'}")
+    if (arch := get_sm_version()) not in ARCHS:
+        found = f"sm_{arch}" if arch else "no CUDA GPU"
+        raise cannot_serve(f"it needs a Hopper or Blackwell GPU, and found {found}")
+    if arch not in archs:
+        raise LeftToVllm(f"twofold has no such kernel for sm_{arch}")
     if backend != "auto":
         raise LeftToVllm(f"the back end {backend!r} was asked for")
-    if is_requantization_source():
-        raise LeftToVllm("vLLM quantises it again")
-    if weight_key not in _WEIGHTS:
-        rows, columns = weight_key.scale.group_shape
-        raise LeftToVllm(f"its scales are for blocks of {rows}x{columns}, and not 128x128")
-    return Scaling(_WEIGHTS[weight_key], static, bool(envs.VLLM_BATCH_INVARIANT))
+    if block and tuple(block) != (SCALE_BLOCK, SCALE_BLOCK):
+        raise LeftToVllm("its scales are for blocks of {}x{}, and not 128x128".format(*block))
+    weights = "block" if block else "row" if per_row else "tensor"
+    return Scaling(weights, static, bool(envs.VLLM_BATCH_INVARIANT))
+
+
+def refuse_weight_cache(method: Any) -> None:
+    """Has the method say why it cannot share weights between processes. vLLM would not."""
+    method.__class__ = _refusing(type(method))
+
+
+@functools.cache
+def _refusing(theirs: type) -> type:
+    def refuse(_: Any) -> None:
+        raise cannot_serve("vLLM's IPC weight cache holds weights in the layout of its own kernels")
+
+    # It keeps its name, since vLLM's weight loaders go by that.
+    return type(theirs.__name__, (theirs,), {"supports_pre_processed_weights": property(refuse)})

@@ -1,19 +1,52 @@
-"""`twofold.moe` as the experts of vLLM's modular MoE kernel. vLLM routes and dispatches."""
+"""`twofold.moe` as the experts of vLLM's FP8 MoE methods. vLLM routes and dispatches."""
 
-from typing import Any
+import weakref
+from typing import Any, ClassVar
 
 import torch
 from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
+    MoEPrepareAndFinalizeNoDPEPModular,
+)
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticChannelSym
 
 from twofold.common.device import HOPPER
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.integrations.vllm import calls, startup
-from twofold.integrations.vllm.choice import LeftToVllm, scaling_of
+from twofold.integrations.vllm.choice import (
+    LeftToVllm,
+    refuse_weight_cache,
+    require_method,
+    scaling_of,
+)
+
+Tensor = torch.Tensor
+
+_METHODS = {
+    "Fp8MoEMethod",
+    "CompressedTensorsW8A8Fp8MoEMethod",
+    "ModelOptFp8MoEMethod",
+    "Fp8PerTensorOnlineMoEMethod",
+    "Fp8PerBlockOnlineMoEMethod",
+    "Fp8PtpcOnlineMoEMethod",
+}
 
 
 class TwofoldExperts(modular_kernel.FusedMoEExpertsModular):
+    """Each layer has a subclass of its own, and an instance holds nothing.
+
+    vLLM builds new instances without showing them the layer, as in elastic expert parallelism, or
+    while the layer holds temporary tensors, as in a reload. So each call reads the layer itself.
+    """
+
+    layer: ClassVar[Any]  # a weak proxy
+    scale_name: ClassVar[str]
+    has_bias: ClassVar[bool]
+    scaling: ClassVar[calls.Scaling]
+    activation_keywords: ClassVar[dict[str, Any]]
+
     expects_unquantized_inputs = True
 
     @staticmethod
@@ -22,15 +55,11 @@ class TwofoldExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supported(*_: Any) -> bool:
-        return True  # `take` has decided, so vLLM's oracle never asks.
+        return True  # `take` checks these itself, to give its own reasons.
 
     _supports_current_device = _supports_no_act_and_mul = _supports_quant_scheme = _supported
     _supports_activation = _supports_parallel_config = _supports_batch_invariance = _supported
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        self.scaling, self.keywords = layer.twofold_options
-        # Not all of vLLM's methods put the biases in the quant_config.
-        self.biases = getattr(layer, "w13_bias", None), getattr(layer, "w2_bias", None)
+    _supports_expert_bias = _supported
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()
@@ -40,51 +69,93 @@ class TwofoldExperts(modular_kernel.FusedMoEExpertsModular):
 
     def apply(
         self,
-        output: torch.Tensor,
-        hidden_states: torch.Tensor,
-        w1: torch.Tensor,
-        w2: torch.Tensor,
-        topk_weights: torch.Tensor,
-        topk_ids: torch.Tensor,
+        output: Tensor,
+        hidden_states: Tensor,
         *,
-        expert_map: torch.Tensor | None,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
         apply_router_weight_on_input: bool,
         **_: Any,
     ) -> None:
         if apply_router_weight_on_input:  # vLLM has applied them.
             topk_weights = torch.ones_like(topk_weights)
-        up = calls.Stack(w1, self.w1_scale, self.a1_scale, self.biases[0])
-        down = calls.Stack(w2, self.w2_scale, self.a2_scale, self.biases[1])
-        routing = topk_ids, topk_weights.float(), expert_map
-        calls.experts(output, hidden_states, up, down, *routing, self.scaling, self.keywords)
+        self.run(output, hidden_states, topk_ids, topk_weights, expert_map)
+
+    @classmethod
+    def run(
+        cls, out: Tensor | None, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None
+    ) -> Tensor:
+        up, down = cls._stack("w13"), cls._stack("w2")
+        return calls.experts(
+            out, x, up, down, ids, weights.float(), expert_map, cls.scaling, cls.activation_keywords
+        )
+
+    @classmethod
+    def _stack(cls, name: str) -> calls.Stack:
+        layer = cls.layer
+        return calls.Stack(
+            getattr(layer, f"{name}_weight"),
+            getattr(layer, f"{name}_{cls.scale_name}"),
+            getattr(layer, f"{name}_input_scale") if cls.scaling.static else None,
+            getattr(layer, f"{name}_bias") if cls.has_bias else None,
+        )
 
 
-def take(method: Any, layer: Any, name: str, static: bool) -> None:
-    """Swaps the experts of one of vLLM's FP8 methods, unless there is a reason not to."""
-    config = layer.moe_config
-    try:
-        scaling = scaling_of(method.weight_quant_key, static, [HOPPER], config.moe_backend)
-        activation = _activation(config)
-        _require_fit(config)
-    except LeftToVllm as reason:
-        startup.leave(name, str(reason))
-        return
-    method.fp8_backend, method.experts_cls = Fp8MoeBackend.OOT, TwofoldExperts
-    method.supports_pre_processed_weights = False  # They have another kernel's layout.
-    layer.twofold_options = scaling, activation
-    startup.take(
-        name,
-        scaling,
+def _apply(
+    layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **more: Any
+) -> Any:
+    """A method's `apply`. With no tokens to dispatch it skips the modular kernel's host time."""
+    method = layer.quant_method
+    is_local = type(method.moe_kernel.prepare_finalize) is MoEPrepareAndFinalizeNoDPEPModular
+    if is_local and not layer.apply_router_weight_on_input:
+        return method.experts_cls.run(None, x, topk_ids, topk_weights, layer.expert_map)
+    return type(method).apply(method, layer, x, topk_weights, topk_ids, *args, **more)
+
+
+def take(layer: Any) -> startup.Taken:
+    """Swaps the experts of the layer's method, or raises `LeftToVllm`."""
+    method, config = require_method(layer, _METHODS), layer.moe_config
+    scaling, activation = _scaling(layer), _activation(config)
+    _require_fit(config)
+    has_bias = getattr(layer, "w13_bias", None) is not None
+    fields = {
+        "layer": weakref.proxy(layer),
+        "scale_name": getattr(method, "weight_scale_name", "weight_scale"),
+        "has_bias": has_bias,
+        "scaling": scaling,
+        "activation_keywords": activation,
+    }
+    method.experts_cls = type(TwofoldExperts.__name__, (TwofoldExperts,), fields)
+    method.fp8_backend, method.apply = Fp8MoeBackend.OOT, _apply
+    refuse_weight_cache(method)
+    experts, hidden = config.num_local_experts, config.hidden_dim
+    inner = config.intermediate_size_per_partition
+    shapes = (experts, inner * (1 + config.is_act_and_mul), hidden), (experts, hidden, inner)
+    return startup.Taken(
+        str(scaling),
         lambda card: calls.experts_programs(
             card,
-            (layer.w13_weight.shape, layer.w2_weight.shape),
+            shapes,
             config.in_dtype,
-            hasattr(layer, "w13_bias"),
+            has_bias,
             layer.expert_map is not None,
             scaling,
-            activation,
+            **activation,
         ),
     )
+
+
+def _scaling(layer: Any) -> calls.Scaling:
+    """The methods differ in what they keep, and compressed-tensors' key calls any block 128x128."""
+    method = layer.quant_method
+    block = getattr(method, "moe_block_shape", getattr(method, "weight_block_size", None))
+    per_row = getattr(method, "per_out_ch_quant", False) or (
+        getattr(method, "weight_quant_key", None) == kFp8StaticChannelSym
+    )
+    is_online = "Online" in type(method).__name__  # The layer may still hold a checkpoint's scales.
+    static = not is_online and layer.w13_input_scale is not None
+    return scaling_of(block, per_row, static, [HOPPER], layer.moe_config.moe_backend)
 
 
 def _activation(config: Any) -> dict[str, Any]:
@@ -112,12 +183,18 @@ def _activation(config: Any) -> dict[str, Any]:
 
 
 def _require_fit(config: Any) -> None:
-    parallel = config.moe_parallel_config
+    parallel, inner = config.moe_parallel_config, config.intermediate_size_per_partition
     if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
         raise LeftToVllm(f"its tokens are dispatched by {parallel.all2all_backend!r}")
     if config.is_lora_enabled:
         raise LeftToVllm("LoRA on experts needs vLLM's own kernel")
-    if config.hidden_dim % 16 or config.intermediate_size_per_partition % 16:
+    if config.hidden_dim % 16 or inner % 16:
         raise LeftToVllm("the experts' sizes on a rank are no multiples of 16")
     if config.num_local_experts > MAX_GROUPS:
         raise LeftToVllm(f"a rank has more than {MAX_GROUPS} experts")
+    # A feature that is newer than this plug-in counts as unsupported there.
+    fits, reason = TwofoldExperts.is_supported_config(
+        TwofoldExperts, config, None, None, config.activation_format
+    )
+    if not fits:
+        raise LeftToVllm(f"twofold's {reason}")

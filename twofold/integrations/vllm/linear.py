@@ -1,31 +1,52 @@
-"""vLLM's FP8 linear methods, with twofold's kernel in place of the one that vLLM chose."""
+"""twofold's kernel for vLLM's FP8 linear methods, in place of the one that vLLM chose."""
 
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels.linear import _get_linear_backend
 from vllm.model_executor.kernels.linear.base import LinearKernel
-from vllm.model_executor.layers.linear import register_weight_loader_v2_supported_method
-from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
-    CompressedTensorsW8A8Fp8,
-)
-from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
+from vllm.model_executor.layers.fusion.quant_activation import as_quantized_activation
+from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 
 from twofold.common.device import ARCHS
+from twofold.common.dtypes import E4M3
 from twofold.integrations.vllm import calls, startup
-from twofold.integrations.vllm.choice import LeftToVllm, scaling_of
+from twofold.integrations.vllm.choice import (
+    LeftToVllm,
+    refuse_weight_cache,
+    require_method,
+    scaling_of,
+)
+
+# The methods and schemes whose kernel comes from vLLM's `init_fp8_linear_kernel`.
+_METHODS = {
+    "Fp8LinearMethod",
+    "CompressedTensorsLinearMethod",
+    "CompressedTensorsW8A8Fp8",
+    "ModelOptLinearMethod",
+    "FBGEMMFp8LinearMethod",
+    "Fp8PerTensorOnlineLinearMethod",
+    "Fp8PerBlockOnlineLinearMethod",
+    "Fp8PtpcOnlineLinearMethod",
+}
 
 
 class TwofoldLinearKernel(LinearKernel):
-    """It takes the layer's input in 16 bits, and quantises it itself."""
+    """It reads the weight, scales and bias from the layer in each call, as vLLM replaces them.
 
-    def __init__(self, config: Any, scaling: calls.Scaling, scale_name: str) -> None:
+    Args:
+        quantizer: vLLM's, if that is to quantise the input. With None, twofold does.
+        input_key: vLLM's description of an FP8 input that the layer before may hand over.
+    """
+
+    def __init__(self, config: Any, scaling: calls.Scaling, quantizer: Any, input_key: Any) -> None:
         super().__init__(config)
-        self.scaling, self.scale_name = scaling, scale_name
+        self.scaling, self.quantizer, self.input_key = scaling, quantizer, input_key
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
-        return True, None  # `_take` has decided, here and below.
+        return True, None  # `take` has decided, here and below.
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, None]:
@@ -35,57 +56,74 @@ class TwofoldLinearKernel(LinearKernel):
     def supports_batch_invariance(cls) -> bool:
         return True
 
+    def input_quant_key(self) -> Any:
+        return self.input_key
+
     def process_weights_after_loading(self, layer: Any) -> None:
         """Does nothing: twofold reads the weight and its scales as they are."""
 
-    def apply_weights(self, layer: Any, x: torch.Tensor, bias: Any = None) -> torch.Tensor:
-        scale = getattr(layer, self.scale_name)
-        return calls.dense(x, layer.weight, scale, layer.input_scale, bias, self.scaling)
+    def apply_weights(self, layer: Any, x: Any, bias: Any = None) -> torch.Tensor:
+        weight, scale = layer.weight, getattr(layer, "weight_scale_inv", None)
+        scale = layer.weight_scale if scale is None else scale
+        input_scale = layer.input_scale if self.scaling.static else None
+        if given := as_quantized_activation(x, self.input_key):
+            flat = given.flatten()
+            a, scale_a, shape, dtype = flat.data, flat.scale, given.orig_shape, given.orig_dtype
+        elif self.quantizer is not None:
+            most = getattr(layer, "input_scale_ub", None)
+            a, scale_a = self.quantizer(x.reshape(-1, x.shape[-1]), input_scale, most)
+            shape, dtype = x.shape, x.dtype
+        else:
+            return calls.dense(x, weight, scale, input_scale, bias, self.scaling)
+        y = calls.dense_of_quantized(a, scale_a, weight, scale, bias, dtype, self.scaling)
+        return y.view(*shape[:-1], y.shape[-1])
 
 
-@register_weight_loader_v2_supported_method
-class TwofoldFp8LinearMethod(Fp8LinearMethod):
-    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        super().create_weights(layer, *args, **kwargs)
-        if _take(self, layer):
-            # These describe the layout of the weight. Pre-processed ones have another kernel's.
-            self.use_marlin = self.use_deep_gemm = self.supports_pre_processed_weights = False
+def take(layer: Any) -> startup.Taken:
+    """Swaps the layer's kernel, or raises `LeftToVllm`."""
+    method, holder = layer.quant_method, require_method(layer, _METHODS)
+    attribute = "fp8_linear" if hasattr(holder, "fp8_linear") else "kernel"
+    config = getattr(getattr(holder, attribute), "config", None)
+    scaling = _scaling(holder, config)
+    n, k = config.weight_shape
+    if k % 16 or n % 8:
+        raise LeftToVllm(f"twofold would copy a weight of {n}x{k} in every call")
 
-    def apply(self, layer: Any, x: torch.Tensor, bias: Any = None) -> Any:
-        # In batch-invariant mode, vLLM would dequantise for a kernel that it does not know.
-        if isinstance(self.fp8_linear, TwofoldLinearKernel):
-            return self.fp8_linear.apply_weights(layer, x, bias)
-        return super().apply(layer, x, bias)
-
-
-class TwofoldW8A8Fp8(CompressedTensorsW8A8Fp8):
-    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        super().create_weights(layer, *args, **kwargs)
-        _take(self, layer)
-
-
-def _take(method: Any, layer: Any) -> bool:
-    """Swaps the method's kernel, unless there is a reason not to."""
-    n, k = layer.weight.shape
-    has_blocks = method.weight_block_size is not None
-    backend = _get_linear_backend(quantization="fp8_block_w8a8" if has_blocks else "fp8_w8a8")
-    try:
-        static = method.activation_quant_key.scale.static
-        scaling = scaling_of(method.weight_quant_key, static, ARCHS, backend)
-        if k % 16 or n % 8:
-            raise LeftToVllm(f"twofold would copy a weight of {n}x{k} in every call")
-    except LeftToVllm as reason:
-        startup.leave(layer.prefix, str(reason))
-        return False
-    scale_name = "weight_scale_inv" if hasattr(layer, "weight_scale_inv") else "weight_scale"
-    method.fp8_linear = TwofoldLinearKernel(method.fp8_linear.config, scaling, scale_name)
-    # It tells the layer before this one to hand over FP8, in the layout of vLLM's kernel.
-    vars(layer).pop("_input_quant_key", None)
-    startup.take(
-        layer.prefix,
-        scaling,
+    quantizer = None
+    if why := _why_vllm_quantizes(layer, scaling):
+        of_input = config.activation_quant_key.scale
+        quantizer = QuantFP8(static=of_input.static, group_shape=of_input.group_shape)
+    input_key = getattr(layer, "_input_quant_key", None)
+    setattr(holder, attribute, TwofoldLinearKernel(config, scaling, quantizer, input_key))
+    if hasattr(method, "fp8_linear"):
+        # In batch-invariant mode, its own would dequantise for a kernel that it does not know.
+        method.apply = method.fp8_linear.apply_weights
+    refuse_weight_cache(method)
+    method.use_marlin = method.use_deep_gemm = False  # These describe the layout of the weight.
+    return startup.Taken(
+        f"{scaling}, which vLLM quantises {why}" if why else str(scaling),
         lambda card: calls.dense_programs(
-            card, (n, k), method.input_dtype, getattr(layer, "bias", None) is not None, scaling
+            card, (n, k), config.input_dtype, getattr(layer, "bias", None) is not None, scaling
         ),
     )
-    return True
+
+
+def _scaling(holder: Any, config: Any) -> calls.Scaling:
+    of_weight = getattr(config, "weight_quant_key", None)
+    is_weight_only = getattr(holder, "activation_quant_key", ...) is None
+    if of_weight is None or of_weight.dtype != E4M3 or is_weight_only:
+        raise LeftToVllm("it is not FP8 in both weights and activations")
+    groups = of_weight.scale.group_shape
+    block = groups if min(groups) > 0 else None
+    backend = _get_linear_backend(quantization="fp8_block_w8a8" if block else "fp8_w8a8")
+    static = config.activation_quant_key.scale.static
+    return scaling_of(block, not groups.is_per_tensor(), static, ARCHS, backend)
+
+
+def _why_vllm_quantizes(layer: Any, scaling: calls.Scaling) -> str | None:
+    if getattr(layer, "input_scale_ub", None) is not None:
+        return "to keep the checkpoint's bound on their scales"
+    passes = get_current_vllm_config().compilation_config.pass_config
+    if scaling.static and (passes.fuse_allreduce_rms or passes.fuse_attn_quant):
+        return "inside its all-reduce or attention kernels"
+    return None

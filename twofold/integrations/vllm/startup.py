@@ -1,9 +1,10 @@
 """Start-up: one log entry for a model's layers, and compiling all that they can need."""
 
+import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank
@@ -11,43 +12,48 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from twofold import precompile
 from twofold.common.device import DeviceInfo, card_of
 from twofold.integrations.vllm import TAKEN, log
-from twofold.integrations.vllm.calls import Scaling
 
 Programs = Callable[[DeviceInfo], Iterable[Any]]
+
+
+class Taken(NamedTuple):
+    """What start-up needs to know of a layer that twofold has taken."""
+
+    form: str  # for the log, such as "row scales and dynamic activations"
+    programs: Programs
+
 
 # Of the layers that were created since a model was last finished.
 _names: dict[str, list[str]] = defaultdict(list)  # by what became of them
 _programs: list[Programs] = []
 
 
-def take(name: str, scaling: Scaling, programs: Programs) -> None:
-    kind = "static" if scaling.static else "dynamic"
-    _names[f"{TAKEN}, with {scaling.weights} scales and {kind} activations"].append(name)
-    _programs.append(programs)
+def take(name: str, taken: Taken) -> None:
+    _names[f"{TAKEN}, with {taken.form}"].append(name)
+    _programs.append(taken.programs)
 
 
 def leave(name: str, reason: str) -> None:
     _names[f"Left to vLLM, as {reason}"].append(name)
 
 
-def finishing(method: Any) -> Any:
+def finish_before_processing(method: Any) -> None:
     """vLLM has no hook for a loaded model, but creates every layer before it processes one."""
-    if method is not None:
-        process = method.process_weights_after_loading
+    process = method.process_weights_after_loading
 
-        def process_weights_after_loading(layer: Any) -> None:
-            _finish()
-            process(layer)
+    def process_weights_after_loading(layer: Any) -> None:
+        _finish()
+        process(layer)
 
-        method.process_weights_after_loading = process_weights_after_loading
-    return method
+    method.process_weights_after_loading = process_weights_after_loading
 
 
 def _finish() -> None:
     is_first = get_tensor_model_parallel_rank() == 0
     if _names and is_first:
         lines = (f"  {fate}: {_summary(names)}" for fate, names in sorted(_names.items())[::-1])
-        log.info("twofold's layers:\n%s", "\n".join(lines))
+        level = logging.INFO if _programs else logging.WARNING
+        log.log(level, "twofold's layers:\n%s", "\n".join(lines))
     _names.clear()
     if _programs:
         device = torch.cuda.current_device()

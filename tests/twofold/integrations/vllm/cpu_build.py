@@ -8,8 +8,8 @@ import multiprocessing
 import torch
 from vllm import _cpu_ops, _custom_ops
 from vllm.model_executor.determinism import batch_invariant
-from vllm.model_executor.kernels.linear import register_linear_kernel
-from vllm.model_executor.kernels.linear.scaled_mm import pytorch
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.quantization import fbgemm_fp8
 from vllm.platforms import CpuArchEnum, PlatformEnum, current_platform
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.executor import multiproc_executor
@@ -110,20 +110,24 @@ def post_update_cpu(states, done, last, _, sampled, counts, __, starts, tokens, 
         done[state] += rows.stop - rows.start
 
 
-def scaled_fp8_quant(x, scale):
-    """vLLM uses it while loading, to give fused weights one scale."""
+def scaled_fp8_quant(x, scale, **_):
+    """vLLM uses it while loading, to quantise weights or to give fused ones one scale."""
+    scale = x.abs().amax(-1, keepdim=True).float() / 448 if scale is None else scale
     return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
-class BlockKernel(pytorch.BlockWiseTorchFP8ScaledMMLinearKernel):
+class BlockKernel(next(x for name, x in vars(linear).items() if name.startswith("BlockWiseTorch"))):
     """vLLM must find a kernel of its own for twofold's to replace. It is never called."""
 
     @classmethod
     def is_supported(cls, compute_capability=None):
         return True, None
 
+    can_implement = is_supported
 
-register_linear_kernel(BlockKernel, PlatformEnum.CPU, "fp8_block")
+
+linear.register_linear_kernel(BlockKernel, PlatformEnum.CPU, "fp8_block")
+fbgemm_fp8.prepare_fp8_layer_for_marlin = lambda layer: None  # It is for GPUs with no FP8.
 _custom_ops.scaled_fp8_quant = scaled_fp8_quant
 CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _: True)
 batch_invariant.init_batch_invariance = lambda: None  # It puts Triton behind torch's own ops.

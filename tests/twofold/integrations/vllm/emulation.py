@@ -1,4 +1,4 @@
-"""twofold's two ops in plain PyTorch, by their definitions. Both halves compare with these."""
+"""twofold's ops in plain PyTorch, by their definitions. The GPU's half compares with these."""
 
 import torch
 from torch.nn import functional
@@ -15,9 +15,15 @@ _ACTIVATIONS = {
 }
 
 
-def linear(x, weight, scale, input_scale, bias, offs, granularity, batch_invariant):
+def linear(x, layer, offs, batch_invariant):
     assert offs is None
-    return _project(x, weight, scale, input_scale, bias, granularity).to(x.dtype)
+    _, weight, scale, bias, input_scale = layer
+    return _project(x, weight, scale, input_scale, bias, layer.input_granularity).to(x.dtype)
+
+
+def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, batch_invariant):
+    y = twofold.dequantize(a, scale_a) @ twofold.dequantize(b.t(), scale_b.t()).t()
+    return (y if bias is None else y + bias).to(out_dtype)
 
 
 def _project(x, weight, scale, input_scale, bias, granularity):
@@ -43,7 +49,7 @@ def moe(x, w_up, w_down, scale_up, scale_down, topk_ids, topk_weights, expert_ma
         hidden = activate(project(x[tokens], expert, "up", w_up, scale_up), **options)
         rows = project(hidden, expert, "down", w_down, scale_down)
         total.index_add_(0, tokens, rows * topk_weights[tokens, slots, None])
-    return out.copy_(total)
+    return total.to(x.dtype) if out is None else out.copy_(total)
 
 
 def activate(y, activation="silu", gate="stacked", limit=None, alpha=1.0, up_offset=0.0, **_):

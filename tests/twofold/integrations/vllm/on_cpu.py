@@ -1,23 +1,26 @@
 """Importing this lets the process run a vLLM engine on the CPU, with twofold's launches emulated.
 
-twofold's ops check their arguments and choose their kernels, for a pretended H100. The results then
-come from `emulation`.
+twofold's ops check their arguments and choose their kernels, for a pretended H100. Each launch is
+noted, and its result then comes from `tests/emulation.py`.
 """
 
 import json
 from pathlib import Path
 
-import pytest
 import torch
 from vllm import ModelRegistry
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.config import CompilationMode
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.platforms import current_platform
 
-from tests.fake_gpu import FakeGpu
-from tests.twofold.integrations.vllm import cpu_build, emulation, recording  # noqa: F401
+from tests import emulation
+from tests.twofold.integrations.vllm import cpu_build, recording  # noqa: F401
 from twofold import precompile
-from twofold.integrations.vllm import calls, configs, startup  # noqa: F401
-from twofold.ops import linear, moe
+from twofold.integrations.vllm import calls, hooks, startup  # noqa: F401
 
-GPU = FakeGpu(pytest.MonkeyPatch())
+_EMULATION = emulation.emulated_kernels(note_launches=True)  # It lasts as long as the process.
+GPU = _EMULATION.__enter__()
 seen, prepared = set(), []
 
 
@@ -41,10 +44,41 @@ class Probe:
         return found
 
 
+def forget_earlier_engines():
+    for each in (
+        seen,
+        prepared,
+        GPU.launched,
+        startup._names,
+        startup._programs,
+    ):
+        each.clear()
+    GPU.forget()
+
+
 def register_model(folder):
     """Given the class, vLLM does not start a process to inspect it."""
     [name] = json.loads(Path(folder, "config.json").read_text())["architectures"]
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+def compile_as_on_a_gpu(patch):
+    """vLLM's CPU platform would only trace the model, and run none of the passes."""
+    patch.setattr(MoERunner, "_select_forward", lambda _: torch.ops.vllm.moe_forward)
+    patch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # of CUDA operators
+    adjust = current_platform.check_and_update_config
+
+    def check_and_update_config(_, config):
+        adjust(config)
+        compilation = config.compilation_config
+        compilation.mode, compilation.backend = CompilationMode.VLLM_COMPILE, "inductor"
+        compilation.ir_enable_torch_wrap, compilation.compile_sizes = True, []
+        compilation.pass_config.fuse_norm_quant = False  # These two exist only for CUDA.
+        compilation.pass_config.fuse_act_quant = False
+
+    patch.setattr(
+        type(current_platform), "check_and_update_config", classmethod(check_and_update_config)
+    )
 
 
 def _recorded(function):
@@ -56,22 +90,7 @@ def _recorded(function):
     return call
 
 
-def _linear(*args):
-    return linear._linear._dispatched(*args).copy_(emulation.linear(*args[:8]))
-
-
-def _eager_or_traced(*args, real=calls.linear):
-    return (real if torch.compiler.is_compiling() else _linear)(*args)
-
-
-def _moe(*args, real=moe.moe, **keywords):
-    real(*args, **keywords)
-    return emulation.moe(*args, **keywords)
-
-
-# Under torch.compile, the graph holds twofold's real operator, and this is its kernel.
-torch.library.impl("twofold::linear", "cpu", _linear)
-calls.linear, moe.moe = _eager_or_traced, _moe
-calls.dense, calls.experts = _recorded(calls.dense), _recorded(calls.experts)
+for name in ("dense", "dense_of_quantized", "experts"):
+    setattr(calls, name, _recorded(getattr(calls, name)))
 torch.cuda.current_device = lambda: 0
 precompile.load_all = lambda programs, *_, **__: prepared.append(programs) or 0

@@ -25,6 +25,8 @@ def _described(x):
         }
     if isinstance(x, calls.Stack | calls.Scaling):
         return {type(x).__name__: [_described(each) for each in x]}
+    if isinstance(x, torch.dtype):
+        return {"dtype": str(x).removeprefix("torch.")}
     return {"dict": x} if isinstance(x, dict) else x
 
 
@@ -40,6 +42,8 @@ def rebuilt(text, device):
             size = offset + 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
             flat = torch.empty(size, dtype=getattr(torch, dtype), device=device)
             return flat.as_strided(shape, strides, offset)
+        if kind == "dtype":
+            return getattr(torch, parts)
         return parts if kind == "dict" else getattr(calls, kind)(*map(built, parts))
 
     function, *args = json.loads(text)

@@ -14,7 +14,7 @@ from twofold.ops import moe
 
 LINES = [line.partition(" ") for line in recording.FILE.read_text().splitlines()]
 CASES = {name: [call for case, _, call in LINES if case == name] for name, _, _ in LINES}
-USUAL = [name for name in CASES if "two_ranks" in name or "batch_invariant" in name]
+USUAL = [name for name in CASES if any(x in name for x in ("two_ranks", "invariant", "fbgemm"))]
 
 
 def filled(text, seed=0):
@@ -27,6 +27,8 @@ def fill(function, args, seed):
     torch.manual_seed(seed)
     if function == "dense":
         x, stacks = args[0], [calls.Stack(*args[1:5])]
+    elif function == "dense_of_quantized":
+        x, stacks = args[0], [calls.Stack(args[2], args[3], args[1], args[4])]
     else:
         _, x, *stacks, ids, shares, expert_map, _, _ = args
         held = len(stacks[0].weight)
@@ -36,7 +38,7 @@ def fill(function, args, seed):
         shares.uniform_(0.2, 1)
         if expert_map is not None:  # as on the last rank
             expert_map.copy_((torch.arange(every) - (every - held)).clamp(-1))
-    x.normal_()
+    x.copy_(torch.randn(x.shape))
     for weight, scale, input_scale, bias in stacks:
         weight.copy_(torch.randn(weight.shape))
         scale.uniform_(0.03, 0.09)
@@ -47,18 +49,18 @@ def fill(function, args, seed):
 
 
 def call(function, args):
-    result = getattr(calls, function)(*args)
-    return args[0] if result is None else result
+    return getattr(calls, function)(*args)
 
 
 def assert_right(result, function, args):
     result = result.clone()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calls, "linear", emulation.linear)
+        patch.setattr(calls, "scaled_mm", emulation.scaled_mm)
         patch.setattr(moe, "moe", emulation.moe)
         expected = call(function, args).double()
     # Between the experts' GEMMs, a value near a tie may be rounded to the next FP8 number.
-    assert relative_error(result, expected) < (4e-3 if function == "dense" else 3e-2)
+    assert relative_error(result, expected) < (3e-2 if function == "experts" else 4e-3)
 
 
 @pytest.mark.L1

@@ -3,11 +3,7 @@
 `make test-vllm` runs these, in an environment with vLLM.
 """
 
-import contextlib
 import copy
-import dataclasses
-import importlib.util
-import logging
 import os
 import re
 import subprocess
@@ -22,20 +18,21 @@ import transformers
 
 import twofold
 from tests.support import ROOT
-from tests.twofold.integrations.checkpoints.published import float_state, publish, tiny
-from tests.twofold.integrations.vllm import recording
-from tests.twofold.nn.emulation import emulated_kernels
-from tests.twofold.nn.models import tokens, typical_error
-
-pytestmark = pytest.mark.skipif(
-    os.environ.get("TWOFOLD_VLLM") != "1" or not importlib.util.find_spec("vllm"),
-    reason="needs the environment of make test-vllm",
+from tests.twofold.integrations.checkpoints.published import float_state, tiny
+from tests.twofold.integrations.vllm.engines import (
+    EXPERTS,
+    SIZES,
+    assert_recorded,
+    assert_serves,
+    engine,
+    needs_vllm,
+    published,
+    smoke,
 )
+from tests.twofold.nn.emulation import emulated_kernels
 
-PROMPT = tokens("cpu", 1, 24)[0].tolist()
-# Wide enough for each of two ranks to get whole blocks.
-SIZES = {"num_key_value_heads": 4, "intermediate_size": 512, "moe_intermediate_size": 256}
-EXPERTS = {"num_experts": 4, "num_local_experts": 4}
+pytestmark = needs_vllm
+
 # For the engines of check-vllm. The checkout comes last, so that it gives only the tests.
 START_UP = """
 import sys
@@ -47,92 +44,20 @@ if "twofold.integrations.vllm.trial" in sys.orig_argv:
 """
 
 
-@contextlib.contextmanager
-def engine(folder, compiled=False, **options):
-    from tests.twofold.integrations.vllm import on_cpu  # isort: skip
-    from vllm import LLM
-    from vllm.distributed import cleanup_dist_env_and_memory
-
-    on_cpu.register_model(folder)
-    on_cpu.Probe().programs_seen()  # forgets those of an earlier engine
-    # Even an eager engine compiles some helpers, which takes a minute on the CPU.
-    with torch.compiler.set_stance("default" if compiled else "force_eager"):
-        llm = LLM(
-            str(folder),
-            skip_tokenizer_init=True,
-            enforce_eager=not compiled,
-            max_model_len=64,
-            max_num_seqs=2,
-            max_num_batched_tokens=64,
-            max_logprobs=-1,
-            kv_cache_memory_bytes=1 << 23,
-            compilation_config={"custom_ops": ["none"]},
-            kernel_config={"enable_jit_warmup": False},
-            worker_extension_cls=f"{on_cpu.__name__}.Probe",
-            **options,
-        )
-        try:
-            yield llm
-        finally:
-            llm.llm_engine.engine_core.shutdown()
-            cleanup_dist_env_and_memory()
-
-
-def assert_serves(llm, source, times_prepared=1):
-    """The logits of a prompt, and of a step of decoding, are the float model's within FP8 error."""
-    from vllm import SamplingParams
-
-    llm.collective_rpc("calls_seen")
-    greedy = SamplingParams(temperature=0, max_tokens=2, prompt_logprobs=-1, logprobs=-1)
-    [result] = llm.generate({"prompt_token_ids": PROMPT}, greedy, use_tqdm=False)
-    rows = result.prompt_logprobs[1:] + result.outputs[0].logprobs
-    found = torch.tensor([[row[token].logprob for token in sorted(row)] for row in rows])
-    ids = torch.tensor([[*PROMPT, result.outputs[0].token_ids[0]]])
-    expected = source(ids).logits[0].detach().float()
-    found, expected = (x - x.mean(-1, keepdim=True) for x in (found, expected))
-    assert typical_error(found, expected) < 0.08
-    assert typical_error(found[-1:], expected[-1:]) < 0.15
-    for times, unprepared in llm.collective_rpc("programs_seen"):
-        assert (times, unprepared) == (times_prepared, [])
-    return {line for rank in llm.collective_rpc("calls_seen") for line in rank}
-
-
-def assert_recorded(request, lines):
-    """The GPU's half makes these very calls."""
-    own = f"{request.node.name} "
-    known = recording.FILE.read_text().splitlines()
-    if os.environ.get("RECORD"):
-        known = [x for x in known if not x.startswith(own)] + [own + x for x in lines]
-        recording.FILE.write_text("\n".join(sorted(known)) + "\n")
-    assert lines
-    assert lines == {x.removeprefix(own) for x in known if x.startswith(own)}
-
-
-def published(folder, kind, layout, **changes):
-    source = tiny(kind, **SIZES | (EXPERTS if "moe" in kind else {}) | changes)
-    publish(source, folder, layout)
-    return source
-
-
-@pytest.fixture
-def log(monkeypatch):
-    """The plug-in's messages. A filter sees them, as vLLM resets the handlers."""
-    messages = []
-    filters = [lambda record: messages.append(record.getMessage()) or True]
-    monkeypatch.setattr(logging.getLogger("vllm.twofold"), "filters", filters)
-    return messages
-
-
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [
-        ("qwen3_moe", "fp8"),
+        smoke("qwen3_moe", "fp8"),
         ("qwen3_moe", "autofp8"),
         ("qwen3_moe", "autofp8-static"),
         ("qwen3_moe", "naive"),
-        ("qwen3_moe", "channel-by-token"),
+        smoke("qwen3_moe", "channel-by-token"),
         ("qwen3_moe", "block-by-group"),
         ("qwen2", "tensor-by-token"),
+        smoke("qwen3_moe", "modelopt"),
+        ("qwen2", "modelopt-rows"),
+        ("qwen2", "modelopt-blocks"),
+        smoke("qwen2", "fbgemm"),
         ("llama4_text", "channel-by-token"),  # which applies the router's weights to the input
     ],
 )
@@ -144,6 +69,15 @@ def test_a_checkpoint_is_served(request, tmp_path, log, kind, layout):
     [taken] = (line for line in entry.splitlines() if "Taken by twofold" in line)
     assert "layers.*.self_attn.qkv_proj (1)" in taken
     assert ("experts (1)" in taken) == (kind != "qwen2")
+
+
+@pytest.mark.parametrize("quantization", [smoke("fp8"), "fp8_per_block", "fp8_per_channel"])
+def test_a_float_checkpoint_is_quantised_online(request, tmp_path, log, quantization):
+    source = tiny("qwen3_moe", **SIZES, num_experts=8)  # The router is quantised too.
+    source.save_pretrained(tmp_path)
+    with engine(tmp_path, quantization=quantization) as llm:
+        assert_recorded(request, assert_serves(llm, source, error=0.12))
+    assert re.search(r"Taken by twofold.*qkv_proj \(1\).*experts \(1\)", "".join(log))
 
 
 @pytest.mark.parametrize(
@@ -181,36 +115,11 @@ def test_batch_invariant_mode(request, tmp_path, monkeypatch):
     assert {line.split('"')[1] for line in lines} == {"dense", "experts"}
 
 
-def test_under_vllms_torch_compile(tmp_path):
-    source = published(tmp_path, "qwen3_moe", "fp8")
-    with engine(tmp_path, compiled=True) as llm:
-        lines = assert_serves(llm, source)
-    assert not any(line.startswith('["dense"') for line in lines)  # They ran in the graph.
-
-
-def test_the_switch_is_in_the_key_of_vllms_compile_cache():
-    from vllm import envs
-    from vllm.plugins import load_general_plugins
-
-    load_general_plugins()
-    assert envs.compile_factors()["TWOFOLD_VLLM"] == twofold.__version__
-
-
-@pytest.mark.parametrize(
-    ("options", "arch", "reason"),
-    [
-        ({"linear_backend": "torch"}, 90, "the back end 'torch' was asked for"),
-        ({}, 89, "twofold has no kernel for sm_89"),
-    ],
-)
-def test_layers_left_to_vllm_are_logged_and_run(tmp_path, log, monkeypatch, options, arch, reason):
+def test_layers_left_to_vllm_are_logged_and_run(tmp_path, log):
     source = published(tmp_path, "qwen3", "autofp8-static")
-    from tests.twofold.integrations.vllm import on_cpu
-
-    monkeypatch.setattr(on_cpu.GPU, "card", dataclasses.replace(on_cpu.GPU.card, arch=arch))
-    with engine(tmp_path, **options) as llm:
+    with engine(tmp_path, linear_backend="torch") as llm:
         assert not assert_serves(llm, source, times_prepared=0)
-    assert f"Left to vLLM, as {reason}: model.layers.*.self_attn.qkv_proj (1)" in log[-1]
+    assert "as the back end 'torch' was asked for: model.layers.*.self_attn.qkv_proj (1)" in log[-1]
     assert "Taken" not in log[-1]
 
 
@@ -262,7 +171,7 @@ def test_check_vllm(tmp_path):
             *flags.split(),
             '-cc={"custom_ops":["none"]}',
         ],
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        env=os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"},
         cwd=tmp_path,
         capture_output=True,
         text=True,

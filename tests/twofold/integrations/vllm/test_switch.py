@@ -1,7 +1,7 @@
-"""The entry point and the version check, which need no vLLM."""
+"""The entry point, which needs no vLLM."""
 
-import logging
 import os
+import re
 import subprocess
 import sys
 
@@ -25,10 +25,14 @@ def test_a_misspelt_switch_is_refused(monkeypatch):
         twofold_vllm.register()
 
 
-@pytest.mark.parametrize("version", ["0.34.1", "0.350.0", "0.36.0rc1"])
-def test_an_unknown_vllm_is_named(monkeypatch, caplog, version):
-    monkeypatch.setenv("TWOFOLD_VLLM", "1")
-    monkeypatch.setattr("importlib.metadata.version", lambda _: version)
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    twofold_vllm.register()
-    assert f"twofold knows vLLM 0.35, and this is {version}" in caplog.text
+def test_a_vllm_that_lacks_what_we_use_stops_start_up(tmp_path):
+    (tmp_path / "vllm.py").touch()
+    (tmp_path / "vllm-9.0.dist-info").mkdir()
+    (tmp_path / "vllm-9.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 9.0\n")
+    command = [sys.executable, "-c", "import twofold_vllm; twofold_vllm.register()"]
+    env = os.environ | {
+        "TWOFOLD_VLLM": "1",
+        "PYTHONPATH": f"{tmp_path}:{os.getenv('PYTHONPATH', '')}",
+    }
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert re.search(r"RuntimeError: TWOFOLD_VLLM=1, .* vLLM 9\.0 lacks .*'envs'", done.stderr)
