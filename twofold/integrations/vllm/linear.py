@@ -11,7 +11,7 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 
 from twofold.common.device import ARCHS
 from twofold.common.dtypes import E4M3
-from twofold.integrations.vllm import calls, startup
+from twofold.integrations.vllm import calls, fusion, startup
 from twofold.integrations.vllm.choice import (
     LeftToVllm,
     refuse_weight_cache,
@@ -93,6 +93,9 @@ def take(layer: Any) -> startup.Taken:
     if why := _why_vllm_quantizes(layer, scaling):
         of_input = config.activation_quant_key.scale
         quantizer = QuantFP8(static=of_input.static, group_shape=of_input.group_shape)
+    if fusion.install(get_current_vllm_config().compilation_config) and quantizer is None:
+        # This has the model hand over FP8 from a kernel of vLLM's, and ours take fewer launches.
+        vars(layer).pop("_input_quant_key", None)
     input_key = getattr(layer, "_input_quant_key", None)
     setattr(holder, attribute, TwofoldLinearKernel(config, scaling, quantizer, input_key))
     if hasattr(method, "fp8_linear"):

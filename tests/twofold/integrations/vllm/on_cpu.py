@@ -17,7 +17,7 @@ from vllm.platforms import current_platform
 from tests import emulation
 from tests.twofold.integrations.vllm import cpu_build, recording  # noqa: F401
 from twofold import precompile
-from twofold.integrations.vllm import calls, hooks, startup  # noqa: F401
+from twofold.integrations.vllm import calls, fused_ops, hooks, startup  # noqa: F401
 
 _EMULATION = emulation.emulated_kernels(note_launches=True)  # It lasts as long as the process.
 GPU = _EMULATION.__enter__()
@@ -49,6 +49,7 @@ def forget_earlier_engines():
         seen,
         prepared,
         GPU.launched,
+        fused_ops.sites_seen,
         startup._names,
         startup._programs,
     ):
