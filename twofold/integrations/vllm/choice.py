@@ -50,7 +50,8 @@ def scaling_of(
 
 def refuse_weight_cache(method: Any) -> None:
     """Has the method say why it cannot share weights between processes. vLLM would not."""
-    method.__class__ = _refusing(type(method))
+    theirs: type = type(method)
+    method.__class__ = _refusing(theirs)
 
 
 @functools.cache

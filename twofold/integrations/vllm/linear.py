@@ -83,7 +83,7 @@ def take(layer: Any) -> startup.Taken:
     """Swaps the layer's kernel, or raises `LeftToVllm`."""
     method, holder = layer.quant_method, require_method(layer, _METHODS)
     attribute = "fp8_linear" if hasattr(holder, "fp8_linear") else "kernel"
-    config = getattr(getattr(holder, attribute), "config", None)
+    config: Any = getattr(getattr(holder, attribute), "config", None)
     scaling = _scaling(holder, config)
     n, k = config.weight_shape
     if k % 16 or n % 8:
