@@ -20,9 +20,12 @@ _MOST_DIFFERENCE = 0.2
 
 
 def check_vllm(
-    context: typer.Context,
+    command: typer.Context,
     model: Annotated[str, typer.Argument(help="An FP8 checkpoint: its name, or a folder.")],
     tokens: Annotated[int, typer.Option(min=1, help="How many each sequence generates.")] = 128,
+    context: Annotated[
+        int, typer.Option(min=0, help="How many tokens each prompt has. By default, a few.")
+    ] = 0,
 ) -> None:
     """Run a model in vLLM with the plug-in off and on, and compare outputs and speed.
 
@@ -31,23 +34,29 @@ def check_vllm(
     with refusals(), tempfile.TemporaryDirectory() as folder:
         if not importlib.util.find_spec("vllm"):
             raise RuntimeError("check-vllm needs vLLM in this environment")
-        flags = [str(tokens), "--model", model, *context.args]
+        flags = [str(tokens), str(context), "--model", model, *command.args]
         off, on = (_trial(Path(folder), switch, flags) for switch in ("0", "1"))
     speeds = table("Tokens a second", "vLLM", "twofold", "Ratio")
     for case, theirs in off["tokens_per_second"].items():
         ours = on["tokens_per_second"][case]
         speeds.add_row(case, f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs:.2f}")
     out.print(speeds)
-    pairs = zip(off["scores"], on["scores"], strict=True)
-    difference = statistics.fmean(abs(theirs - ours) for theirs, ours in pairs)
-    out.print(
-        f"Over {len(on['scores'])} tokens, log-probabilities differ by {difference:.4f} on "
-        f"average; at most {_MOST_DIFFERENCE} passes.",
-        soft_wrap=True,
-    )
+    comparisons = {
+        "from vLLM's own": (off["shared_scores"], on["shared_scores"]),
+        "between decoding and prefill": (on["decoded_scores"], on["own_scores"]),
+    }
+    agree = True
+    for words, (first, second) in comparisons.items():
+        difference = statistics.fmean(abs(a - b) for a, b in zip(first, second, strict=True))
+        agree &= difference <= _MOST_DIFFERENCE
+        out.print(
+            f"Over {len(first)} tokens, log-probabilities differ {words} by {difference:.4f} on "
+            f"average; at most {_MOST_DIFFERENCE} passes.",
+            soft_wrap=True,
+        )
     if not on["took_layers"]:
         out.print("FAIL: twofold took no layer. The log above says why.")
-    elif not difference <= _MOST_DIFFERENCE:
+    elif not agree:
         out.print("FAIL: the outputs differ. Serve with the switch off.")
     else:
         out.print("PASS")

@@ -162,7 +162,7 @@ def test_check_vllm(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         START_UP.format(root=str(ROOT), folder=str(tmp_path))
     )
-    flags = "--tokens 4 --enforce-eager --max-model-len 64 --kv-cache-memory-bytes 16M"
+    flags = "--tokens 4 --context 40 --enforce-eager --max-model-len 64 --kv-cache-memory-bytes 16M"
     done = subprocess.run(
         [
             Path(sys.executable).with_name("twofold"),
@@ -177,6 +177,6 @@ def test_check_vllm(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert re.search(r"decode, 32 x 4 +\d+ +\d+ +\d", done.stdout)
-    assert re.search(r"Over 32 tokens, .* differ by 0\.0\d+ .*\nPASS\n$", done.stdout)
+    assert re.search(r"decode, 4 x 4 after 40 +\d+ +\d+ +\d", done.stdout)
+    assert re.search(r"(Over 8 tokens, .* by 0\.0\d+ .*\n){2}PASS\n$", done.stdout)
     assert done.stderr.count("Taken by twofold") == 1  # With the switch off, it did nothing.
