@@ -32,6 +32,12 @@ from twofold.common.kernel.stream.reduction import Reduction
 from twofold.common.kernel.stream.task import FACTOR, POOLED
 from twofold.common.kernel_base import Kernel, current_listing
 from twofold.hopper.kernel.attention.kernel import HopperAttention
+from twofold.hopper.kernel.cross_entropy.epilogue import Logits
+from twofold.hopper.kernel.cross_entropy.kernel import (
+    Refine,
+    block_softmax_reference,
+    refine_reference,
+)
 from twofold.hopper.kernel.moe.kernel import HopperMoe
 
 NAN_BYTE = 0xFF  # in every float type
@@ -56,6 +62,7 @@ def emulated_kernels(note_launches=False):
             QuantizeTransposing: _transposing,
             RmsNormQuantize: _norm,
             GemmKernel: _gemm,
+            Refine: lambda _, task: refine_reference(task),
             PadKGroups: _pad,
             FillKGroups: _fill,
             HopperMoe: _moe,
@@ -116,9 +123,11 @@ def _quantize(_, task, x, data, scale):
 
 
 def _transposing(_, task):
-    granularity, x, plain, transposed, given, index, offs, ends, _ = task
+    granularity, x, plain, transposed, given, index, offs, ends, _, prologue, inputs = task
     assert x.numel(), "CUDA refuses a launch with an empty grid"
     x = x if index is None else x[:, index]
+    if prologue:
+        x = prologue.reference(x[0].float(), *(each.float() for each in inputs))[None].bfloat16()
     if offs is None:
         for output, source in ((plain, x), (transposed, x.mT)):
             if output:
@@ -228,6 +237,9 @@ def _epilogue(p, operands, extras, acc, d, place, group):
         acc = v.op.op.reference(*halves, *inputs)
     if v.residual:
         acc = acc + extras.residual.expand(d.shape)[place]
+    if v.op and isinstance(v.op.op, Logits):
+        softmax, extras.scale_d[place] = block_softmax_reference(acc.float(), extras.op_inputs[1])
+        return d[place].copy_(softmax[:, : p.n])
     if v.d.granularity == "1x128":
         return _cast(acc.float(), "1x128", d[place], extras.scale_d[place])
     if d.dtype in FP8 and operands.scale_result is not None:

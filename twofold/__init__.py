@@ -19,7 +19,7 @@ from twofold.nn.fusion import fuse
 from twofold.ops.attention import attention
 from twofold.ops.moe import moe
 from twofold.precompile import warm_up
-from twofold.training import convert_for_training
+from twofold.training import convert_for_training, linear_cross_entropy
 
 __all__ = [
     "attention",
@@ -29,6 +29,7 @@ __all__ = [
     "from_pretrained",
     "fuse",
     "gated_mm",
+    "linear_cross_entropy",
     "moe",
     "nn",
     "quantize",

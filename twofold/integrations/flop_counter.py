@@ -13,6 +13,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from twofold.ops import (
     attention,
+    block_softmax,
     fused,
     gated_mm,
     linear,
@@ -53,6 +54,7 @@ _FORMULAS: dict[Operator[Any], Callable[..., int]] = {
     fused.gated_mlp: lambda x, up, down: _layers(x, *up, *down),
     linear_backward.operator: lambda dy, weight: _product(dy, weight),
     k_grouped.weight_gradient: lambda a, b: 2 * a.numel() * b.shape[0],
+    block_softmax.operator: lambda operands: _product(operands.x8, operands.w8.mT),
     moe.operator: _moe,
     attention.operator: lambda query, key: 4 * query.numel() * key.shape[2],
     matmul.operator: lambda a, b: 2 * math.prod(result_shape(a, b, None)) * a.shape[-1],

@@ -1,5 +1,6 @@
 """The transposing quantiser as an op: a tensor in FP8 as it lies, transposed, or both."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from twofold.common.gemm.problem import MAX_SIZE
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.common.kernel.quantize import GRANULARITIES, empty_scale
 from twofold.common.kernel.quantize.groups import padded_rows
+from twofold.common.kernel.quantize.prologues import PROLOGUES
 from twofold.common.kernel.quantize.transposing import (
     Output,
     QuantizeTransposing,
@@ -55,6 +57,8 @@ class Request(NamedTuple):
     transposed: bool = True
     offs: Tensor | None = None
     index: Tensor | None = None  # int32 and in range: x stands for `x[index]`
+    prologue: str | None = None  # one of PROLOGUES: x is a matrix, and stands for its result
+    inputs: Sequence[Tensor] = ()  # the prologue's, which the caller answers for
 
 
 def quantize_both(
@@ -94,7 +98,7 @@ def require_granularity(granularity: str, extra: tuple[str, ...] = ()) -> None:
 
 
 def _run(op: TransposingOp, request: Request) -> list[Tensor]:
-    x, granularity, _, plain, transposed, offs, index = request
+    x, granularity, _, plain, transposed, offs, index, prologue, inputs = request
     results = _allocate(request)
     pairs = [(results[i], results[i + 1]) for i in range(0, 2 * (plain + transposed), 2)]
     if not x.numel() or (index is not None and not index.shape[0]):
@@ -109,6 +113,8 @@ def _run(op: TransposingOp, request: Request) -> list[Tensor]:
     task = TransposingTask(
         "tensor" if granularity == MATRIX else granularity, x, *sides, row_index=index
     )
+    if prologue is not None:
+        task = task._replace(prologue=PROLOGUES[prologue], inputs=tuple(inputs))
     if offs is not None:
         task = task._replace(offs=offs.contiguous(), ends=results[-1])
     launch(op.kernel, task)
@@ -116,9 +122,11 @@ def _run(op: TransposingOp, request: Request) -> list[Tensor]:
 
 
 def _allocate(request: Request) -> list[Tensor]:
-    x, granularity, dtype, plain, transposed, offs, index = request
+    x, granularity, dtype, plain, transposed, offs, index, prologue, _ = request
+    require_tensor("x", x, FLOATS if prologue is None else FLOATS + FP8)
     _check(x, granularity, dtype, offs)
     *lead, rows, width = x.shape
+    width = width if prologue is None else PROLOGUES[prologue].width(width)
     rows = rows if index is None else index.shape[0]
     length = rows if offs is None else padded_rows(rows, offs.shape[0])
     tiles = x.shape[:-2].numel() * ceil_div(length, SCALE_BLOCK) * ceil_div(width, SCALE_BLOCK)
@@ -147,7 +155,6 @@ def _empty_scale(data: Tensor, granularity: str, offs: Tensor | None) -> Tensor:
 
 
 def _check(x: Tensor, granularity: str, dtype: torch.dtype, offs: Tensor | None) -> None:
-    require_tensor("x", x, FLOATS)
     require_dtype("dtype", dtype, FP8)
     require_granularity(granularity, (MATRIX,))
     if x.dim() < 2:

@@ -10,8 +10,14 @@ from twofold.common.formats import SCALE_BLOCK, Granularity
 from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.column_program import ColumnProgram
 from twofold.common.kernel.quantize.groups import Groups, padded_rows
+from twofold.common.kernel.quantize.prologues import Prologue
 from twofold.common.kernel.quantize.tile import VECTOR
-from twofold.common.kernel.quantize.transposing_program import PLAIN, TRANSPOSED, TransposingProgram
+from twofold.common.kernel.quantize.transposing_program import (
+    MAX_INPUTS,
+    PLAIN,
+    TRANSPOSED,
+    TransposingProgram,
+)
 from twofold.common.kernel_base import Kernel
 from twofold.common.memory import ALIGNMENT
 from twofold.common.program import build
@@ -38,6 +44,8 @@ class TransposingTask(NamedTuple):
     offs: torch.Tensor | None = None  # int32 (G,): groups of rows, to pad in the transposed output
     ends: torch.Tensor | None = None  # with `offs`, as for `Groups.of`
     own_scale: bool = False  # as in the program
+    prologue: Prologue | None = None  # of x, which then has one batch, and of the inputs
+    inputs: tuple[torch.Tensor, ...] = ()  # matrices
 
 
 def empty_data(x: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -52,16 +60,17 @@ class QuantizeTransposing(Kernel):
     def program(self, task: TransposingTask) -> TransposingProgram:
         x, outputs = task.x, {PLAIN: task.plain, TRANSPOSED: task.transposed}
         datas = {side: output.data for side, output in outputs.items() if output is not None}
-        aligned = _in_vectors(x, x.shape[2]) and all(
+        read = task.prologue.vectors(x, [t[None] for t in task.inputs]) if task.prologue else [x]
+        aligned = all(in_vectors(t, t.shape[2]) for t in read) and all(
             # A last vector may reach into the padding that `empty_data` leaves.
-            _in_vectors(data, data.stride(1))
+            in_vectors(data, data.stride(1))
             for data in datas.values()
         )
         dtype = next(iter(datas.values())).dtype
         flags = task.given_scale, task.offs is not None, task.row_index is not None, task.own_scale
         by_columns = task.granularity == Granularity.ROW and task.plain is None and not any(flags)
-        kind = ColumnProgram if by_columns else TransposingProgram
-        return kind(task.granularity, x.dtype, dtype, tuple(datas), aligned, *flags)
+        kind = ColumnProgram if by_columns and not task.prologue else TransposingProgram
+        return kind(task.granularity, x.dtype, dtype, tuple(datas), aligned, *flags, task.prologue)
 
     def compile(self, arch: int, task: TransposingTask | None = None) -> None:
         self.require_arch(arch)
@@ -70,13 +79,16 @@ class QuantizeTransposing(Kernel):
     def __call__(self, task: TransposingTask) -> None:
         x, index, device = task.x, task.row_index, task.x.get_device()
         batches, rows, width = x.shape
+        width = task.prologue.width(width) if task.prologue else width
         rows = rows if index is None else index.shape[0]
         bands, groups = ceil_div(rows, SCALE_BLOCK), (0, 0, 0, 0)
         if task.offs is not None and task.ends is not None:
             bands = padded_rows(rows, task.offs.shape[0]) // SCALE_BLOCK
             groups = Groups.of(task.offs, task.ends)
         picks = 0 if index is None else index.data_ptr()
-        source = x.data_ptr(), (batches, rows, width), x.stride()[:2], picks, bands
+        inputs = [(t.data_ptr(), t.stride()) for t in task.inputs] + [(0, (0, 0))] * MAX_INPUTS
+        shape = batches, rows, width
+        source = x.data_ptr(), shape, x.stride()[:2], picks, bands, tuple(inputs[:MAX_INPUTS])
         outputs = _describe(task.plain), _describe(task.transposed)
         program = self.program(task)
         arguments: list[object] = [source, outputs, groups]
@@ -86,7 +98,7 @@ class QuantizeTransposing(Kernel):
         self._launch(program, device, *arguments)
 
 
-def _in_vectors(t: torch.Tensor, length: int) -> bool:
+def in_vectors(t: torch.Tensor, length: int) -> bool:
     """Whether each row of t is aligned for vector moves, and `length` is whole vectors."""
     alignment = min(VECTOR * t.element_size(), ALIGNMENT)
     steps = (t.stride(dim) * t.element_size() for dim in (0, 1) if t.shape[dim] > 1)

@@ -8,6 +8,7 @@ A *line* is a row of an output: a row of x for the plain one, a column for the t
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
@@ -23,6 +24,7 @@ from twofold.common.dsl.vectors import copy_vector, widen
 from twofold.common.dtypes import DSL_TYPE, FP8
 from twofold.common.formats import SCALE_BLOCK, Granularity
 from twofold.common.kernel.quantize.groups import Groups, find_band, pad_groups
+from twofold.common.kernel.quantize.prologues import Block, Input, Prologue
 from twofold.common.kernel.quantize.tile import (
     SIDE,
     THREADS,
@@ -34,18 +36,20 @@ from twofold.common.kernel.quantize.tile import (
 from twofold.common.program import Program
 
 PLAIN, TRANSPOSED = 0, 1
+MAX_INPUTS = 3  # of a prologue, beside x
 _INTEGERS = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: Int32}  # by their bytes
 _SMEM_PERCENT = 17  # of an SM's shared memory, for one CTA
 
 
 class Source(NamedTuple):
-    """x is (batches, rows, width), with contiguous rows."""
+    """x is (batches, rows, width), with contiguous rows. A prologue sets the width."""
 
     address: Int64
     shape: tuple[Int32, Int32, Int32]
     strides: tuple[Int64, Int64]  # of a batch and a row
     index: Int64  # if gathered, int32 (rows,): where each row is in x
     bands: Int32  # tiles down a batch
+    inputs: tuple[Input, Input, Input]  # the prologue's
 
 
 class Output(NamedTuple):
@@ -72,7 +76,7 @@ Windows = tuple[Window, Window]
 @dataclass(frozen=True)
 class TransposingProgram(Program):
     granularity: Constexpr[str]
-    x_dtype: Constexpr[torch.dtype]  # FP8 is only transposed, and has no scales
+    x_dtype: Constexpr[torch.dtype]  # With no prologue, FP8 is only transposed, and has no scales.
     dtype: Constexpr[torch.dtype]
     orientations: Constexpr[tuple[int, ...]]
     aligned: Constexpr[bool] = True  # whether every row and line holds whole, aligned vectors
@@ -80,17 +84,24 @@ class TransposingProgram(Program):
     grouped: Constexpr[bool] = False
     gathered: Constexpr[bool] = False
     own_scale: Constexpr[bool] = False  # whether a given scale is x's own, and so cannot overflow
+    prologue: Constexpr[Prologue | None] = None
+
+    @property
+    def quantises(self) -> bool:
+        return self.prologue is not None or self.x_dtype not in FP8
 
     @property
     def ctas_per_sm(self) -> int:
         """As many as leave a thread the registers for its block, and for its addresses."""
+        if self.prologue is not None:
+            return self.prologue.ctas_per_sm if self.aligned and self.x_dtype.itemsize < 4 else 1
         if self.x_dtype == torch.float32 or not self.aligned:
             return 2
         return 4 if len(self.orientations) == 2 and not self.two_passes else 3
 
     @property
     def two_passes(self) -> bool:
-        finds_scales = not self.given_scale and self.x_dtype not in FP8
+        finds_scales = not self.given_scale and self.quantises
         return finds_scales and self.granularity in (Granularity.TENSOR, Granularity.ROW)
 
     @property
@@ -167,7 +178,7 @@ class TransposingProgram(Program):
     @cute.jit
     def _cast(self, values: cute.Tensor, outputs: Outputs, windows: Windows) -> None:
         sScale = None
-        if const_expr(self.x_dtype not in FP8):
+        if const_expr(self.quantises):
             sScale = self._share_scales(values, outputs, windows)
         # Row by row in both orientations, so that only one row is ever held in fp32.
         block = cute.make_rmem_tensor((VECTOR, VECTOR), DSL_TYPE[self.dtype])
@@ -200,6 +211,21 @@ class TransposingProgram(Program):
 
     def _load(self, x: Source, window: Window) -> cute.Tensor:
         """This thread's (column, row), with zeros past the edges."""
+        if self.prologue is None:
+            return self._read(x, window)
+        (first, rows), (left, width), (down, across) = window.lines, window.along, thread_place()
+        corner, read = (
+            (first + down * VECTOR, left + across * VECTOR),
+            partial(self._read, x, window),
+        )
+        return self.prologue(Block(*corner, (rows, width), x.inputs, read))
+
+    def _read(
+        self, x: Source, window: Window, other: Input | None = None, shift: Int32 = 0
+    ) -> cute.Tensor:
+        """As `Block.read`."""
+        if other is not None:
+            x = x._replace(address=other.address, strides=(0, other.strides[0]))
         (first, rows), (left, width) = window.lines, window.along
         down, across = thread_place()
         values = cute.make_rmem_tensor((VECTOR, VECTOR), DSL_TYPE[self.x_dtype])
@@ -208,7 +234,7 @@ class TransposingProgram(Program):
         cute.recast_tensor(values, unit).fill(0)
         row, column, size = first + down * VECTOR, left + across * VECTOR, self.x_dtype.itemsize
         start, pitch = (
-            x.address + (window.batch * x.strides[0] + column) * size,
+            x.address + (window.batch * x.strides[0] + (column + shift)) * size,
             x.strides[1] * size,
         )
         for i in range(VECTOR):
