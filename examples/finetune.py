@@ -1,7 +1,8 @@
 """Fine-tunes a model on a text file in FP8. Needs `twofold[transformers]`, and peft for --lora.
 
 By default all weights train, and the three GEMMs of each layer run in FP8. With --lora the weights
-are frozen in FP8, as in a published FP8 checkpoint, and only the adapters train.
+are frozen in FP8, as in a published FP8 checkpoint, and only the adapters train. Either way the
+loss comes from `twofold.linear_cross_entropy`, so no logits are stored.
 """
 
 import argparse
@@ -27,6 +28,7 @@ def load(name: str, recipe: str, lora_rank: int) -> Any:
             raise ValueError(f"{name} is quantised, so its weights cannot train: pass --lora RANK")
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         twofold.convert_for_training(model, recipe)
+        twofold.fuse(model)
         return model
     from peft import LoraConfig, get_peft_model
 
@@ -35,10 +37,9 @@ def load(name: str, recipe: str, lora_rank: int) -> Any:
     else:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
         twofold.convert(model, recipe)
-    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    return get_peft_model(
-        model, LoraConfig(task_type="CAUSAL_LM", r=lora_rank, target_modules=attention)
-    )
+    adapters = LoraConfig(task_type="CAUSAL_LM", r=lora_rank, target_modules="all-linear")
+    twofold.fuse(adapted := get_peft_model(model, adapters))
+    return adapted
 
 
 def finetune(

@@ -13,9 +13,9 @@ from twofold.functional import (
     scaled_grouped_mm,
     scaled_mm,
 )
+from twofold.fusion import fuse
 from twofold.integrations.pretrained import from_pretrained
 from twofold.nn.convert.conversion import convert
-from twofold.nn.fusion import fuse
 from twofold.ops.attention import attention
 from twofold.ops.moe import moe
 from twofold.precompile import warm_up

@@ -1,4 +1,4 @@
-"""Trains a small Llama and a small MoE from scratch, in bf16 and with each recipe.
+"""Trains a small Llama and a small MoE from scratch, in bf16 and fused with each recipe.
 
     python -m twofold.benchmark.convergence --plot curves.png
 
@@ -19,6 +19,7 @@ import torch
 from twofold.common.bench import timing
 from twofold.common.device import require_cuda
 from twofold.common.formats import RECIPES
+from twofold.fusion import fuse
 from twofold.training import convert_for_training
 
 _SIZES = {
@@ -68,14 +69,16 @@ def new_model(kind: str, recipe: str, seed: int) -> Any:
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if recipe != "bf16":
         convert_for_training(model, recipe)
+        fuse(model)
     return model
 
 
 def loss_of(model: Any, batch: torch.Tensor) -> torch.Tensor:
     # With a mask given, transformers reads nothing on the host, and the step can be captured.
     causal = torch.ones(1, 1, _LENGTH, _LENGTH, dtype=torch.bool, device=batch.device).tril()
-    logits = model(batch[:, :-1], attention_mask=causal).logits
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
+    ids, following = batch[:, :-1], batch[:, 1:].contiguous()
+    loss: torch.Tensor = model(ids, attention_mask=causal, labels=ids, shift_labels=following).loss
+    return loss
 
 
 def train(model: Any, batches: torch.Tensor) -> Run:
@@ -102,6 +105,7 @@ def train(model: Any, batches: torch.Tensor) -> Run:
         batch.copy_(each)
         graph.replay()
         losses.append(loss.clone())
+    model.eval()  # Every run is then judged through a head in bf16.
     with torch.no_grad():
         final = torch.stack([loss_of(model, each) for each in held_out]).mean()
     return Run(torch.stack(losses).tolist(), float(final))

@@ -31,7 +31,15 @@ MODELS: dict[str, tuple[str, dict[str, int]]] = {
             "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8,
         },
     ),
+    "Qwen3-8B": (
+        "Qwen3Config",
+        {
+            "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288,
+            "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8,
+        },
+    ),
 }  # fmt: skip
+CASES = "Llama-3-8B", "Qwen3-30B-A3B"
 _BATCHES = (1, 16)
 _TOKENS = 12  # that are timed, in each mode
 _SLOTS = 256  # of the cache
@@ -80,7 +88,7 @@ def race(name: str, settings: Settings) -> list[Row]:
     return sorted(rows, key=lambda row: row["case"])
 
 
-def random_model(name: str, **changes: int) -> Any:
+def random_model(name: str, **changes: Any) -> Any:
     transformers, (kind, sizes) = importlib.import_module("transformers"), MODELS[name]
     with torch.random.fork_rng([torch.cuda.current_device()]), torch.device("cuda"):
         torch.manual_seed(0)
@@ -97,15 +105,15 @@ def _rows(model: Any, name: str, contender: str) -> Iterator[Row]:
             if not finite:
                 yield row | {"status": "wrong", "reason": "its logits are not finite"}
                 continue
-            us = _wall_us(step if mode == "eager" else timing.capture([step]).replay)
+            us = wall_us(step if mode == "eager" else timing.capture([step]).replay, _TOKENS)
             size = weight_bytes(model)
             yield row | {"status": "ok", "tokens": sequences, "us": us, "weight_bytes": size}
 
 
-def _wall_us(call: timing.Call) -> float:
-    """The median by the host's clock, since eager decoding waits on the host."""
+def wall_us(call: timing.Call, count: int) -> float:
+    """The median by the host's clock, since eager code may wait on the host."""
     times = []
-    for _ in range(_TOKENS):
+    for _ in range(count):
         start = time.perf_counter()
         call()
         torch.cuda.synchronize()

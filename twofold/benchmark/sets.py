@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from twofold.benchmark import attention, decoder, generation, moe, train
+from twofold.benchmark import attention, decoder, generation, moe, step, train
 from twofold.benchmark.contenders import contenders, grouped_contenders
 from twofold.benchmark.layers import Settings
 from twofold.benchmark.race import race
@@ -22,9 +22,10 @@ class LayerSet(NamedTuple):
 LAYER_SETS = {
     "layer": LayerSet(decoder.STEPS, decoder.race),
     "experts": LayerSet(moe.CASES, moe.race),
-    "model": LayerSet(generation.MODELS, generation.race, needs_transformers=True),
+    "model": LayerSet(generation.CASES, generation.race, needs_transformers=True),
     "attention": LayerSet(attention.CASES, attention.race),
     "train": LayerSet(train.CASES, train.race),
+    "step": LayerSet(step.CASES, step.race, needs_transformers=True),
 }
 GEMM_SETS = (*SETS, "drawn")
 NAMES = (*GEMM_SETS, *LAYER_SETS)

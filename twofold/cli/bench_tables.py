@@ -19,6 +19,7 @@ _STEP_COLUMNS = {
     "tokens/s": ("tokens_a_second", ".0f"),
     "speed": ("speed", ".3f"),
     "weights": ("weights", ".3f"),
+    "peak memory": ("peak", ".3f"),
     "TFLOPS": ("tflops", ".0f"),
     "error": ("error", ".2e"),
 }
@@ -67,6 +68,8 @@ def _against_bf16(rows: list[Row]) -> list[Row]:
         row["speed"] = base["us"] / row["us"] if base else None
         weighs = base and base["weight_bytes"]
         row["weights"] = row["weight_bytes"] / weighs if weighs else None
+        if base and "peak_bytes" in row:
+            row["peak"] = row["peak_bytes"] / base["peak_bytes"]
     return rows
 
 

@@ -40,7 +40,8 @@ def end_to_end(parts: Sequence[Tensor]) -> bool:
     )
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Inside an operator: `torch.cat`, with no copy if the parts lie end to end."""
     first = parts[0]
     shape = sum(x.shape[0] for x in parts), *first.shape[1:]
     if len(parts) == 1:
@@ -66,8 +67,8 @@ def _by_row(scale: Tensor, rows: int) -> Tensor:
 def _joined_scale(layers: Projection) -> Tensor:
     """Tensor scales, and blocks that do not end with their weight, are repeated by row."""
     if len(layers) == 1 or all(x.scale.shape[0] * SCALE_BLOCK == x.weight.shape[0] for x in layers):
-        return _joined([x.scale for x in layers])
-    return _joined([_by_row(x.scale, x.weight.shape[0]) for x in layers])
+        return joined([x.scale for x in layers])
+    return joined([_by_row(x.scale, x.weight.shape[0]) for x in layers])
 
 
 def _gemm(a: Tensor, scale_a: Tensor, layers: Projection, batch_invariant: bool) -> Arguments:
@@ -76,7 +77,7 @@ def _gemm(a: Tensor, scale_a: Tensor, layers: Projection, batch_invariant: bool)
         message = "fused weights were replaced, and each call now copies them: fuse again"
         warnings.warn(message, stacklevel=1)
     biases = [x.bias for x in layers if x.bias is not None]
-    b, scale_b, bias = _joined(weights), _joined_scale(layers), _joined(biases) if biases else None
+    b, scale_b, bias = joined(weights), _joined_scale(layers), joined(biases) if biases else None
     return Arguments(a, b.mT, scale_a, scale_b.mT, bias, batch_invariant=batch_invariant)
 
 

@@ -97,9 +97,9 @@ def require_granularity(granularity: str, extra: tuple[str, ...] = ()) -> None:
         raise ValueError(f"granularity must be one of {GRANULARITIES}; got {granularity!r}")
 
 
-def _run(op: TransposingOp, request: Request) -> list[Tensor]:
+def run(op: TransposingOp, request: Request) -> list[Tensor]:
     x, granularity, _, plain, transposed, offs, index, prologue, inputs = request
-    results = _allocate(request)
+    results = allocate(request)
     pairs = [(results[i], results[i + 1]) for i in range(0, 2 * (plain + transposed), 2)]
     if not x.numel() or (index is not None and not index.shape[0]):
         for _, scale in pairs:
@@ -121,7 +121,7 @@ def _run(op: TransposingOp, request: Request) -> list[Tensor]:
     return results
 
 
-def _allocate(request: Request) -> list[Tensor]:
+def allocate(request: Request) -> list[Tensor]:
     x, granularity, dtype, plain, transposed, offs, index, prologue, _ = request
     require_tensor("x", x, FLOATS if prologue is None else FLOATS + FP8)
     _check(x, granularity, dtype, offs)
@@ -177,7 +177,7 @@ def _as_batches(x: Tensor, contiguous_rows: bool = True) -> Tensor:
     return x.contiguous() if contiguous_rows and x.shape[2] > 1 and x.stride(2) != 1 else x
 
 
-_quantize_both = Operator("quantize_both", TransposingOp, _run, _allocate)
+_quantize_both = Operator("quantize_both", TransposingOp, run, allocate)
 
 
 def _run_again(op: TransposingOp, x: Tensor, scale: Tensor, transposed: bool) -> Tensor:

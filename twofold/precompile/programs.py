@@ -21,7 +21,8 @@ from twofold.common.kernel.quantize import Quantize, Task
 from twofold.common.program import Program
 from twofold.functional import quantize, scaled_grouped_mm, scaled_mm
 from twofold.nn.experts import BatchedExperts, Experts
-from twofold.nn.fusion.modules import NAME, NO_NORM, FusedAttention, FusedLayer, FusedMlp
+from twofold.nn.fusion.modules import NO_NORM, FusedAttention, FusedLayer, FusedMlp
+from twofold.nn.fusion.override import NAME
 from twofold.nn.layer import Layer
 from twofold.nn.routing import route
 from twofold.ops import GatedMmOp, MoeOp, ScaledGroupedMmOp, moe

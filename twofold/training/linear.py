@@ -40,7 +40,7 @@ _DENSE, _UNROUTED = _Grouping(), Routing()
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     """x (..., K) times a float weight, plus the bias."""
     require_operands("the input", x, weight)
-    n, k = weight.shape[:: -1 if options.transposed else 1]
+    k = weight.shape[0 if options.transposed else 1]
     if x.dim() == 0 or x.shape[-1] != k:
         raise ValueError(
             f"the input's last dimension must be in_features={k}; got shape {tuple(x.shape)}"
@@ -48,8 +48,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> 
     rows = x.reshape(x.shape[:-1].numel(), k)
     x8 = quantize_shared(x, rows, weight, options)
     y: Tensor = _Linear.apply(rows, weight, bias, options, _DENSE, x8, _UNROUTED)  # type: ignore[no-untyped-call]
+    return unflatten_rows(y, x)
+
+
+def unflatten_rows(y: Tensor, x: Tensor) -> Tensor:
+    """The matrix y with the leading dimensions of x."""
     # Not a view, as in torch's matmul: a change in place would drop its hooks, FSDP's among them.
-    return y if x.dim() == 2 else torch.ops.aten._unsafe_view.default(y, (*x.shape[:-1], n))
+    shape = *x.shape[:-1], y.shape[1]
+    return y if x.dim() == 2 else torch.ops.aten._unsafe_view.default(y, shape)
 
 
 def grouped_linear(

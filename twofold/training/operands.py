@@ -63,9 +63,7 @@ def quantize_gradient(
     offs: Tensor | None = None,
     index: Tensor | None = None,
 ) -> Orientations:
-    # With one scale for a whole gradient, its small values need E5M2's range.
-    dtype = E5M2 if recipe == "tensor" else E4M3
-    return _cast(dy, RECIPES[recipe][0], dtype, for_dx, for_dw, offs, index)
+    return _cast(dy, RECIPES[recipe][0], gradient_type(recipe), for_dx, for_dw, offs, index)
 
 
 def weight_for_y(weight: Tensor, options: Options, keep: bool = False) -> tuple[Operand, Kept]:
@@ -94,8 +92,16 @@ def weight_for_dx(
 
 
 def _cast_weight(weight: Tensor, options: Options, plain: bool, transposed: bool) -> Orientations:
-    granularity = MATRIX if options.recipe == "tensor" else RECIPES[options.recipe][1]
-    return _cast(weight, granularity, E4M3, plain, transposed)
+    return _cast(weight, weight_granularity(options.recipe), E4M3, plain, transposed)
+
+
+def weight_granularity(recipe: str) -> str:
+    return MATRIX if recipe == "tensor" else RECIPES[recipe][1]
+
+
+def gradient_type(recipe: str) -> torch.dtype:
+    """With one scale for a whole gradient, its small values need E5M2's range."""
+    return E5M2 if recipe == "tensor" else E4M3
 
 
 def weight_gradient(

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from tests.emulation import emulated_kernels
-from twofold.training import convert_for_training
+from twofold import convert_for_training, fuse
 
 
 class Experts(torch.nn.Module):
@@ -49,9 +49,9 @@ def _ddp(model, device):
     return torch.nn.parallel.DistributedDataParallel(model), lambda x: x
 
 
-def _fsdp(model, device):
+def _fsdp(model, device, *parts):
     mesh = DeviceMesh.from_group(dist.group.WORLD, device)
-    for module in (model.experts, model.wide, model.narrow, model):
+    for module in (*(parts or (model.experts, model.wide, model.narrow)), model):
         fully_shard(module, mesh=mesh)
 
     def shard(x):
@@ -63,7 +63,7 @@ def _fsdp(model, device):
 _emulation = contextlib.ExitStack()  # It lasts as long as a rank's process.
 
 
-def _rank(rank, ranks, device, store):
+def _rank(rank, ranks, device, store, compare):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     if device == "cpu":
@@ -72,6 +72,11 @@ def _rank(rank, ranks, device, store):
         torch.cuda.set_device(0)
     where = {"rank": rank, "world_size": ranks, "timeout": timedelta(seconds=120)}
     dist.init_process_group("gloo", f"file://{store}", **where)
+    compare(rank, ranks, device)
+    dist.destroy_process_group()
+
+
+def _layers(rank, ranks, device):
     for wrap in (_ddp, _fsdp):
         torch.manual_seed(0)
         alone = Model().to(device)
@@ -92,13 +97,31 @@ def _rank(rank, ranks, device, store):
                 with torch.no_grad():
                     ours *= 1.3
                     whole *= 1.3
-    dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+def _fused_model(rank, ranks, device):
+    from tests.twofold.nn.models import small, tokens
+
+    for wrap in (_ddp, _fsdp):
+        convert_for_training(alone := small("qwen2", device, num_hidden_layers=1).float().train())
+        fuse(alone)
+        model = copy.deepcopy(alone)
+        parts = [*model.model.layers] if wrap is _fsdp else []
+        (model, shard), batches = wrap(model, device, *parts), tokens(device, ranks).split(1)
+        output = model(batches[rank], labels=batches[rank])
+        assert not isinstance(output.logits, torch.Tensor)
+        output.loss.backward()
+        for batch in batches:
+            alone(batch, labels=batch).loss.backward()
+        for ours, whole in zip(model.parameters(), alone.parameters(), strict=True):
+            gradient = ours.grad.to_local() if wrap is _fsdp else ours.grad
+            torch.testing.assert_close(gradient, shard(whole.grad) / ranks, atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("ranks", "compare"), [(2, _layers), (3, _layers), (2, _fused_model)])
 @pytest.mark.parametrize(
     "device",
     [pytest.param("cpu", marks=pytest.mark.wide), pytest.param("cuda", marks=pytest.mark.L1)],
 )
-def test_ddp_and_fsdp2_match_one_process(device, ranks, tmp_path):
-    torch.multiprocessing.spawn(_rank, (ranks, device, tmp_path / "store"), ranks)
+def test_ddp_and_fsdp2_match_one_process(device, ranks, compare, tmp_path):
+    torch.multiprocessing.spawn(_rank, (ranks, device, tmp_path / "store", compare), ranks)

@@ -12,7 +12,7 @@ import inspect
 import re
 import weakref
 from collections.abc import Collection, Iterable
-from types import EllipsisType, FunctionType
+from types import EllipsisType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -42,6 +42,10 @@ _CONSTANTS = int | float | str | torch.dtype | None
 
 class Mismatch(Exception):  # noqa: N818
     """Why a module is left unfused."""
+
+
+class Skippable:
+    """A fused pass that has taken a module's `forward` over, and that a larger one may skip."""
 
 
 class Guard:
@@ -88,9 +92,13 @@ def check_guards(guards: Iterable[Guard], owner: torch.nn.Module) -> bool:
 
 def is_plain(module: torch.nn.Module) -> bool:
     """Whether calling `module` just runs its class's forward, so that it may be fused."""
-    every = torch.nn.modules.module
+    every, own = torch.nn.modules.module, module.__dict__.get("forward")
+    if own is not None and not (
+        isinstance(own, MethodType) and isinstance(own.__self__, Skippable)
+    ):
+        return False
     return not (
-        module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+        module._forward_hooks or module._forward_pre_hooks
         or every._global_forward_hooks or every._global_forward_pre_hooks
     )  # fmt: skip
 

@@ -17,6 +17,8 @@ import torch
 from twofold.nn.analysis.gating import Gating, recognise
 from twofold.nn.analysis.guards import Guard, Mismatch, guards_of, source_of, twin_of, unchanged
 
+Test = Callable[[object], bool]
+
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 _METADATA = ("shape", "size", "dtype", "device")
 # Code in these may run later, or again, than its place in the source says.
@@ -107,9 +109,9 @@ def norm_form(name: str, norm: torch.nn.Module) -> tuple[NormForm, list[Guard]]:
     raise other
 
 
-def mlp_form(mlp: torch.nn.Module, training: bool, fp8: type) -> tuple[MlpForm, list[Guard]]:
-    """How the module is down(activation(gate(x)) * up(x)), with layers of the class `fp8`."""
-    layers = {name: x for name, x in mlp._modules.items() if x is not None and type(x) is fp8}
+def mlp_form(mlp: torch.nn.Module, training: bool, is_fp8: Test) -> tuple[MlpForm, list[Guard]]:
+    """How the module is down(activation(gate(x)) * up(x)), with layers that pass `is_fp8`."""
+    layers = {name: x for name, x in mlp._modules.items() if x is not None and is_fp8(x)}
     held = {id(x) for layer in layers.values() for x in layer.parameters()}
     if len(layers) not in (2, 3) or any(id(x) not in held for x in mlp.parameters()):
         raise Mismatch("its weights are not those of two or three FP8 layers, with no adapter")
@@ -156,8 +158,8 @@ def _between(
     return seen[0]
 
 
-def attention_form(attention: torch.nn.Module, fp8: type) -> tuple[AttentionForm, list[Guard]]:
-    """Which layers of the class `fp8` the module's input goes to.
+def attention_form(attention: torch.nn.Module, is_fp8: Test) -> tuple[AttentionForm, list[Guard]]:
+    """Which of the layers that pass `is_fp8` the module's input goes to.
 
     Attention is not replaced, only handed those layers' results. So what must hold is a fact about
     its source, on every branch: that each is called once, on the input, before anything that
@@ -210,7 +212,7 @@ def attention_form(attention: torch.nn.Module, fp8: type) -> tuple[AttentionForm
     inputs = tuple(
         name
         for name in present
-        if type(attention._modules.get(name)) is fp8
+        if is_fp8(attention._modules.get(name))
         and name not in otherwise_used
         and fed[name].lineno < first_read
     )

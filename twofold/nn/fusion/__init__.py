@@ -1,4 +1,4 @@
-"""`twofold.fuse`: fewer launches, and fewer passes over memory, in a converted model's layers."""
+"""Finds the modules of a converted model that can be fused, and their passes for inference."""
 
 import contextlib
 import re
@@ -11,7 +11,6 @@ from twofold.common.device import HOPPER, card_of
 from twofold.nn.analysis import probes
 from twofold.nn.analysis.guards import Guard, Mismatch, is_plain, unchanged
 from twofold.nn.fusion.modules import (
-    NAME,
     Fused,
     FusedAttention,
     FusedLayer,
@@ -19,93 +18,82 @@ from twofold.nn.fusion.modules import (
     difference,
     has_hooks,
 )
+from twofold.nn.fusion.override import NAME, Override
 from twofold.nn.fusion.scales import are_equal
 from twofold.nn.layer import Layer
 from twofold.nn.linear import Linear
-from twofold.nn.weights import float_dtype
 
 Form = TypeVar("Form")
+# The pass for a module, or None if it is of another kind. It raises `Mismatch` to leave the module,
+# and adds to the dict a reason for each child that the pass still calls.
+Finder = Callable[[Any, dict[str, str]], Override | None]
 
 _ATTENTION = re.compile("Attention|Attn")  # in the names of classes
 _MLP = re.compile("MLP|Mlp|FeedForward|FFN|Ffn|Expert$|GLU")
 
 
 class Fusion(NamedTuple):
-    fused: list[str]  # names of attention modules, MLPs and decoder layers
+    fused: list[str]  # names of modules
     skipped: dict[str, str]  # names, and the reason for each
 
 
-def fuse(model: torch.nn.Module) -> Fusion:
-    """Fuses the decoder layers of a model that `convert` or `from_pretrained` made, in place.
-
-    q, k and v become one GEMM, and a gated MLP two. Norms and residuals move into those kernels.
-    Each module is first checked against its own code, and is left alone if they differ.
-    """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
-    if not _has_fp8(model):
-        raise ValueError("the model has no FP8 layer: call twofold.convert first")
-    for module in list(model.modules()):
-        _unfuse(module)
-    dtype, report = float_dtype(model), Fusion([], {})
-    modules = list(model.named_modules())
+def fuse_each(model: torch.nn.Module, fused_form_of: Finder) -> Fusion:
+    """Gives each module the pass that `fused_form_of` finds for it, children first."""
+    report = Fusion([], {})
     with torch.no_grad(), torch.random.fork_rng(devices=[]):  # A probe may meet a dropout.
-        for name, module in reversed(modules):  # A layer builds on its children.
+        for name, module in reversed(list(model.named_modules())):
             left: dict[str, str] = {}
             try:
-                fused = _fused_form_of(module, dtype, left)
+                fused = fused_form_of(module, left)
             except Mismatch as why:
                 report.skipped[name] = str(why)
                 continue
             if fused is not None:
-                module.add_module(NAME, fused)
-                fused.take_over()
+                fused.install()
                 report.fused.append(name)
                 report.skipped.update({f"{name}.{x}".lstrip("."): why for x, why in left.items()})
     return Fusion(report.fused[::-1], dict(reversed(report.skipped.items())))
 
 
-def _unfuse(module: torch.nn.Module) -> None:
-    fused = module._modules.get(NAME)
-    if isinstance(fused, Fused) and vars(module).get("forward") in (fused.forward, None):
-        # A new dict, as a shallow copy of the module shares the old one.
-        module._modules = {name: x for name, x in module._modules.items() if name != NAME}
-        for name in fused.overrides():
-            vars(module).pop(name, None)
-
-
-def _fused_form_of(
-    module: torch.nn.Module, dtype: torch.dtype, left: dict[str, str]
-) -> Fused | None:
-    """None for a module that is no attention, MLP or decoder layer with FP8 layers in it.
-
-    `left` is given the reason for each norm that a fused layer still calls.
-    """
+def role_of(module: torch.nn.Module) -> str | None:
+    """Whether it is a decoder "layer", an "attention" or an "mlp", by the names of the classes."""
     kind, children = type(module).__name__, list(module.children())
-    holds_attention = any(_ATTENTION.search(type(child).__name__) for child in children)
-    is_layer = holds_attention and any("Norm" in type(child).__name__ for child in children)
-    is_block = not holds_attention and any(probes.is_linear(child) for child in children)
-    if not (is_layer or (is_block and (_ATTENTION.search(kind) or _MLP.search(kind)))):
+    if any(_ATTENTION.search(type(child).__name__) for child in children):
+        return "layer" if any("Norm" in type(child).__name__ for child in children) else None
+    if not any(probes.is_linear(child) for child in children):
         return None
-    if not _has_fp8(module):
-        return None
+    return "attention" if _ATTENTION.search(kind) else "mlp" if _MLP.search(kind) else None
+
+
+def require_own_forward(module: torch.nn.Module) -> None:
     if "forward" in vars(module):
         raise Mismatch("its forward has been replaced, as accelerate does for a device_map")
-    if is_layer:
+
+
+def inference_pass(dtype: torch.dtype, module: Any, left: dict[str, str]) -> Fused | None:
+    """A `Finder` for the modules that hold frozen FP8 layers, in a model of that dtype."""
+    if not (role := role_of(module)) or not any(isinstance(x, Layer) for x in module.modules()):
+        return None
+    require_own_forward(module)
+    if role == "layer":
         return _layer(module, dtype, left)
-    return _attention(module) if _ATTENTION.search(kind) else _mlp(module)
+    return _attention(module) if role == "attention" else _mlp(module)
+
+
+def _is_frozen(layer: object) -> bool:
+    return type(layer) is Linear
 
 
 def _attention(module: Any) -> Fused:
-    form, guards = probes.attention_form(module, Linear)
-    _require_plain(module, form.inputs)
+    form, guards = probes.attention_form(module, _is_frozen)
+    require_plain(module, form.inputs)
     _require_alike(module, form.inputs)
     return FusedAttention(module, form, guards)
 
 
 def _mlp(module: Any) -> Fused:
-    form, modes = _in_each_mode(lambda training: probes.mlp_form(module, training, Linear))
-    _require_plain(module, [x.name for x in modes[False] if x.skipped])
+    form, modes = in_each_mode(lambda training: probes.mlp_form(module, training, _is_frozen))
+    require_plain(module, [x.name for x in modes[False] if x.skipped])
     _require_alike(module, form.inputs)
     weight = module._modules[form.down].weight
     if weight.is_cuda and card_of(weight.get_device()).arch != HOPPER:
@@ -114,7 +102,7 @@ def _mlp(module: Any) -> Fused:
 
 
 def _layer(module: Any, dtype: torch.dtype, left: dict[str, str]) -> Fused:
-    form, modes = _in_each_mode(lambda training: probes.layer_form(module, training, dtype))
+    form, modes = in_each_mode(lambda training: probes.layer_form(module, training, dtype))
     norms = []
     for name, user, kind in (
         (form.norm, form.attention, FusedAttention),
@@ -140,7 +128,7 @@ def _layer(module: Any, dtype: torch.dtype, left: dict[str, str]) -> Fused:
     return FusedLayer(module, form, modes, norms)
 
 
-def _in_each_mode(
+def in_each_mode(
     probe: Callable[[bool], tuple[Form, list[Guard]]],
 ) -> tuple[Form, dict[bool, list[Guard]]]:
     """The form in eval mode, and its guards for each value of `training` for which it holds."""
@@ -153,7 +141,7 @@ def _in_each_mode(
     return form, modes
 
 
-def _require_plain(module: Any, names: Any) -> None:
+def require_plain(module: Any, names: Any) -> None:
     for name in names:
         if not is_plain(module._modules[name]):
             raise Mismatch(f"{name} has a hook, which would be skipped")
@@ -166,7 +154,3 @@ def _require_alike(module: Any, names: tuple[str, ...]) -> None:
         trait = "static scale"
     if trait:
         raise Mismatch(f"{' and '.join(names)} differ in their {trait}")
-
-
-def _has_fp8(module: torch.nn.Module) -> bool:
-    return any(isinstance(each, Layer) for each in module.modules())

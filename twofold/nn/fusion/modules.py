@@ -1,24 +1,24 @@
-"""The fused forward passes. Each is the last child of the module whose `forward` it takes over.
+"""The fused forward passes for inference.
 
-They hold no tensors, and read the model's own on each call. Where a call would skip something, such
-as a hook, an adapter or a gradient, the module's own `forward` runs instead.
+They read the model's own tensors on each call. Where a call would skip something, such as a hook,
+an adapter or a gradient, the module's own `forward` runs instead.
 """
 
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from twofold.common.dtypes import FLOATS
 from twofold.common.formats import QuantizedWeight
-from twofold.nn.analysis.guards import Guard, check_guards
+from twofold.nn.analysis.guards import Guard
 from twofold.nn.analysis.probes import AttentionForm, LayerForm, MlpForm, NormForm
+from twofold.nn.fusion.override import NAME, Modes, Overlay, Override, Result, place_end_to_end
 from twofold.nn.fusion.scales import SharedScale
 from twofold.nn.linear import Linear
 from twofold.ops.base import is_replaced
-from twofold.ops.fused import end_to_end, gated_mlp, norm_linear
+from twofold.ops.fused import gated_mlp, norm_linear
 from twofold.ops.gated_mm import Gate
 from twofold.ops.quantize import QuantizeOp
 from twofold.ops.rms_norm_quantize import Norm as OpNorm
@@ -26,53 +26,29 @@ from twofold.ops.scaled_mm import ScaledMmOp
 
 Tensor = torch.Tensor
 Norm = tuple[Tensor | None, float, float]  # its weight, eps, and what is added to the weight
-Modes = Mapping[bool, Sequence[Guard]]  # for each value of `training` for which a probe held
 
-NAME = "twofold_fused"  # of the child
+
 NO_NORM: Norm = None, 0.0, 0.0
 
 
-class Fused(torch.nn.Module):
-    """Watches the owner for changes, and keeps the weights that share a GEMM end to end.
+class Fused(Override):
+    """A pass over frozen FP8 layers. It keeps the weights that share a GEMM end to end.
 
     Args:
         joined: The layers that run as one GEMM.
     """
 
     def __init__(self, owner: torch.nn.Module, modes: Modes, joined: Sequence[Linear] = ()) -> None:
-        super().__init__()
-        self.owner = weakref.ref(owner)  # A cycle would keep a deleted model on the GPU.
-        self.joined, self.training = tuple(joined), owner.training
-        self.guards = [tuple(modes[x]) if x in modes else None for x in (False, True)]
+        super().__init__(owner, modes)
+        self.joined = tuple(joined)
         self.width = joined[0].in_features if joined else None
-        self.skipped = tuple(dict.fromkeys(x.name for x in modes[False] if x.skipped))
         self.layers = tuple(
             (name, x) for name in self.skipped if isinstance(x := owner._modules[name], Linear)
         )
         self._settle()
 
-    def overrides(self) -> dict[str, Callable[..., Any]]:
-        """Our methods, by the names of the owner's that they replace."""
-        return {"forward": self.forward, "__getstate__": self.state_of_owner}
-
-    def take_over(self) -> None:
-        vars(self.owner()).update(self.overrides())
-
-    def state_of_owner(self) -> dict[str, Any]:
-        """Without our methods, through which a shallow copy would run the original.
-
-        A deep copy has a child of its own, which takes over again.
-        """
-        owner: Any = self.owner()
-        ours = self.overrides()
-        kind: Any = type(owner)
-        state = kind.__getstate__(owner)
-        return {name: x for name, x in state.items() if name not in ours or x != ours[name]}
-
-    def applies(self, owner: Any, x: object) -> bool:
-        """Whether the fused pass computes what the owner's own forward would for this input."""
-        guards = self.guards[1 if owner.training else 0]
-        if not isinstance(x, Tensor) or guards is None or not check_guards(guards, owner):
+    def applies(self, owner: Any, x: Any) -> bool:
+        if not super().applies(owner, x):
             return False
         for name, layer in self.layers:
             if owner._modules[name] is not layer:
@@ -99,7 +75,6 @@ class Fused(torch.nn.Module):
 
     @torch.no_grad()
     def _settle(self) -> None:
-        """Runs whenever torch may have replaced the layers' tensors."""
         self.alike, self.static = difference(self.joined) is None, SharedScale()
         self.compared: Any = tuple(
             (x, x.bias is None, x.input_scale is None)
@@ -108,28 +83,7 @@ class Fused(torch.nn.Module):
         for name in ("weight", "weight_scale", "bias") if self.alike else ():
             parts = [x for layer in self.joined if (x := getattr(layer, name)) is not None]
             if len(parts) > 1 and not parts[0].is_meta:
-                _place_end_to_end(parts)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._settle()
-        return self
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        super()._load_from_state_dict(*args)
-        self._settle()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"owner": self.owner(), "static": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, owner=weakref.ref(state["owner"]))
-        if "premises" in state:  # as 0.1.0 pickled them
-            self.guards = vars(self).pop("premises")
-        self.take_over()
-        self._settle()
-
-    def extra_repr(self) -> str:
-        return ", ".join(self.skipped)
+                place_end_to_end(parts)
 
 
 class FusedMlp(Fused):
@@ -173,8 +127,8 @@ class FusedAttention(Fused):
         results = {}
         for name, part in zip(self.inputs, joint.split_with_sizes(self.widths, -1), strict=True):
             value = part if self.takes_views else part.contiguous()
-            results[name] = _Result(owner._modules[name], x, value)
-        return type(owner).forward(_Overlay(owner, results), *args, **kwargs)
+            results[name] = Result(owner._modules[name], x, value)
+        return type(owner).forward(Overlay(owner, results), *args, **kwargs)
 
     def arguments(self, x: Any, norm: Norm) -> Any:
         """Those of `norm_linear`."""
@@ -279,49 +233,6 @@ def difference(layers: Sequence[Linear]) -> str | None:
     return next((name for name, of in traits.items() if len(set(map(of, layers))) > 1), None)
 
 
-class _Result:
-    """Stands for a layer that has run already on that input."""
-
-    def __init__(self, layer: Any, given: Any, value: Tensor) -> None:
-        self._layer, self._given, self._value = layer, given, value
-
-    def __call__(self, x: Tensor) -> Any:
-        return self._value if x is self._given else self._layer(x)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
-
-
-class _Overlay:
-    """A module as its forward sees it, with some children replaced, for this call only.
-
-    The forward may hand it to a user's attention function, which must find the module in it.
-    """
-
-    _module: Any = None  # torch's compiler inspects an instance that has no attributes.
-    _children: Mapping[str, _Result] = {}
-
-    def __init__(self, module: torch.nn.Module, children: dict[str, _Result]) -> None:
-        object.__setattr__(self, "_module", module)
-        object.__setattr__(self, "_children", children)
-
-    def __getattr__(self, name: str) -> Any:
-        return self._children[name] if name in self._children else getattr(self._module, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._module, name, value)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or bool(other == self._module)
-
-    def __hash__(self) -> int:
-        return hash(self._module)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return _Overlay if self._module is None else type(self._module)
-
-
 def _projection(layers: Sequence[Any], shared_scale: Tensor | None = None) -> list[QuantizedWeight]:
     """The layers' tensors. As attributes, they would cost more than the launch."""
     static = layers[0]._buffers["input_scale"] if shared_scale is None else shared_scale
@@ -330,13 +241,3 @@ def _projection(layers: Sequence[Any], shared_scale: Tensor | None = None) -> li
         held, scale = x._parameters, x._buffers["weight_scale"]
         found.append(QuantizedWeight(x.recipe, held["weight"], scale, held["bias"], static))
     return found
-
-
-def _place_end_to_end(parts: Sequence[Tensor]) -> None:
-    """Moves the tensors into one buffer. Each stays the same object, and none is held twice."""
-    if end_to_end(parts):
-        return
-    with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
-        views = torch.cat(list(parts)).split([len(x) for x in parts])
-        for x, view in zip(parts, views, strict=True):
-            x.data = view

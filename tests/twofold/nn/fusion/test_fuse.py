@@ -51,6 +51,7 @@ def calls(monkeypatch, place):
     return seen
 
 
+@torch.no_grad()
 def build(kind="llama", device="cpu", seed=0, **changes):
     """One layer, with norms that are not all ones, and weights large enough to matter."""
     model = small(kind, device, num_hidden_layers=1, **changes)

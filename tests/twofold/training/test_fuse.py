@@ -1,0 +1,216 @@
+"""`fuse` on a model that trains, in full or with LoRA."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import twofold
+from tests.twofold.nn.fusion.test_fuse import ATTENTION, LAYER, MLP, build, pickled
+from tests.twofold.nn.models import tokens
+from twofold.common.reference import relative_error
+from twofold.ops.fused import end_to_end
+
+VOCAB = 520  # the width of nothing else
+NORMS = [f"{LAYER}.input_layernorm", f"{LAYER}.post_attention_layernorm", "model.norm"]
+LORA = {"target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+
+
+def pair(place, kind="llama", recipe="block", lora=False, **changes):
+    """A converted model in training mode, and a fused copy."""
+    plain = build(kind, place, vocab_size=VOCAB, **changes)
+    (twofold.convert if lora else twofold.convert_for_training)(plain, recipe)
+    if lora:
+        plain = peft.get_peft_model(plain, peft.LoraConfig(**LORA))
+    twofold.fuse(fused := copy.deepcopy(plain.train()))
+    return plain, fused
+
+
+def step(model, place, **options):
+    model.zero_grad()
+    ids = tokens(place)
+    loss = model(input_ids=ids, labels=ids.where(ids % 5 > 0, -100), **options).loss
+    loss.backward()
+    return loss.detach(), {k: x.grad for k, x in model.named_parameters() if x.grad is not None}
+
+
+def assert_alike(fused, plain, place, **options):
+    (loss, ours), (expected, theirs) = step(fused, place, **options), step(plain, place, **options)
+    assert abs(loss / expected - 1) < 0.005
+    assert [x.shape for x in ours.values()] == [x.shape for x in theirs.values()]
+    whole = (torch.cat([x.flatten() for x in each.values()]).double() for each in (ours, theirs))
+    assert relative_error(*whole) < 0.13
+    for (name, x), y in zip(ours.items(), theirs.values(), strict=True):
+        assert relative_error(x, y.double()) < 0.3 or "k_proj.bias" in name, name
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.shapes = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.names.append(func.__name__.partition(".")[0])
+        self.shapes.append(getattr(result, "shape", None))
+        return result
+
+
+def gemms(model, place):
+    with Calls() as calls:
+        step(model, place)
+    ours = "scaled_mm", "scaled_mm_out", "weight_gradient", "block_softmax"
+    assert (2, 24, VOCAB) not in calls.shapes or "block_softmax" not in calls.names  # no logits
+    return sum(map(calls.names.count, ours))
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "changes"),
+    [
+        ("llama", "block", {}),
+        ("qwen2", "row", {}),  # with biases, and a tied head
+        ("qwen3", "tensor", {}),
+        ("gemma3_text", "block", {"final_logit_softcapping": 2.0}),
+        ("phi3", "block", {}),
+        ("granite", "block", {"logits_scaling": 0.25}),
+    ],
+)
+def test_each_family_is_as_close_to_floats_as_it_was(place, kind, recipe, changes):
+    plain, fused = pair(place, kind, recipe, **changes)
+    _, exact = step(build(kind, place, vocab_size=VOCAB, **changes).float().train(), place)
+    (loss, ours), (expected, theirs) = step(fused, place), step(plain, place)
+    assert abs(loss / expected - 1) < 0.005
+    for name, x in exact.items():
+        errors = [relative_error(each[name], x.double()) for each in (ours, theirs)]
+        assert errors[0] < 1.25 * errors[1] < 0.5 or "k_proj.bias" in name, name
+    assert gemms(fused, place) == 3 * 5  # q, k and v; o; gate and up; down; the head
+
+
+def test_experts_keep_their_auxiliary_loss(place):
+    changes = {"output_router_logits": True, "router_aux_loss_coef": 1.0, "num_experts": 2}
+    assert_alike(*pair(place, "qwen3_moe", **changes)[::-1], place)
+
+
+def test_lora_gets_the_norms_and_the_head(place):
+    plain, fused = pair(place, lora=True)
+    assert_alike(fused, plain, place)
+    assert twofold.fuse(fused).fused == [f"base_model.model.{x}" for x in (*NORMS, "lm_head")]
+    assert gemms(fused, place) == 2  # those of a frozen head
+
+
+def test_the_report_and_a_head_in_float(place):
+    plain, model = pair(place)
+    assert twofold.fuse(model) == ([ATTENTION, MLP, *NORMS, "lm_head"], {})
+    assert twofold.fuse(model, head=False).skipped == {"lm_head": "fuse was given head=False"}
+    assert gemms(model, place) == 3 * 4
+    model.loss_function = lambda logits, **_: logits.mean()
+    assert "loss is not" in twofold.fuse(model).skipped["lm_head"]
+    assert list(model.state_dict()) == list(plain.state_dict())
+    twofold.convert_for_training(biased := build(mlp_bias=True, num_key_value_heads=1))
+    skipped = twofold.fuse(biased).skipped
+    assert "bias" in skipped[MLP] and "would span" in skipped[ATTENTION]
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_items_in_batch": 7}, {"shift_labels": torch.arange(48).view(2, 24)}]
+)
+def test_transformers_own_arguments_reach_the_loss(place, options):
+    assert_alike(*pair(place)[::-1], place, **options)
+
+
+def test_logits_are_right_or_refused(place):
+    _, model = pair(place, "gemma3_text", final_logit_softcapping=2.0)
+    ids = tokens(place)
+    expected = model(ids).logits
+    assert isinstance(model.eval()(ids, labels=ids).logits, torch.Tensor)
+    read, unread = (model.train()(ids, labels=ids) for _ in "ru")
+    assert read.logits.shape == expected.shape
+    for use in (
+        lambda x: x[..., :-1, :].argmax(-1),
+        lambda x: torch.stack([2 * x, -x / 3 + 1, expected - x]),
+        lambda x: torch.nn.functional.log_softmax(x.float(), dim=-1),
+    ):
+        assert torch.equal(use(read.logits), use(expected))
+    (gradient,) = torch.autograd.grad(read.logits.sum(), model.model.norm.weight)
+    assert gradient.any()
+    unread.loss.backward()
+    with pytest.raises(RuntimeError, match="read them before the backward pass"):
+        unread.logits.argmax(-1)
+
+
+@pytest.mark.parametrize("name", ["lm_head", f"{MLP}.act_fn", f"{ATTENTION}.k_proj", NORMS[0]])
+@pytest.mark.parametrize("kind", ["register_forward_hook", "register_full_backward_hook"])
+def test_no_hook_is_skipped(place, name, kind):
+    (_, model), seen = pair(place), []
+    getattr(model.get_submodule(name), kind)(lambda *_: seen.append(None))
+    step(model, place)
+    assert len(seen) == 1
+
+
+def test_frozen_layers_get_no_gradient(place):
+    models = pair(place)
+    for names in (["k_proj", "down_proj"], ["embed", "norm", "gate_proj", "up_proj", "attn"]):
+        for model in models:
+            for key, x in model.named_parameters():
+                x.requires_grad_(not any(name in key for name in names))
+        assert_alike(*models[::-1], place)
+
+
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_autocast_and_checkpointing(place, reentrant):
+    models = [model.float() for model in pair(place)]
+    models[1].gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with torch.autocast(torch.device(place).type, torch.bfloat16):
+        assert_alike(*models[::-1], place)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, pickled])
+def test_a_copy_is_fused_and_follows_its_own_weights(place, copied):
+    plain, original = pair(place)
+    model, other = copied(original), build(device=place, seed=1, vocab_size=VOCAB)
+    for each in (plain, model):
+        each.load_state_dict(copy.deepcopy(other.state_dict()), assign=True)
+    assert_alike(model, plain, place)
+    assert gemms(model, place) == 15
+    mlp = model.get_submodule(MLP)
+    assert end_to_end([mlp.gate_proj.weight, mlp.up_proj.weight])
+    mlp.up_proj.weight.data = mlp.up_proj.weight.data.clone()  # as when FSDP gathers them
+    assert_alike(model, plain, place)
+
+
+def test_it_can_be_served_afterwards(place):
+    models = pair(place)
+    for model in models:
+        twofold.convert(model.eval(), "block")
+    with torch.no_grad():
+        logits = [model(tokens(place)).logits.double() for model in models]
+    assert relative_error(*logits) < 0.07
+    assert twofold.fuse(models[1]) == ([LAYER, ATTENTION, MLP], {})
+
+
+def test_it_compiles_as_one_graph(place):
+    plain, fused = pair(place, "gemma3_text", final_logit_softcapping=2.0)
+    torch.compiler.reset()
+    backend = "aot_eager" if place == "cpu" else "inductor"
+    fused.compile(fullgraph=True, backend=backend)
+    assert_alike(fused, plain, place, use_cache=False)
+
+
+def test_trainer_accumulates_and_saves(place, tmp_path):
+    losses = []
+    for model in pair(place):
+        settings = transformers.TrainingArguments(
+            tmp_path, max_steps=2, per_device_train_batch_size=1, gradient_accumulation_steps=2,
+            use_cpu=place == "cpu", bf16=True, learning_rate=1e-3, save_strategy="no",
+        )  # fmt: skip
+        data = [{"input_ids": x, "labels": x.where(x % 3 > 0, -100)} for x in tokens("cpu")]
+        trainer = transformers.Trainer(model, settings, train_dataset=data)
+        losses.append(trainer.train().training_loss)
+    assert losses[1] == pytest.approx(losses[0], rel=0.01)
+    trainer.save_model()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    assert all(torch.equal(x.cpu(), saved[key]) for key, x in model.state_dict().items())

@@ -1,0 +1,61 @@
+"""`twofold.fuse`: fewer launches, and fewer passes over memory, in a converted model."""
+
+import importlib
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+
+from twofold.nn.analysis.guards import Mismatch
+from twofold.nn.fusion import Fusion, fuse_each, inference_pass
+from twofold.nn.fusion.override import remove_override
+from twofold.nn.layer import Layer
+from twofold.nn.weights import float_dtype
+from twofold.training.fusion import training_pass
+from twofold.training.modules import Fp8Module
+
+
+def fuse(model: torch.nn.Module, *, head: bool = True) -> Fusion:
+    """Fuses a model that `convert`, `from_pretrained` or `convert_for_training` made, in place.
+
+    q, k and v become one GEMM, and a gated MLP two. For inference, norms and residuals move into
+    those kernels. Each module is first checked against its own code, and is left if they differ.
+
+    Args:
+        head: Whether a model of transformers that trains, in full or with an adapter, is to take
+            its loss from `linear_cross_entropy`.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    modules = list(model.modules())
+    if not any(isinstance(x, Layer | Fp8Module) for x in modules):
+        raise ValueError(
+            "the model has no FP8 layer: call twofold.convert first, or convert_for_training"
+        )
+    for module in modules:
+        remove_override(module)
+    report = fuse_each(model, partial(inference_pass, float_dtype(model)))
+    if any(isinstance(x, Fp8Module) or hasattr(x, "base_layer") for x in modules):
+        fused, skipped = fuse_each(model, training_pass)
+        report = Fusion(report.fused + fused, report.skipped | skipped)
+        _fuse_heads(model, head, report)
+    return report
+
+
+def _fuse_heads(model: torch.nn.Module, wanted: bool, report: Fusion) -> None:
+    base: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    for path, module in list(model.named_modules()):
+        head = module.get_output_embeddings() if isinstance(module, base) else None
+        for name in [name for name, child in module.named_children() if child is head]:
+            full_name = f"{path}.{name}".lstrip(".")
+            try:
+                if not wanted:
+                    raise Mismatch("fuse was given head=False")
+                importlib.import_module("twofold.integrations.transformers_head").fuse_head(
+                    module, name
+                )
+            except Mismatch as why:
+                report.skipped[full_name] = str(why)
+            else:
+                report.fused.append(full_name)
