@@ -6,6 +6,7 @@ as they are. Whatever else the code does with them makes them real, so no result
 
 import functools
 import inspect
+import itertools
 import math
 import weakref
 from collections.abc import Callable
@@ -23,12 +24,14 @@ from twofold.nn.convert.swapping import float_class
 from twofold.nn.fusion.override import NAME, Overlay, Override, Result
 from twofold.nn.linear import is_placeholder
 from twofold.ops.checks import version_of
+from twofold.precompile.programs import Rehearsal, on_meta, rehearse, train_step
 from twofold.training.cross_entropy import linear_cross_entropy
 from twofold.training.fusion import has_backward_hooks
 from twofold.training.operands import result_dtype
 
 Tensor = torch.Tensor
 
+_REHEARSED_TOKENS = 2, *(2**n for n in range(8, 17))  # Each may cut the vocabulary in another way.
 _OPERATORS = "getitem setitem len iter neg add radd sub rsub rmul pow matmul lt le gt ge eq ne"
 
 _patched: weakref.WeakSet[type] = weakref.WeakSet()
@@ -73,6 +76,17 @@ class FusedHead(Override):
         if kind not in _patched:
             _patched.add(kind)
             extends(kind, "forward")(_forward)
+
+
+@rehearse.register
+def _(fused: FusedHead, calls: Rehearsal) -> None:
+    model: Any = fused.owner()
+    weight = on_meta(model._modules[fused.skipped[0]]).weight
+    softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    loss = functools.partial(linear_cross_entropy, softcap=softcap)
+    for dtype, tokens in itertools.product({calls.dtype, weight.dtype}, _REHEARSED_TOKENS):
+        x = calls.empty(tokens, weight.shape[1], dtype=dtype).requires_grad_()
+        train_step(loss, x, weight, calls.empty(tokens, dtype=torch.int64))
 
 
 def _forward(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,7 @@ from twofold.nn.routing import route
 from twofold.ops import GatedMmOp, MoeOp, ScaledGroupedMmOp, moe
 from twofold.ops.fused import gated_mlp, norm_linear
 from twofold.ops.operator import OPERATORS
+from twofold.training.fusion import Joining
 from twofold.training.modules import Fp8Experts, Fp8Linear, Fp8Module
 
 Tensor = torch.Tensor
@@ -143,12 +144,12 @@ def rehearse(module: Any, calls: Rehearsal) -> None:
 
 @rehearse.register
 def _(layer: Layer, calls: Rehearsal) -> None:
-    twin, (*experts, _, k) = _on_meta(layer), layer.weight.shape
+    twin, (*experts, _, k) = on_meta(layer), layer.weight.shape
     offs = calls.empty(*experts, dtype=torch.int32) if experts else None
     for x in (calls.empty(2, k), calls.empty(2, k + 1)[:, 1:]):  # A slice's rows start anywhere.
         Layer.forward(twin, x, offs)
     if calls.backward:
-        _step(functools.partial(Layer.forward, twin), calls.empty(2, k).requires_grad_(), offs)
+        train_step(functools.partial(Layer.forward, twin), calls.empty(2, k).requires_grad_(), offs)
 
 
 @rehearse.register
@@ -186,7 +187,7 @@ def _(fused: FusedLayer, calls: Rehearsal) -> None:
 
 @rehearse.register
 def _(module: Fp8Module, calls: Rehearsal) -> None:
-    twin = _on_meta(module)
+    twin = on_meta(module)
     weight = getattr(twin, "weight" if isinstance(twin, Fp8Linear) else twin.parameter_names[0][0])
     width = weight.shape[-2 if twin.transposed_weights else -1]
     # Under autocast, which skips meta tensors, an input may still have the weights' type.
@@ -199,23 +200,35 @@ def _(module: Fp8Module, calls: Rehearsal) -> None:
         for routing in routings if isinstance(twin, Fp8Experts) else [()]:
             twin.forward(x, *routing)
             for for_dx in (False, True):
-                _step(twin.forward, x.detach().requires_grad_(for_dx), *routing)
+                train_step(twin.forward, x.detach().requires_grad_(for_dx), *routing)
+
+
+@rehearse.register
+def _(fused: Joining, calls: Rehearsal) -> None:
+    twin = on_meta(fused)
+    twin.joined = tuple(map(on_meta, fused.joined))
+    first = twin.joined[0]
+    first._options = lambda x: fused.joined[0]._options(x)._replace(dtype=calls.dtype)
+    for dtype, tokens in itertools.product({calls.dtype, first.weight.dtype}, (2, 2 * SCALE_BLOCK)):
+        twin.run(x := calls.empty(tokens, first.in_features, dtype=dtype))
+        for for_dx in (False, True):
+            train_step(twin.run, x.detach().requires_grad_(for_dx))
 
 
 @torch.enable_grad()  # type: ignore[no-untyped-call]
-def _step(forward: Any, *inputs: Any) -> None:
+def train_step(forward: Any, *inputs: Any) -> None:
     if (y := forward(*inputs)).requires_grad:
         y.backward(torch.empty_like(y))
 
 
-def _on_meta(module: torch.nn.Module) -> Any:
+def on_meta(module: torch.nn.Module) -> Any:
     """A copy with meta tensors and no hooks, so that running it changes and gathers nothing."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module) | vars(torch.nn.Module()), training=module.training)
     vars(twin).pop("forward", None)
     for name in ("_parameters", "_buffers"):
         vars(twin)[name] = {key: _meta_like(x) for key, x in getattr(module, name).items()}
-    twin._modules.update({name: x and _on_meta(x) for name, x in module._modules.items()})
+    twin._modules.update({name: x and on_meta(x) for name, x in module._modules.items()})
     return twin
 
 

@@ -23,6 +23,7 @@ from twofold.common.kernel.quantize.prologues import CERTAINTY
 from twofold.functional import quantize, scaled_mm
 from twofold.nn.transforms import refuse_transforms
 from twofold.ops import block_softmax
+from twofold.ops.gemm.k_grouped import weight_gradient
 from twofold.ops.linear_backward import refuse_double_backward
 from twofold.ops.quantize_both import Orientations, cast_both
 
@@ -183,9 +184,9 @@ class _CrossEntropy(torch.autograd.Function):
                 w8 = _cast_weight(head.weight[chunk], center, transposed=True)
                 a, b = q8.data[:, :size], w8.data_t.mT
                 scaled_mm(a, b, q8.scale, w8.scale_t.mT, out=dx, accumulate=True)
-            if for_dw:
-                a, b, scale_b = q8.data_t[:size], x8.data_t.mT, x8.scale_t.mT * largest
-                scaled_mm(a, b, q8.scale_t[:size], scale_b, out=dw[chunk])
+            if dw is not None:
+                operands = q8.data_t[:size], q8.scale_t[:size], x8.data_t, x8.scale_t * largest
+                weight_gradient(None, *operands, None, dw.dtype, dw[chunk])
             del softmax, q8
         if dw is not None:
             _subtract_rows(dw, head.target, head.x * (factor * slope * largest))

@@ -102,7 +102,7 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     )  # fmt: skip
 
 
-class _Joining(Override):
+class Joining(Override):
     """It keeps the float weights of the layers `inputs` end to end, to quantise them as one."""
 
     def __init__(self, owner: Any, modes: Modes, inputs: Sequence[str], *others: str) -> None:
@@ -126,6 +126,10 @@ class _Joining(Override):
         fits = x.dim() > 0 and x.shape[-1] == first.weight.shape[1]
         return fits and all(_traits(layer) == _traits(first) for layer in others)
 
+    def run(self, x: Tensor) -> Tensor:
+        """The fused layers' result."""
+        raise NotImplementedError
+
     def operands(self, x: Tensor) -> tuple[list[Tensor], Any]:
         """The weights of `inputs`, and the options of their GEMM."""
         weights = [layer.weight for layer in self.joined[: len(self.inputs)]]
@@ -140,7 +144,7 @@ class _Joining(Override):
                 place_end_to_end(weights)
 
 
-class JoinedAttention(_Joining):
+class JoinedAttention(Joining):
     """One GEMM for q, k and v in each direction. The attention's own code is handed its slices."""
 
     def __init__(self, owner: Any, form: probes.AttentionForm, modes: Modes) -> None:
@@ -152,17 +156,20 @@ class JoinedAttention(_Joining):
         x: Any = args[0] if args else kwargs.get(self.argument)
         if not self.applies(owner, x):
             return type(owner).forward(owner, *args, **kwargs)
-        weights, options = self.operands(x)
-        bias = None if self.joined[0].bias is None else torch.cat([y.bias for y in self.joined])
-        joint, results = joined_linear(x, weights, bias, options), {}
-        # Nothing else reads `joint`, so the attention may change a slice in place.
-        parts = joint.unsafe_split_with_sizes([each.shape[0] for each in weights], -1)
+        # Nothing else reads the whole result, so the attention may change a slice in place.
+        parts = self.run(x).unsafe_split_with_sizes([y.weight.shape[0] for y in self.joined], -1)
+        results = {}
         for name, layer, part in zip(self.inputs, self.joined, parts, strict=True):
             results[name] = Result(layer, x, part if self.takes_views else part.contiguous())
         return type(owner).forward(Overlay(owner, results), *args, **kwargs)
 
+    def run(self, x: Tensor) -> Tensor:
+        weights, options = self.operands(x)
+        bias = None if self.joined[0].bias is None else torch.cat([y.bias for y in self.joined])
+        return joined_linear(x, weights, bias, options)
 
-class JoinedMlp(_Joining):
+
+class JoinedMlp(Joining):
     """Two GEMMs in each direction, with the gate inside the quantiser between them."""
 
     def __init__(self, owner: Any, form: probes.MlpForm, modes: Modes) -> None:
@@ -178,8 +185,11 @@ class JoinedMlp(_Joining):
         owner: Any = self.owner()
         if len(args) != 1 or kwargs or not (self.applies(owner, args[0]) and self.is_uniform()):
             return type(owner).forward(owner, *args, **kwargs)
-        ups, options = self.operands(args[0])
-        return gated_mlp(args[0], ups, self.joined[-1].weight, self.activation, options)
+        return self.run(args[0])
+
+    def run(self, x: Tensor) -> Tensor:
+        ups, options = self.operands(x)
+        return gated_mlp(x, ups, self.joined[-1].weight, self.activation, options)
 
 
 class FusedNorm(Override, Skippable):

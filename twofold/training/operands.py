@@ -110,7 +110,7 @@ def weight_gradient(
     """In the weight's own layout and type, straight from the fp32 accumulators."""
     of_dy, of_x = (dy.data_t, dy.scale_t), (x_t, x_scale_t)
     operands = (*of_x, *of_dy) if options.transposed else (*of_dy, *of_x)
-    return k_grouped.weight_gradient(None, *operands, dy.offs_t, weight.dtype)
+    return k_grouped.weight_gradient(None, *operands, dy.offs_t, weight.dtype, None)
 
 
 def _cast(

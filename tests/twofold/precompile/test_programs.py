@@ -70,3 +70,15 @@ def test_frozen_layers_list_their_backward_pass_when_asked(fake_gpu, kind):
     mlp.register_forward_hook(lambda module, _, y: y * module.learned)
     forward, both = (set(model_programs(mlp, CARD, BF16, x)) for x in (False, True))
     assert forward < both and launched(fake_gpu, mlp) <= both
+
+
+@pytest.mark.parametrize("recipe", ["block", pytest.param("row", marks=pytest.mark.wide)])
+def test_a_fused_model_that_trains(fake_gpu, recipe):
+    model = small("llama", num_hidden_layers=1, vocab_size=1001).train()
+    twofold.convert_for_training(model, recipe)
+    twofold.fuse(model)
+    listed = set(model_programs(model, CARD, BF16))
+    for tokens in (3, 129, 300):
+        ids = torch.zeros(1, tokens, dtype=torch.int64)
+        model(ids, labels=ids).loss.backward()
+    assert {launch.program for launch in fake_gpu.launched} <= listed

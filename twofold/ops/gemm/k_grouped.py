@@ -118,9 +118,10 @@ def _weight_gradient(
     scale_b: Tensor,
     offs: Tensor | None,
     dtype: torch.dtype,
+    out: Tensor | None,
 ) -> Tensor:
     scale_b = scale_b.mT if scale_b.dim() else scale_b
-    args = Arguments(a, b.mT, scale_a, scale_b, out_dtype=dtype, offs=offs)
+    args = Arguments(a, b.mT, scale_a, scale_b, out_dtype=dtype, out=out, offs=offs)
     return shared_op(WeightGradientOp if offs is None else KGroupedMmOp, a).multiply(args)
 
 

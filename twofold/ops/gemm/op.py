@@ -141,6 +141,6 @@ def claim(out: torch.Tensor, args: Arguments) -> None:
     if args.residual is not None and same_view(out, args.residual):
         del inputs["residual"]  # Each element is read just before it is written.
     for name, x in inputs.items():
-        if isinstance(x, torch.Tensor) and overlap(out, x):
+        if isinstance(x, torch.Tensor) and not x.is_meta and overlap(out, x):
             raise ValueError(f"out overlaps {name}, which would change while it is read")
     defer(torch.autograd.graph.increment_version, out)
