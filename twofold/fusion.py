@@ -11,7 +11,7 @@ from twofold.nn.analysis.guards import Mismatch
 from twofold.nn.fusion import Fusion, fuse_each, inference_pass
 from twofold.nn.fusion.override import remove_override
 from twofold.nn.layer import Layer
-from twofold.nn.weights import float_dtype
+from twofold.nn.weights import float_dtype, require_model
 from twofold.training.fusion import training_pass
 from twofold.training.modules import Fp8Module
 
@@ -26,8 +26,7 @@ def fuse(model: torch.nn.Module, *, head: bool = True) -> Fusion:
         head: Whether a model of transformers that trains, in full or with an adapter, is to take
             its loss from `linear_cross_entropy`.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    require_model(model)
     modules = list(model.modules())
     if not any(isinstance(x, Layer | Fp8Module) for x in modules):
         raise ValueError(

@@ -20,6 +20,7 @@ load_after_import(
         "torch.distributed.checkpoint": "twofold.integrations.dcp",
         "torch.distributed.fsdp._fully_shard._fsdp_param": "twofold.integrations.fsdp",
         "torch.utils.flop_counter": "twofold.integrations.flop_counter",
+        "torchtitan.models.common.linear.linear": "twofold.integrations.torchtitan",
         "transformers.modeling_utils": "twofold.integrations.transformers_saving",
         "transformers.trainer": "twofold.integrations.transformers_trainer",
     }

@@ -8,7 +8,10 @@ from twofold.common.dtypes import E4M3, FLOATS
 from twofold.common.formats import RECIPES, QuantizedWeight
 from twofold.functional import quantize
 
-Weights = QuantizedWeight
+
+def require_model(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
 
 
 def require_recipe(recipe: str) -> None:

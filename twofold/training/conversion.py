@@ -10,9 +10,16 @@ from twofold.nn.convert.conversion import Conversion
 from twofold.nn.convert.selection import Patterns, select
 from twofold.nn.convert.swapping import float_class, projections
 from twofold.nn.experts import is_batched
-from twofold.nn.weights import require_recipe
+from twofold.nn.weights import require_model, require_recipe
 from twofold.training.experts import served_twin
-from twofold.training.modules import Fp8BatchedExperts, Fp8Experts, Fp8Linear, Fp8Module, fp8_class
+from twofold.training.modules import (
+    Fp8BatchedExperts,
+    Fp8Experts,
+    Fp8Linear,
+    Fp8Module,
+    fp8_class,
+    linear_mixin,
+)
 
 
 def convert_for_training(
@@ -35,15 +42,14 @@ def convert_for_training(
         include: Modules to convert although they would be left alone, such as "lm_head".
         batch_invariant: Give the forward pass the bits of `convert(..., batch_invariant=True)`.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    require_model(model)
     require_recipe(recipe)
     if batch_invariant and recipe == "tensor":
         raise ValueError(
             "batch_invariant=True cannot hold with the 'tensor' recipe, whose scale depends on "
             "the whole batch: use 'block' or 'row'"
         )
-    chosen, skipped = select(model, skip, include, subclasses=True)
+    chosen, skipped = select(model, skip, include, is_linear=linear_mixin)
     converted: list[str] = []
     for names in chosen:
         _convert(model.get_submodule(names[0]), recipe, bool(batch_invariant))
@@ -57,8 +63,9 @@ def convert_for_training(
 
 
 def _convert(module: Any, recipe: str, batch_invariant: bool) -> None:
-    first, *others = layers = projections(module, subclasses=True)
-    mixin = (Fp8BatchedExperts if is_batched(module) else Fp8Experts) if others else Fp8Linear
+    first, *others = layers = projections(module, linear_mixin)
+    of_experts = Fp8BatchedExperts if is_batched(module) else Fp8Experts
+    mixin = of_experts if others else linear_mixin(float_class(module)) or Fp8Linear
     module.__class__ = fp8_class(mixin, float_class(module))
     module.transposed_weights = first.transposed
     if others:

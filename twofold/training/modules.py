@@ -65,6 +65,19 @@ class Fp8BatchedExperts(Fp8Module):
         return batched_experts(self, hidden_states, self._options(hidden_states))
 
 
+# For each method that does a float layer's arithmetic, the mixin that replaces it. Integrations add
+# their own.
+LINEAR_MIXINS: dict[Any, type[Fp8Linear]] = {torch.nn.Linear.forward: Fp8Linear}
+
+
+def linear_mixin(kind: type) -> type[Fp8Linear] | None:
+    """That for a subclass of `torch.nn.Linear`, if the subclass keeps its base's arithmetic."""
+    found = (
+        x for method, x in LINEAR_MIXINS.items() if getattr(kind, method.__name__, 0) is method
+    )
+    return next(found, None)
+
+
 @functools.cache
 def fp8_class(mixin: type[Fp8Module], float_class: type[torch.nn.Module]) -> Any:
     members = {"float_class": float_class, "mixin": mixin, "__module__": __name__}

@@ -12,7 +12,7 @@ from twofold.nn.convert.calibration import input_scales
 from twofold.nn.convert.restoring import follow_states
 from twofold.nn.convert.selection import HEAD, Patterns, select
 from twofold.nn.convert.swapping import projections, swap
-from twofold.nn.weights import quantized, require_invariance, require_recipe
+from twofold.nn.weights import quantized, require_invariance, require_model, require_recipe
 
 
 class Conversion(NamedTuple):
@@ -42,8 +42,7 @@ def convert(
         batch_invariant: Give each row the same bits whatever else is in the batch.
         include: Modules to convert although they would be left alone, such as "lm_head".
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    require_model(model)
     if projections(model):
         raise ValueError(
             "a lone layer cannot be swapped in place: use twofold.nn.Linear.from_float(layer)"

@@ -13,7 +13,7 @@ from twofold.common.dtypes import FLOATS
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
 from twofold.nn.analysis.guards import LIBRARIES, home_of
 from twofold.nn.analysis.readers import weights_read
-from twofold.nn.convert.swapping import float_class, projections
+from twofold.nn.convert.swapping import ClassTest, float_class, projections
 from twofold.nn.experts import Experts
 from twofold.nn.linear import Linear, is_placeholder
 
@@ -31,12 +31,12 @@ OBSTACLES: list[Callable[[torch.nn.Module], dict[torch.nn.Module, str]]] = []
 
 
 def select(
-    model: torch.nn.Module, skip: Patterns, include: Patterns, subclasses: bool = False
+    model: torch.nn.Module, skip: Patterns, include: Patterns, is_linear: ClassTest | None = None
 ) -> tuple[list[list[str]], dict[str, str]]:
     """All the names of each layer to convert, and the reason for each name that is left.
 
-    Only names are returned, so that nothing here keeps a float weight alive. `subclasses` admits
-    those of `torch.nn.Linear` that inherit `forward`, for a caller that keeps their other members.
+    Only names are returned, so that nothing here keeps a float weight alive. `is_linear` admits
+    subclasses of `torch.nn.Linear`, for a caller that keeps their other members.
     """
     names: dict[torch.nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -53,7 +53,7 @@ def select(
         if isinstance(module, Linear | Experts):
             return "it is FP8 already"
         parent = model.get_submodule(name.rpartition(".")[0])
-        if found := outside.get(module) or _obstacle(module, parent, hooked, subclasses):
+        if found := outside.get(module) or _obstacle(module, parent, hooked, is_linear):
             return found
         return (None if name in wanted else role(name, module)) or read.get(module)
 
@@ -105,14 +105,14 @@ def _multiplies(module: torch.nn.Module, name: str) -> bool:
 
 
 def _obstacle(
-    module: torch.nn.Module, parent: torch.nn.Module, hooked: bool, subclasses: bool
+    module: torch.nn.Module, parent: torch.nn.Module, hooked: bool, is_linear: ClassTest | None
 ) -> str | None:
     """Why the module cannot be converted, going by itself and its parent."""
     if isinstance(parent, _READERS):
         return f"{type(parent).__name__} reads its weight directly"
-    if not (found := projections(module, subclasses)):
+    if not (found := projections(module, is_linear)):
         return f"what a {float_class(module).__name__} does with its weight is not known"
-    if _has_users_forward(module):
+    if _has_users_forward(module, is_linear):
         return "its forward method has been replaced"
     for weight in (each.parameter for each in found):
         if type(weight) is not torch.nn.Parameter:
@@ -126,12 +126,14 @@ def _obstacle(
     return None
 
 
-def _has_users_forward(module: torch.nn.Module) -> bool:
+def _has_users_forward(module: torch.nn.Module, is_linear: ClassTest | None) -> bool:
     """Whether a subclass or a patch decides what it computes, which an FP8 layer would not run."""
     kind, held = float_class(module), vars(module)
     own = held.get("_old_forward" if "_hf_hook" in held else "forward")  # inside accelerate's
     if own and getattr(own, "__func__", None) not in (kind.forward, type(module).forward):
         return True
+    if is_linear and is_linear(kind):  # The caller replaces a method that it knows.
+        return False
     writers = [x for x in kind.__mro__ if "forward" in vars(x) and x is not torch.nn.Module]
     standard = any(x.__module__.startswith("transformers.") for x in writers)
     return (standard or len(writers) > 1) and home_of(kind.forward) not in LIBRARIES

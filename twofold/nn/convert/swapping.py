@@ -1,7 +1,7 @@
 """The float modules that have an FP8 counterpart, and putting that in their place."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,8 @@ import torch
 from twofold.common.formats import QuantizedWeight
 from twofold.nn.experts import BatchedExperts, Experts, is_batched, stack_names
 from twofold.nn.linear import Linear
+
+ClassTest = Callable[[type], object]
 
 _HOOKS = (
     "_forward_pre_hooks",
@@ -45,14 +47,14 @@ def float_class(module: torch.nn.Module) -> Any:
     return vars(type(module)).get("float_class", type(module))
 
 
-def projections(module: Any, subclasses: bool = False) -> list[Projection]:
+def projections(module: Any, is_linear: ClassTest | None = None) -> list[Projection]:
     """One for a linear layer, two for experts, and none for anything else.
 
-    A subclass of `torch.nn.Linear` that is not known has none, as it may do anything, unless
-    `subclasses` is set and it inherits `forward`.
+    A subclass of `torch.nn.Linear` that is not known has none, as it may do anything, unless it
+    passes `is_linear`.
     """
     kind = float_class(module)
-    if subclasses and kind.forward is torch.nn.Linear.forward:
+    if is_linear and is_linear(kind):
         kind = torch.nn.Linear
     if (transposed := _LINEARS.get(f"{kind.__module__}.{kind.__name__}")) is not None:
         return [Projection("weight", module.weight, transposed, module.bias)]
