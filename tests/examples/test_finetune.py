@@ -6,7 +6,6 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 import twofold
 from examples.finetune import finetune, load, main
 from tests.twofold.nn.models import small
-from tests.twofold.training.emulation import device  # noqa: F401
 
 
 def save_tokenizer(folder):
@@ -16,7 +15,7 @@ def save_tokenizer(folder):
 
 
 @pytest.mark.parametrize("lora_rank", [0, 8])
-def test_trainer_lowers_the_loss(lora_rank, tmp_path, device):  # noqa: F811
+def test_trainer_lowers_the_loss(lora_rank, tmp_path, device):
     """With LoRA, of an FP8 checkpoint whose experts lie between the adapters and the loss."""
     source, output = tmp_path / "source", tmp_path / "output"
     save_tokenizer(source)

@@ -1,7 +1,6 @@
 """The FP8 counterparts of the stacked experts of transformers' MoE models."""
 
 import contextlib
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from twofold.nn.analysis.gating import recognise
 from twofold.nn.analysis.guards import Guard, Mismatch, check_guards, guards_of, is_plain, twin_of
 from twofold.nn.layer import Layer
 from twofold.nn.routing import Routing, route
+from twofold.nn.weights import shallow_copy
 from twofold.ops.base import is_replaced
 from twofold.ops.moe import layer_moe as moe
 from twofold.ops.quantize import QuantizeOp
@@ -100,11 +100,9 @@ class Experts(torch.nn.Module):
         self.up, self.down = Layer(up, batch_invariant), Layer(down, batch_invariant)
         self.num_experts = len(up.weight)
         # All of the source but its stacks: the activation, and any norm.
-        self.rest: Any = copy.copy(source)
+        self.rest = shallow_copy(source)
         taken = {name + end for name in stack_names(source) for end in ("", "_bias")}
         self.rest._parameters = {k: x for k, x in source._parameters.items() if k not in taken}
-        for name in ("forward", "_old_forward", "_hf_hook"):  # accelerate's, tied to the source
-            vars(self.rest).pop(name, None)
         self._recognise()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """The tensors of an FP8 layer, and how they are made from a float weight."""
 
+import copy
+from typing import Any
+
 import torch
 
 from twofold.common import formats
@@ -59,6 +62,14 @@ def quantized(
 def _on_gpu(weight: torch.Tensor) -> torch.Tensor:
     require_cuda("quantising a weight")
     return weight if weight.is_cuda else weight.cuda()
+
+
+def shallow_copy(module: torch.nn.Module) -> Any:
+    """Without accelerate's hook, which is bound to the original."""
+    result = copy.copy(module)
+    for name in ("forward", "_old_forward", "_hf_hook"):
+        vars(result).pop(name, None)
+    return result
 
 
 def float_dtype(model: torch.nn.Module) -> torch.dtype:

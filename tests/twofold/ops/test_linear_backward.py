@@ -6,7 +6,6 @@ import torch
 import twofold
 from tests.support import FORMS
 from tests.twofold.nn.models import small
-from tests.twofold.training.emulation import device  # noqa: F401
 from tests.twofold.training.test_experts import batch
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import RECIPES
@@ -23,7 +22,7 @@ def frozen(k, n, form, on):
 
 @pytest.mark.parametrize("form", ["tensor", "row", "128x128", "1x128"])
 @pytest.mark.parametrize(("k", "n"), [(384, 256), (250, 131)])
-def test_the_input_and_the_bias_get_their_gradients(k, n, form, device):  # noqa: F811
+def test_the_input_and_the_bias_get_their_gradients(k, n, form, device):
     layer, weight = frozen(k, n, form, device)
     layer.bias.requires_grad_()
     x = torch.randn(3, 43, k, device=device).bfloat16().requires_grad_()
@@ -35,7 +34,7 @@ def test_the_input_and_the_bias_get_their_gradients(k, n, form, device):  # noqa
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_an_adapter_on_the_first_of_two_frozen_layers(compiled, device):  # noqa: F811
+def test_an_adapter_on_the_first_of_two_frozen_layers(compiled, device):
     (first, _), (second, weight) = (
         frozen(384, 256, "128x128", device),
         frozen(256, 384, "row", device),
@@ -53,7 +52,7 @@ def test_an_adapter_on_the_first_of_two_frozen_layers(compiled, device):  # noqa
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_converted_experts_pass_a_gradient(recipe, device):  # noqa: F811
+def test_converted_experts_pass_a_gradient(recipe, device):
     mlp = small("qwen3_moe").model.layers[0].mlp.to(device)
     mlp.experts.config._experts_implementation = "eager"
     exact = copy.deepcopy(mlp.experts).double()
@@ -70,7 +69,7 @@ def test_converted_experts_pass_a_gradient(recipe, device):  # noqa: F811
 
 
 @pytest.mark.parametrize("name", ["weight", "weight_scale"])
-def test_a_frozen_tensor_that_needs_a_gradient_is_an_error(name, device):  # noqa: F811
+def test_a_frozen_tensor_that_needs_a_gradient_is_an_error(name, device):
     layer, _ = frozen(384, 256, "128x128", device)
     getattr(layer, name).requires_grad_()
     y = layer(torch.randn(129, 384, device=device).bfloat16())
@@ -78,7 +77,7 @@ def test_a_frozen_tensor_that_needs_a_gradient_is_an_error(name, device):  # noq
         y.sum().backward()
 
 
-def test_a_weight_that_changes_before_the_backward_pass_is_an_error(device):  # noqa: F811
+def test_a_weight_that_changes_before_the_backward_pass_is_an_error(device):
     layer, _ = frozen(384, 256, "128x128", device)
     y = layer(torch.randn(129, 384, device=device).bfloat16().requires_grad_())
     layer.load_state_dict(frozen(384, 256, "128x128", device)[0].state_dict())
@@ -86,7 +85,7 @@ def test_a_weight_that_changes_before_the_backward_pass_is_an_error(device):  # 
         y.sum().backward()
 
 
-def test_a_layer_that_was_made_in_inference_mode(device):  # noqa: F811
+def test_a_layer_that_was_made_in_inference_mode(device):
     with torch.inference_mode():
         layer, weight = frozen(384, 256, "row", device)
     x = torch.randn(129, 384, device=device).bfloat16().requires_grad_()
@@ -94,7 +93,7 @@ def test_a_layer_that_was_made_in_inference_mode(device):  # noqa: F811
     assert relative_error(x.grad, weight.clone().sum(0).expand_as(x)) < 0.04
 
 
-def test_a_double_backward_is_refused(device):  # noqa: F811
+def test_a_double_backward_is_refused(device):
     layer, _ = frozen(384, 256, "128x128", device)
     x = torch.randn(129, 384, device=device).bfloat16().requires_grad_()
     with pytest.raises(RuntimeError, match="no double backward"):

@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
+from tests.emulation import padded_ends, spans
 from tests.support import label, quantised_by_definition, same_bits
-from tests.twofold.training.emulation import device, padded_ends, spans  # noqa: F401
 from twofold import quantize
 from twofold.common.dtypes import E4M3, FLOATS, FP8
 from twofold.common.kernel.quantize import GRANULARITIES
@@ -41,7 +41,7 @@ def test_bad_arguments(x, granularity, offs, error, words):
 
 @every_granularity
 @pytest.mark.parametrize("shape", [(5743, 256), (2, 3, 130, 264), (129, 131), (1, 1)], ids=label)
-def test_both_match_the_definition(shape, granularity, device):  # noqa: F811
+def test_both_match_the_definition(shape, granularity, device):
     x = torch.randn(shape, device=device).bfloat16()
     found = quantize_both(x, granularity)
     assert_quantised(found[:2], x, granularity)
@@ -50,7 +50,7 @@ def test_both_match_the_definition(shape, granularity, device):  # noqa: F811
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_types_and_views(seed, device):  # noqa: F811
+def test_random_types_and_views(seed, device):
     rng = random.Random(seed)
     shape = *rng.choice([(), (2,)]), rng.randint(2, 300), rng.choice([512, 333, 2056])
     x = (torch.randn(shape, device=device) * rng.choice([1e-3, 1, 1e3])).to(rng.choice(FLOATS))
@@ -62,7 +62,7 @@ def test_random_types_and_views(seed, device):  # noqa: F811
 
 
 @every_granularity
-def test_zeros_and_empty_tensors_get_finite_scales(granularity, device):  # noqa: F811
+def test_zeros_and_empty_tensors_get_finite_scales(granularity, device):
     for shape in ((5, 256), (0, 256), (5, 0)):
         found = quantize_both(torch.zeros(shape, dtype=torch.bfloat16, device=device), granularity)
         assert (found.data.shape, found.data_t.shape) == (shape, shape[::-1])
@@ -71,7 +71,7 @@ def test_zeros_and_empty_tensors_get_finite_scales(granularity, device):  # noqa
 
 
 @pytest.mark.parametrize("granularity", ["row", "1x128"])
-def test_groups_are_padded_and_scaled_apart(granularity, device):  # noqa: F811
+def test_groups_are_padded_and_scaled_apart(granularity, device):
     sizes = [162, 0, 2577, 446, 0, 83, *[3] * 40, 128]
     offs = torch.tensor(sizes, device=device).cumsum(0).int()
     x = torch.randn(sum(sizes) + 50, 264, device=device).bfloat16()
@@ -109,7 +109,7 @@ def test_row_scales_of_a_transposed_view_with_long_or_many_strips(shape):
 
 
 @every_granularity
-def test_quantize_of_a_transposed_view(granularity, device):  # noqa: F811
+def test_quantize_of_a_transposed_view(granularity, device):
     x = torch.randn(2, 304, 1000, device=device).bfloat16().mT
     data, scale = quantize(x, granularity)
     assert_quantised((data, scale), x, granularity)

@@ -2,8 +2,10 @@
 
 A probe shows what code did once. That holds for later calls only if the code is plain arithmetic,
 with no branch on a shape, a value or a keyword, and only while all that it read stays the same. So
-its source is read, and each call checks what was found there. A trace, such as torch.fx's, would
-not do: it shows no branch on a global or on an absent keyword, and no state that a call keeps.
+its source is read, and each call checks what was found there. A trace would not do. torch.fx gives
+a plain layer's graph for `y + a if a is not None and b is None else y`, with both keywords or
+neither, and for `self.kept.append(y)`. It records a global or a setting as a constant, with no name
+by which to guard it.
 """
 
 import ast

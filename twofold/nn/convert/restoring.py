@@ -4,7 +4,6 @@ Which layers `convert` takes depends on its arguments and on the release. So the
 each layer first takes the form in which it was saved. Nothing is quantised again.
 """
 
-import copy
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from twofold.functional import dequantize
 from twofold.nn.convert.selection import select
 from twofold.nn.convert.swapping import float_class, projections, replace, swap
 from twofold.nn.layer import FORMAT, Layer, stored_recipe
+from twofold.nn.weights import shallow_copy
 
 
 class Restorer:
@@ -29,12 +29,10 @@ class Restorer:
 
     def remember(self, model: torch.nn.Module, names: Sequence[str]) -> None:
         """Keeps the form of a float module that is about to be replaced, but not its weights."""
-        shell = copy.copy(module := model.get_submodule(names[0]))
+        shell = shallow_copy(module := model.get_submodule(names[0]))
         shell._parameters = {
             name: None if x is None else _like(x, "meta") for name, x in module._parameters.items()
         }
-        for name in ("forward", "_old_forward", "_hf_hook"):  # accelerate's, tied to the original
-            vars(shell).pop(name, None)
         self.shells[tuple(names)] = shell
 
     def __call__(self, model: torch.nn.Module, state: Any, prefix: str, *_: Any) -> None:

@@ -71,7 +71,7 @@ class Fused(Override):
                 return False
             if not dynamic:
                 scales.append(scale)
-        return self.alike and (not scales or self.static.holds(scales))
+        return self.alike and (not scales or self.static.applies(scales))
 
     @torch.no_grad()
     def _settle(self) -> None:

@@ -23,7 +23,7 @@ class SharedScale:
         # The first scale's memory under a storage of its own, so that a launch is no write.
         self.alias: Tensor | None = None
 
-    def holds(self, scales: Sequence[Tensor]) -> bool:
+    def applies(self, scales: Sequence[Tensor]) -> bool:
         """Never in compiled code or in a graph, which would replay past a later write."""
         if torch.compiler.is_compiling() or get_proxy_mode() or torch._C._is_tracing():
             return False

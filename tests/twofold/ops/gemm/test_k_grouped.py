@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
+from tests.emulation import spans
 from tests.support import assert_right, label
-from tests.twofold.training.emulation import device, spans  # noqa: F401
 from twofold import scaled_grouped_mm
 from twofold.common.dtypes import E4M3
 from twofold.common.reference import relative_error
@@ -43,7 +43,7 @@ def test_bad_arguments(changes, error, words):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_torchs_row_scales_with_groups_of_any_size(seed, device):  # noqa: F811
+def test_torchs_row_scales_with_groups_of_any_size(seed, device):
     rng = random.Random(seed)
     sizes = [rng.choice([0, 1, 16, 128, rng.randint(1, 700)]) for _ in range(40)] if seed else SIZES
     groups, m, n, k = len(sizes), rng.choice([192, 77]), rng.choice([256, 131]), sum(sizes) + 9
@@ -62,7 +62,7 @@ def test_torchs_row_scales_with_groups_of_any_size(seed, device):  # noqa: F811
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=label)
-def test_block_scales_with_an_odd_count_of_tiles_in_a_group(dtype, device):  # noqa: F811
+def test_block_scales_with_an_odd_count_of_tiles_in_a_group(dtype, device):
     a, b, offs = fp8(192, 384, device), fp8(3072, 384, device).t(), ends([128, 256], device)
     scale_a, scale_b = torch.rand(192, 3, device=device), torch.rand(3, 3072, device=device)
     out = torch.empty(2, 192, 3072, dtype=dtype, device=device)
@@ -71,7 +71,7 @@ def test_block_scales_with_an_odd_count_of_tiles_in_a_group(dtype, device):  # n
     assert_right(out[1], a[:, 128:], b[128:], scale_a[:, 1:], scale_b[1:])
 
 
-def test_a_group_that_cuts_a_scale_block_gives_nan(device):  # noqa: F811
+def test_a_group_that_cuts_a_scale_block_gives_nan(device):
     a, b = fp8(192, 600, device), fp8(3072, 600, device).t()
     scale_a, scale_b = torch.rand(192, 5, device=device), torch.rand(5, 3072, device=device)
     d = scaled_grouped_mm(a, b, scale_a, scale_b, ends([128, 100, 156, 216], device))
@@ -80,7 +80,7 @@ def test_a_group_that_cuts_a_scale_block_gives_nan(device):  # noqa: F811
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "row", "1x128"])
-def test_the_experts_weight_gradients(granularity, device):  # noqa: F811
+def test_the_experts_weight_gradients(granularity, device):
     widths = (2048, 768) if device == "cuda" else (256, 96)
     dy, x = (torch.randn(sum(SIZES), width, device=device).bfloat16() for width in widths)
     offs = ends(SIZES, device)
@@ -93,14 +93,14 @@ def test_the_experts_weight_gradients(granularity, device):  # noqa: F811
 
 
 @pytest.mark.parametrize("scales", [((), ()), ((2 * 192,), (2 * 256,)), ((192, 0), (0, 256))])
-def test_an_idle_ranks_weight_gradient_is_zeros(scales, device):  # noqa: F811
+def test_an_idle_ranks_weight_gradient_is_zeros(scales, device):
     dy, x = fp8(0, 192, device), fp8(0, 256, device)  # With no tokens, as rows.
     scale_a, scale_b = (torch.ones(shape, device=device) for shape in scales)
     d = scaled_grouped_mm(dy.t(), x, scale_a, scale_b, ends([0, 0], device))
     assert d.shape == (2, 192, 256) and not d.any()
 
 
-def test_no_k_and_no_groups(device):  # noqa: F811
+def test_no_k_and_no_groups(device):
     a, b = fp8(192, 0, device), fp8(256, 0, device).t()
     d = scaled_grouped_mm(a, b, 1.0, 1.0, ends([0, 0], device))
     assert d.shape == (2, 192, 256) and not d.any()
