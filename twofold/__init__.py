@@ -13,7 +13,7 @@ from twofold.functional import (
     scaled_grouped_mm,
     scaled_mm,
 )
-from twofold.fusion import fuse
+from twofold.integrations.fusion import fuse
 from twofold.integrations.pretrained import from_pretrained
 from twofold.nn.convert.conversion import convert
 from twofold.ops.attention import attention

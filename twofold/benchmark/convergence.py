@@ -19,7 +19,7 @@ import torch
 from twofold.common.bench import timing
 from twofold.common.device import require_cuda
 from twofold.common.formats import RECIPES
-from twofold.fusion import fuse
+from twofold.integrations.fusion import fuse
 from twofold.training import convert_for_training
 
 _SIZES = {
