@@ -75,6 +75,7 @@ _FIGURES = {
         "weight_bytes": _FIGURE,
         "tflops?": _POSITIVE,
         "error?": _FIGURE,
+        "peak_bytes?": _POSITIVE,
     },
 }
 

@@ -68,7 +68,7 @@ def _against_bf16(rows: list[Row]) -> list[Row]:
         row["speed"] = base["us"] / row["us"] if base else None
         weighs = base and base["weight_bytes"]
         row["weights"] = row["weight_bytes"] / weighs if weighs else None
-        if base and "peak_bytes" in row:
+        if base and "peak_bytes" in row and "peak_bytes" in base:
             row["peak"] = row["peak_bytes"] / base["peak_bytes"]
     return rows
 

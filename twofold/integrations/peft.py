@@ -50,6 +50,8 @@ class _StandIn(torch.nn.Module):
     peft goes by classes and by the names of parameters, so those are the float module's.
     """
 
+    held: Any
+
     def __init__(self, held: torch.nn.Module, layers: dict[str, Layer], dtype: torch.dtype) -> None:
         torch.nn.Module.__init__(self)
         vars(self)["held"] = held  # and not as a submodule, which peft would find

@@ -65,7 +65,7 @@ def convert_for_training(
 def _convert(module: Any, recipe: str, batch_invariant: bool) -> None:
     first, *others = layers = projections(module, linear_mixin)
     of_experts = Fp8BatchedExperts if is_batched(module) else Fp8Experts
-    mixin = of_experts if others else linear_mixin(float_class(module)) or Fp8Linear
+    mixin: Any = of_experts if others else linear_mixin(float_class(module)) or Fp8Linear
     module.__class__ = fp8_class(mixin, float_class(module))
     module.transposed_weights = first.transposed
     if others:

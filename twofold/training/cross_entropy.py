@@ -179,15 +179,11 @@ class _CrossEntropy(torch.autograd.Function):
         for chunk, softmax, lse in _softmaxes(head, kept, earlier, softcap):
             scale = (lse - others.nan_to_num()[:, None]).exp() * (factor / CERTAINTY)
             q8 = _cast_softmax(softmax, scale, lse, softcap, for_dx, for_dw)
-            size = chunk.stop - chunk.start  # q is padded to whole blocks.
-            if for_dx:
-                w8 = _cast_weight(head.weight[chunk], center, transposed=True)
-                a, b = q8.data[:, :size], w8.data_t.mT
-                scaled_mm(a, b, q8.scale, w8.scale_t.mT, out=dx, accumulate=True)
+            if dx is not None:
+                _add_input_gradient(dx, q8, head.weight[chunk], center)
             if dw is not None:
-                operands = q8.data_t[:size], q8.scale_t[:size], x8.data_t, x8.scale_t * largest
-                weight_gradient(None, *operands, None, dw.dtype, dw[chunk])
-            del softmax, q8
+                _fill_weight_gradient(dw[chunk], q8, x8.data_t, x8.scale_t * largest)
+            del softmax, q8  # before the next are allocated
         if dw is not None:
             _subtract_rows(dw, head.target, head.x * (factor * slope * largest))
         return None if dx is None else (dx * largest).to(head.x.dtype), dw, None, None, None, None
@@ -224,6 +220,17 @@ def _cast_softmax(
     if for_dw:
         found = cast_both(softmax, "1x128", E4M3, False, prologue="dequantize", inputs=[scale])[2:]
     return Orientations(softmax, scale, *found)
+
+
+def _add_input_gradient(dx: Tensor, q8: Orientations, weight: Tensor, center: Tensor) -> None:
+    w8 = _cast_weight(weight, center, transposed=True)
+    a = q8.data[:, : weight.shape[0]]  # q is padded to whole blocks.
+    scaled_mm(a, w8.data_t.mT, q8.scale, w8.scale_t.mT, out=dx, accumulate=True)
+
+
+def _fill_weight_gradient(dw: Tensor, q8: Orientations, x8_t: Tensor, x_scale_t: Tensor) -> None:
+    a, scale_a = q8.data_t[: dw.shape[0]], q8.scale_t[: dw.shape[0]]
+    weight_gradient(None, a, scale_a, x8_t, x_scale_t, None, dw.dtype, dw)
 
 
 def _subtract_rows(dw: Tensor, index: Tensor, rows: Tensor) -> None:

@@ -70,7 +70,7 @@ def _weight_gradients(
     if x8_t is None:
         return [None] * len(weights)
     whole = weight_gradient(dy8, x8_t, x_scale_t, weights[0], options)
-    return whole.split([x.shape[0] for x in weights])
+    return whole.split_with_sizes([x.shape[0] for x in weights])
 
 
 class _Joined(torch.autograd.Function):

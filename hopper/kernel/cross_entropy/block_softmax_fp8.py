@@ -4,6 +4,7 @@ python hopper/kernel/cross_entropy/block_softmax_fp8.py --mnk 8192,65536,4096 --
 """
 
 import argparse
+import copy
 import math
 import sys
 from dataclasses import replace
@@ -69,7 +70,7 @@ def run(mnk: tuple[int, int, int], softcap: float | None = None, trial: Trial = 
         product = operands.a.float() @ operands.b.float() * operands.scale_b
         logits = Logits(softcap).reference(product, *extras.op_inputs)
         _compare(task, *block_softmax_reference(logits, extras.op_inputs[1]), tolerance)
-        exact = RefineTask(*(x.clone() if isinstance(x, torch.Tensor) else x for x in task))
+        exact = copy.deepcopy(task)
         refine(task)
         refine_reference(exact)
         _compare(task, exact.softmax, exact.lse, tolerance)

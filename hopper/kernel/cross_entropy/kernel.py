@@ -92,7 +92,7 @@ def refine_reference(t: RefineTask) -> None:
     likely = rough > (t.earlier.logaddexp(t.lse.logsumexp(1)) + math.log(LIKELY))[:, None]
     rows, columns = likely.nonzero().unbind(1)
     product = (t.x[rows].float() * t.weight[columns].float()).sum(1)
-    rough[rows, columns] = Logits(t.softcap).reference(product, 0, None)
+    rough[rows, columns] = Logits(t.softcap).reference(product, torch.zeros_like(product), None)
     softmax, lse = block_softmax_reference(rough)
     changed = likely.unflatten(1, (-1, SCALE_BLOCK)).any(2)
     t.softmax.copy_(softmax.where(changed.repeat_interleave(SCALE_BLOCK, 1), t.softmax.float()))

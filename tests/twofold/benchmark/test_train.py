@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from twofold.benchmark import convergence, train
+from twofold.benchmark import convergence, step, train
 from twofold.benchmark.layers import Settings
 
 
@@ -14,6 +14,21 @@ def test_every_contender_is_checked_and_timed(make, monkeypatch):
     for name in ("bf16", "twofold block", "twofold block eager"):
         assert rows[name]["status"] == "ok" and rows[name]["us"] > 0
     assert rows["twofold block"]["error"] > 2 * rows["bf16"]["error"]
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize("case", step.CASES)
+def test_a_whole_step_is_checked_and_timed(case, monkeypatch):
+    name, changes, rank = step.CASES[case]
+    small = {"num_hidden_layers": 1, "vocab_size": 512, "hidden_size": 256, "head_dim": 64}
+    small |= {"num_experts": 16} if case == "experts" else {"intermediate_size": 384}
+    monkeypatch.setitem(step.CASES, case, step.Case(name, changes | small, rank))
+    monkeypatch.setattr(step, "_BATCH", (2, 128))
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda *_, **__: None)  # It is slow.
+    rows = step.race(case, Settings(["block"], 2, 1))
+    assert [row["name"] for row in rows] == ["bf16", "twofold block"] * 2
+    assert all(row["status"] == "ok" and row["us"] > 0 < row["peak_bytes"] for row in rows)
+    assert rows[1]["error"] > 0.01 > rows[0]["error"]
 
 
 def test_no_held_out_text_is_trained_on():

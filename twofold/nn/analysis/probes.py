@@ -111,7 +111,7 @@ def norm_form(name: str, norm: torch.nn.Module) -> tuple[NormForm, list[Guard]]:
 
 def mlp_form(mlp: torch.nn.Module, training: bool, is_fp8: Test) -> tuple[MlpForm, list[Guard]]:
     """How the module is down(activation(gate(x)) * up(x)), with layers that pass `is_fp8`."""
-    layers = {name: x for name, x in mlp._modules.items() if x is not None and is_fp8(x)}
+    layers: dict[str, Any] = {name: x for name, x in mlp._modules.items() if is_fp8(x)}
     held = {id(x) for layer in layers.values() for x in layer.parameters()}
     if len(layers) not in (2, 3) or any(id(x) not in held for x in mlp.parameters()):
         raise Mismatch("its weights are not those of two or three FP8 layers, with no adapter")

@@ -93,7 +93,7 @@ class FusedMlp(Fused):
         super().__init__(owner, modes, [owner._modules[x] for x in form.inputs])
         self.down = (owner._modules[form.down],)  # A tuple, so that it is no child of ours too.
         activation, _, *constants = form.gating
-        self.gate = activation, *constants
+        self.gate: Any = activation, *constants
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         owner: Any = self.owner()
