@@ -54,7 +54,7 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        self.names.append(func.__name__.partition(".")[0])
+        self.names.append(func.__name__.partition(".")[0].removesuffix("_out"))
         self.shapes.append(getattr(result, "shape", None))
         return result
 
@@ -62,7 +62,7 @@ class Calls(TorchDispatchMode):
 def gemms(model, place):
     with Calls() as calls:
         step(model, place)
-    ours = "scaled_mm", "scaled_mm_out", "weight_gradient", "block_softmax"
+    ours = "scaled_mm", "weight_gradient", "block_softmax"
     assert (2, 24, VOCAB) not in calls.shapes or "block_softmax" not in calls.names  # no logits
     return sum(map(calls.names.count, ours))
 
