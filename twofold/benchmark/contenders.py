@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
     offs: torch.Tensor | None = None
 
     @property
-    def dense(self) -> tuple[torch.Tensor, ...]:
+    def dense(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
         return self.a, self.b, self.scale_a, self.scale_b
 
 

@@ -76,7 +76,7 @@ def _extend(kind: Any) -> None:
         _extend(subclass)
 
 
-def _on_subclass(kind: Any, **kwargs: Any) -> None:
+def _on_subclass(kind: Any, /, **kwargs: Any) -> None:
     """diffusers imports a model, and so defines its attention, only when it is first named."""
     super(AttentionModuleMixin, kind).__init_subclass__(**kwargs)
     _extend(kind)
@@ -85,4 +85,4 @@ def _on_subclass(kind: Any, **kwargs: Any) -> None:
 OBSTACLES.append(_offloaded)
 _extend(Attention)
 _extend(AttentionModuleMixin)
-AttentionModuleMixin.__init_subclass__ = classmethod(_on_subclass)
+AttentionModuleMixin.__init_subclass__ = classmethod(_on_subclass)  # type: ignore[method-assign,assignment]

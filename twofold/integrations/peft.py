@@ -114,7 +114,7 @@ def _inject(original: Any, tuner: Any, model: Any, adapter_name: str, *args: Any
 
     def checked(config: Any, adapter: str, target: Any, *args: Any, **kw: Any) -> Any:
         name = kw.get("current_key")
-        base = target.get_base_layer() if isinstance(target, BaseTunerLayer) else target
+        base: Any = target.get_base_layer() if isinstance(target, BaseTunerLayer) else target
         of_experts, parameter = type(base) is _StandIn, kw.get("parameter_name")
         if of_experts and (is_batched(base.held.rest) or parameter not in _stacks(base.held)):
             raise ValueError(

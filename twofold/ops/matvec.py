@@ -1,5 +1,7 @@
 """A matrix times a vector."""
 
+from typing import Any
+
 import torch
 
 from twofold.common.dtypes import FLOATS, require_tensor
@@ -29,7 +31,8 @@ class MatvecOp(ReductionOp):
             return Task("sum", a.dtype, 1, k, m, FACTOR, aligned=starts_aligned(a.t()))
         return Task("sum", a.dtype, m, k, 1, FACTOR, aligned=starts_aligned(a, v))
 
-    def _launch(self, task: Task | None, a: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    def _launch(self, task: Task | None, a: torch.Tensor, *given: Any) -> torch.Tensor:
+        (v,) = given
         shape = a.shape[0], *v.shape[1:]
         if task is None:
             return a.new_zeros(shape)

@@ -42,7 +42,7 @@ _replays: Memo[tuple[object, ...], tuple[Callable[..., Any], ...]] = Memo(limit=
 _handles = itertools.count(1)
 _ops: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _traced_ops: set[Op] = set()  # A traced graph holds only its op's handle, and may outlive the op.
-_library = torch.library.Library("twofold", "FRAGMENT")
+_library: Any = torch.library.Library("twofold", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
 class TraceableOp(Op):

@@ -56,7 +56,7 @@ class Request(NamedTuple):
     plain: bool = True
     transposed: bool = True
     offs: Tensor | None = None
-    index: Tensor | None = None  # int32 and in range: x stands for `x[index]`
+    row_index: Tensor | None = None  # int32 and in range: x stands for `x[row_index]`
     prologue: str | None = None  # one of PROLOGUES: x is a matrix, and stands for its result
     inputs: Sequence[Tensor] = ()  # the prologue's, which the caller answers for
 

@@ -128,7 +128,8 @@ def model_programs(
     model: torch.nn.Module, card: DeviceInfo, dtype: torch.dtype, backward: bool = False
 ) -> list[Program]:
     """For a model on any device. The other arguments are those of `Rehearsal`."""
-    with torch.inference_mode(False), torch.no_grad(), Rehearsal(card, dtype, backward) as calls:
+    calls = Rehearsal(card, dtype, backward)
+    with torch.inference_mode(False), torch.no_grad(), calls:
         for module in model.modules():
             rehearse(module, calls)
     return calls.programs()
@@ -215,7 +216,7 @@ def _(fused: Joining, calls: Rehearsal) -> None:
             train_step(twin.run, x.detach().requires_grad_(for_dx))
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def train_step(forward: Any, *inputs: Any) -> None:
     if (y := forward(*inputs)).requires_grad:
         y.backward(torch.empty_like(y))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.dlpack import from_dlpack
 
 from twofold.nn.writes import is_unwritten, watch
 
@@ -32,7 +33,7 @@ class SharedScale:
         same = list(map(id, scales)) == list(map(id, self._compared))
         if not (same and all(map(is_unwritten, scales))):
             self._compared = scales
-            self.alias = torch.from_dlpack(scales[0].detach()) if are_equal(scales) else None
+            self.alias = from_dlpack(scales[0].detach()) if are_equal(scales) else None
             for x in scales:
                 watch(x)
         return self.alias is not None
