@@ -25,13 +25,8 @@ def addressable(x: torch.Tensor) -> bool:
     )
 
 
-def empty_aligned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A new tensor whose rows are padded just enough for TMA."""
-    return new_aligned(torch.empty(0, device=device), shape, dtype)
-
-
 def new_aligned(x: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """As `empty_aligned`, on the device of x, which may be a recording's stand-in."""
+    """A new tensor on x's device, whose rows are padded just enough for TMA."""
     pitch = pitch_of(shape[-1], dtype)
     padded = x.new_empty((*shape[:-1], pitch), dtype=dtype)
     return padded if pitch == shape[-1] else padded[..., : shape[-1]]

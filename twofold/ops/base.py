@@ -55,7 +55,7 @@ class Op(ABC):
     @property
     @abstractmethod
     def default_kernel_map(self) -> KernelMap:
-        """The class that suits the current device, for each role."""
+        """The class that suits the current device, for each role. A class attribute will do."""
 
     @classmethod
     def serves(cls, card: DeviceInfo) -> bool:

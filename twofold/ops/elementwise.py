@@ -21,15 +21,13 @@ Operand = torch.Tensor | float | None
 class ElementwiseOp(TaskOp):
     """Applies `function` to each element, in fp32. Its one role is "elementwise"."""
 
+    default_kernel_map = {"elementwise": Elementwise}
+
     def __init__(
         self, function: str, kernel_map: KernelMap | None = None, tune: bool = False
     ) -> None:
         self.function = require_function(function)
         super().__init__(kernel_map, tune, _static=[function])
-
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"elementwise": Elementwise}
 
     def __call__(self, x: torch.Tensor, operand: Operand = None) -> torch.Tensor:
         """`operand` is leaky_relu's slope, elu's alpha, or mul's number or factor for each row."""

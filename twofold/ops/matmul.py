@@ -21,16 +21,14 @@ class MatmulOp(TaskOp):
     With `triangle`, "upper" or "lower", a and b must both hold zeros outside that triangle.
     """
 
+    default_kernel_map = {"gemm": HopperMatmul, "repack": Repack}
+
     def __init__(
         self, triangle: str | None = None, kernel_map: KernelMap | None = None, tune: bool = False
     ) -> None:
         check_triangle(triangle)
         self.triangle = triangle
         super().__init__(kernel_map=kernel_map, tune=tune)
-
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"gemm": HopperMatmul, "repack": Repack}
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return operator(self, a, b)

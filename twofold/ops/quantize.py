@@ -14,7 +14,7 @@ from twofold.common.gemm.scales import require_scale
 from twofold.common.kernel.quantize import GRANULARITIES, Quantize, Task, empty_scale
 from twofold.common.kernel.quantize.program import QuantizeParams
 from twofold.common.memory import ALIGNMENT
-from twofold.ops.base import KernelMap, Op, shared_op
+from twofold.ops.base import Op, shared_op
 from twofold.ops.operator import Operator, TraceableOp, as_tensor, launch, method_of
 from twofold.ops.quantize_both import is_transposed_view, quantize_view
 from twofold.ops.schema import Scale
@@ -50,9 +50,7 @@ def quantize(
 class QuantizeOp(TraceableOp):
     """Called like `twofold.quantize`. Its one role is "quantize"."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"quantize": Quantize}
+    default_kernel_map = {"quantize": Quantize}
 
     __call__ = method_of(quantize)
 

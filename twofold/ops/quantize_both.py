@@ -20,7 +20,7 @@ from twofold.common.kernel.quantize.transposing import (
     TransposingTask,
     empty_data,
 )
-from twofold.ops.base import KernelMap, shared_op
+from twofold.ops.base import shared_op
 from twofold.ops.operator import Operator, TraceableOp, launch
 
 Tensor = torch.Tensor
@@ -42,9 +42,7 @@ class Orientations(NamedTuple):
 
 
 class TransposingOp(TraceableOp):
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"quantize": QuantizeTransposing}
+    default_kernel_map = {"quantize": QuantizeTransposing}
 
 
 class Request(NamedTuple):

@@ -11,6 +11,8 @@ from twofold.ops.operator import Operator, TraceableOp, launch
 class ReluFwdOp(TraceableOp):
     """`torch.relu` for tensors of `N_total` elements. Its one role is "relu"."""
 
+    default_kernel_map = {"relu": Relu}
+
     def __init__(
         self,
         N_total: int,
@@ -24,10 +26,6 @@ class ReluFwdOp(TraceableOp):
             raise ValueError(f"dtype must be one of {', '.join(map(str, FLOATS))}; got {dtype!r}")
         self.N_total, self.dtype = N_total, dtype
         super().__init__(kernel_map, tune, _static=(N_total, dtype))
-
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"relu": Relu}
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return _relu(self, x)

@@ -12,7 +12,7 @@ from twofold.common.kernel.quantize.rms_norm_program import NormOperands, NormTa
 from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.memory import ALIGNMENT
 from twofold.ops import quantize
-from twofold.ops.base import KernelMap, Op
+from twofold.ops.base import Op
 from twofold.ops.operator import Operator, TraceableOp, as_tensor, launch, method_of
 from twofold.ops.schema import Scale
 
@@ -62,9 +62,7 @@ def rms_norm_quantize(
 class RmsNormQuantizeOp(TraceableOp):
     """Called like `twofold.rms_norm_quantize`. Its one role is "norm"."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"norm": RmsNormQuantize}
+    default_kernel_map = {"norm": RmsNormQuantize}
 
     __call__ = method_of(rms_norm_quantize)
 

@@ -5,7 +5,6 @@ import torch
 from twofold.common.kernel.stream.reduction import Reduction
 from twofold.common.kernel.stream.task import Operands, Task
 from twofold.common.memory import ALIGNMENT
-from twofold.ops.base import KernelMap
 from twofold.ops.operator import launch
 from twofold.ops.task_op import TaskOp
 
@@ -13,9 +12,7 @@ from twofold.ops.task_op import TaskOp
 class ReductionOp(TaskOp):
     """Its one role is "reduction"."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"reduction": Reduction}
+    default_kernel_map = {"reduction": Reduction}
 
     def _launch(
         self, task: Task | None, x: torch.Tensor, *given: torch.Tensor | None

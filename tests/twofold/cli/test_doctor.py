@@ -51,7 +51,7 @@ def test_advice_on_cuda_versions(monkeypatch, driver, compiler, cuda, advised):
 
 @pytest.mark.parametrize("arch", [100, 103])
 def test_on_a_blackwell(monkeypatch, arch):
-    for module in ("twofold.cli.doctor", "twofold.ops.scaled_mm"):
+    for module in ("twofold.cli.doctor", "twofold.ops.base"):
         monkeypatch.setattr(sys.modules[module], "get_sm_version", lambda: arch)
     expected = "BlackwellGemm runs here", "HopperGroupedGemm cannot run here", "never run them"
     assert all(words in doctor() for words in expected)
