@@ -1,4 +1,4 @@
-"""What `twofold.attention`'s rounding does to a model, beside bf16 attention. Needs no GPU.
+"""What twofold's attention kernels' rounding does to a model, beside bf16 attention. Needs no GPU.
 
 The model runs in fp32, and only its attention changes. q, k and v are always rounded to bf16 first.
 
@@ -18,6 +18,7 @@ from torch.nn.functional import cross_entropy, kl_div, scaled_dot_product_attent
 
 from twofold.common.reference import relative_error
 from twofold.hopper.kernel.attention.emulation import emulated_attention
+from twofold.hopper.kernel.attention.paged.emulation import as_cached, emulated_prefill
 from twofold.hopper.kernel.attention.testing import checked_rows, exact_attention
 
 
@@ -26,10 +27,24 @@ def fp32_attention(*qkv: torch.Tensor, **options: Any) -> torch.Tensor:
     return scaled_dot_product_attention(q, k, v, **options)
 
 
+def paged_decoding(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    return fp32_attention(q, as_cached(k), as_cached(v), **options).to(q.dtype)
+
+
+def paged_prefill(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, **_: Any
+) -> torch.Tensor:
+    return emulated_prefill(q, as_cached(k), as_cached(v), scale)
+
+
 KINDS: dict[str, Callable[..., torch.Tensor]] = {
     "fp32": fp32_attention,
     "bf16": scaled_dot_product_attention,
     "twofold": emulated_attention,
+    "paged decoding": paged_decoding,
+    "paged prefill": paged_prefill,
 }
 
 
@@ -54,7 +69,7 @@ def log_probabilities(
 
 @torch.no_grad()
 def compare(model: Any, ids: torch.Tensor) -> None:
-    print("attention  median error  worst layer  perplexity  KL from fp32")
+    print("attention       median error  worst layer  perplexity  KL from fp32")
     reference = None
     for name, attend in KINDS.items():
         found, errors = log_probabilities(model, ids, attend)
@@ -62,7 +77,7 @@ def compare(model: Any, ids: torch.Tensor) -> None:
         perplexity = cross_entropy(found, ids[0, 1:]).exp()
         divergence = kl_div(found, reference, reduction="batchmean", log_target=True)
         print(
-            f"{name:9}  {statistics.median(errors):12.2%}  {max(errors):11.2%}  "
+            f"{name:14}  {statistics.median(errors):12.2%}  {max(errors):11.2%}  "
             f"{perplexity:10.4f}  {divergence:12.5f}",
             flush=True,
         )

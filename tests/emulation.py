@@ -15,6 +15,7 @@ from torch.nn import functional
 from tests.fake_gpu import FakeGpu
 from tests.support import quantised_by_definition
 from twofold.common import reference
+from twofold.common.attention.cache_write import WriteKvKernel
 from twofold.common.dtypes import E4M3, FP8
 from twofold.common.gemm.kernel import GemmKernel
 from twofold.common.gemm.problem import Extras, GemmType
@@ -32,6 +33,9 @@ from twofold.common.kernel.stream.reduction import Reduction
 from twofold.common.kernel.stream.task import FACTOR, POOLED
 from twofold.common.kernel_base import Kernel, current_listing
 from twofold.hopper.kernel.attention.kernel import HopperAttention
+from twofold.hopper.kernel.attention.paged.kernel import HopperPagedAttention
+from twofold.hopper.kernel.attention.paged.testing import PagedInputs, exact_paged_attention
+from twofold.hopper.kernel.attention.testing import exact_with_lse
 from twofold.hopper.kernel.cross_entropy.epilogue import Logits
 from twofold.hopper.kernel.cross_entropy.kernel import (
     Refine,
@@ -68,6 +72,8 @@ def emulated_kernels(note_launches=False):
             HopperMoe: _moe,
             HopperAttention: _attention,
             Rope: _rope,
+            HopperPagedAttention: _paged_attention,
+            WriteKvKernel: _write_kv,
             Repack: lambda _, source, target: target.copy_(source.sum(1)),
             Elementwise: _elementwise,
             Reduction: _reduction,
@@ -260,11 +266,47 @@ def _moe(_, p, t):
     t.out.copy_(exact_moe(args, (E4M3, t.x.dtype)))
 
 
-def _attention(_, task, query, key, value, output):
+def _attention(_, task, operands):
     """Exact. `hopper/kernel/attention/emulation.py` has the kernel's rounding."""
-    options = {"is_causal": task.config.is_causal, "scale": task.scale, "enable_gqa": True}
-    wide = (x.float() for x in (query, key, value))
-    output.copy_(functional.scaled_dot_product_attention(*wide, **options))
+    output, lse = exact_with_lse(
+        operands.query,
+        operands.key,
+        operands.value,
+        is_causal=task.config.is_causal,
+        scale=task.scale,
+        window=task.window,
+        query_offset=task.query_offset,
+        key_mask=None if operands.key_mask is None else operands.key_mask[:, 0, 0],
+        block_mask=operands.block_mask,
+    )
+    operands.output.copy_(output)
+    if operands.lse is not None:
+        operands.lse.copy_(lse)
+
+
+def _paged_attention(_, task, operands):
+    query, cache, requests, sinks, output, lse = operands
+    inputs = PagedInputs(query, cache.key_cache, cache.value_cache, *requests)
+    exact = exact_paged_attention(
+        inputs, cache.k_scale, cache.v_scale, task.scale, task.window, task.softcap, sinks
+    )
+    written = slice(None if task.zeroes_padding else int(requests.cu_seqlens_q[-1]))
+    for target, source in zip((output, lse), exact, strict=True):
+        if target is not None:
+            target[written] = source[written].to(target.dtype)
+
+
+def _write_kv(_, task, key, value, cache, slots):
+    (tokens,), page_size = (slots >= 0).nonzero(as_tuple=True), cache.key_cache.shape[1]
+    place = slots[tokens] // page_size, slots[tokens] % page_size
+    for x, target, scale in (
+        (key, cache.key_cache, cache.k_scale),
+        (value, cache.value_cache, cache.v_scale),
+    ):
+        rounded = reference.saturate(
+            x[tokens].float() / torch.as_tensor(scale).reshape(-1, 1), target.dtype
+        )
+        target.view(torch.uint8)[place] = rounded.view(torch.uint8)
 
 
 def _elementwise(kernel, task, x, y, operand=0.0):

@@ -17,7 +17,9 @@ from twofold.integrations.fusion import fuse
 from twofold.integrations.pretrained import from_pretrained
 from twofold.nn.convert.conversion import convert
 from twofold.ops.attention import attention
+from twofold.ops.kv_cache import write_kv_cache
 from twofold.ops.moe import moe
+from twofold.ops.paged_attention import paged_attention
 from twofold.precompile import warm_up
 from twofold.training import convert_for_training, linear_cross_entropy
 
@@ -32,11 +34,13 @@ __all__ = [
     "linear_cross_entropy",
     "moe",
     "nn",
+    "paged_attention",
     "quantize",
     "quantize_both",
     "rms_norm_quantize",
     "scaled_grouped_mm",
     "scaled_mm",
     "warm_up",
+    "write_kv_cache",
 ]
 __version__ = "0.1.0"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from twofold.benchmark import attention, decoder, generation, moe, step, train
+from twofold.benchmark import attention, decoder, generation, moe, paged, step, train
 from twofold.benchmark.contenders import contenders, grouped_contenders
 from twofold.benchmark.layers import Settings
 from twofold.benchmark.race import race
@@ -24,6 +24,7 @@ LAYER_SETS = {
     "experts": LayerSet(moe.CASES, moe.race),
     "model": LayerSet(generation.CASES, generation.race, needs_transformers=True),
     "attention": LayerSet(attention.CASES, attention.race),
+    "paged": LayerSet(paged.CASES, paged.race),
     "train": LayerSet(train.CASES, train.race),
     "step": LayerSet(step.CASES, step.race, needs_transformers=True),
 }

@@ -21,6 +21,7 @@ from twofold.ops import (
     matmul,
     matvec,
     moe,
+    paged_attention,
     scaled_grouped_mm,
     scaled_mm,
 )
@@ -44,6 +45,11 @@ def _moe(args: Any) -> int:
     return int(2 * args.topk_ids.numel() * weights)
 
 
+def _paged_attention(query: Tensor, cache: Any, requests: Any) -> int:
+    """As if each query saw a whole row of the block table."""
+    return int(4 * query.numel() * requests.block_table.shape[1] * cache.key_cache.shape[1])
+
+
 # Each takes the operator's arguments that it names.
 _FORMULAS: dict[Operator[Any], Callable[..., int]] = {
     scaled_mm.operator: lambda args: _product(args.a, args.b),
@@ -57,6 +63,7 @@ _FORMULAS: dict[Operator[Any], Callable[..., int]] = {
     block_softmax.operator: lambda operands: _product(operands.x8, operands.w8.mT),
     moe.operator: _moe,
     attention.operator: lambda query, key: 4 * query.numel() * key.shape[2],
+    paged_attention.operator: _paged_attention,
     matmul.operator: lambda a, b: 2 * math.prod(result_shape(a, b, None)) * a.shape[-1],
     matvec.operator: lambda a: 2 * a.numel(),
 }

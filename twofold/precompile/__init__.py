@@ -10,7 +10,7 @@ from twofold.common.jit import cache
 from twofold.common.program import Program, load
 from twofold.nn.weights import float_dtype
 from twofold.precompile.pool import build_all, missing
-from twofold.precompile.programs import model_programs, programs_for
+from twofold.precompile.programs import model_programs, paged_programs, programs_for
 
 __all__ = ["load_all", "model_programs", "programs_for", "warm_up"]
 
@@ -19,6 +19,7 @@ def warm_up(
     model: torch.nn.Module,
     *,
     dtype: torch.dtype | None = None,
+    paged_head_dim: int | None = None,
     jobs: int | None = None,
     progress: bool = True,
 ) -> int:
@@ -30,6 +31,7 @@ def warm_up(
 
     Args:
         dtype: That of the activations. By default autocast's if it is on, or else the model's.
+        paged_head_dim: Adds `paged_attention` and `write_kv_cache` for heads of this size.
         jobs: Processes to compile in. By default one a core, up to 16.
         progress: Show a progress bar on stderr, if there is anything to compile.
     """
@@ -45,7 +47,10 @@ def warm_up(
     devices = {x.get_device() for x in model.parameters() if x.is_cuda}
     compiled, trains = 0, model.training and any(x.requires_grad for x in model.parameters())
     for device in sorted(devices) or [torch.cuda.current_device()]:
-        if not (programs := model_programs(model, card_of(device), dtype, trains)):
+        programs = model_programs(model, card_of(device), dtype, trains)
+        if paged_head_dim is not None:
+            programs += paged_programs(card_of(device), dtype, paged_head_dim)
+        if not programs:
             raise ValueError("the model has no layer of twofold's: call twofold.convert first")
         compiled += load_all(programs, device, jobs, progress)
     return compiled

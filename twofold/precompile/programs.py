@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from twofold.common.device import BLACKWELLS, DeviceInfo
+from twofold.common.dtypes import E4M3
 from twofold.common.formats import RECIPES, SCALE_BLOCK
 from twofold.common.kernel.moe.arguments import X_TYPES, meta_layer
 from twofold.common.kernel.moe.routing import ID_TYPES
@@ -27,7 +28,9 @@ from twofold.nn.layer import Layer
 from twofold.nn.routing import route
 from twofold.ops import GatedMmOp, MoeOp, ScaledGroupedMmOp, moe
 from twofold.ops.fused import gated_mlp, norm_linear
+from twofold.ops.kv_cache import write_kv_cache
 from twofold.ops.operator import OPERATORS
+from twofold.ops.paged_attention import PagedAttentionOp, paged_attention
 from twofold.training.fusion import Joining
 from twofold.training.modules import Fp8Experts, Fp8Linear, Fp8Module
 
@@ -114,6 +117,23 @@ def moe_programs(
     for of_ids, of_weights in itertools.product(ID_TYPES, (dtype, torch.float32)):
         ids, weights = layer.topk_ids.to(of_ids), layer.topk_weights.to(of_weights)
         yield from moe.programs(card, *layer._replace(topk_ids=ids, topk_weights=weights))
+
+
+def paged_programs(card: DeviceInfo, dtype: torch.dtype, head_dim: int) -> list[Program]:
+    """For `write_kv_cache`, and for `paged_attention` with any options."""
+    if not PagedAttentionOp.serves(card):
+        raise ValueError("twofold.paged_attention does not run on Blackwell")
+    with Rehearsal(card, dtype) as calls:
+        x, scales = calls.empty(1, 1, head_dim), dict[str, Any](k_scale=1.0, v_scale=1.0)
+        # Meta tensors all start at address 0, so slices keep these from seeming to overlap.
+        _, k, v = calls.empty(3, 16, 1, head_dim, dtype=E4M3).chunk(3)
+        table, starts, lengths = (calls.empty(*n, dtype=torch.int32) for n in ((1, 1), (2,), (1,)))
+        for softcap, invariant in itertools.product((None, 1.0), (False, True)):
+            options = scales | {"softcap": softcap, "batch_invariant": invariant, "out": x}
+            paged_attention(x, k, v, table, starts, lengths, **options)
+        for of_slots in (torch.int64, torch.int32):
+            write_kv_cache(x, x, k, v, calls.empty(1, dtype=of_slots), **scales)
+    return calls.programs()
 
 
 def weight_quantizer(layer: Layer, dtype: torch.dtype) -> Program:

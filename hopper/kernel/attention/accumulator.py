@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from cutlass import Float32, Int64, cute
 
+from twofold.common.attention.results import NO_KEYS
 from twofold.common.dsl.math import choose, exp2
 from twofold.common.dsl.vectors import Vector
 from twofold.hopper.kernel.attention.softmax import ROWS, Pair
@@ -28,11 +29,8 @@ class Accumulator:
         row_sum, reference = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
         acc.fill(0.0)
         row_sum.fill(0.0)
+        reference.fill(NO_KEYS)
         return Accumulator(acc, row_sum, reference)
-
-    def set_reference(self, offsets: Pair) -> None:
-        """To the offsets of the first tile."""
-        self.reference[0], self.reference[1] = offsets
 
     @cute.jit
     def weights_for(self, offsets: Pair) -> Pair:
@@ -83,9 +81,13 @@ class Accumulator:
         self.acc.fill(0.0)
         self.row_sum.fill(0.0)
 
+    def log2_sum(self, row: int) -> Float32:
+        return self.reference[row] + cute.math.log2(self.row_sum[row])
+
     def store(self, row: int, address: Int64, dtype: torch.dtype) -> None:
         """Normalises a row, and writes this thread's 8 of every 32 channels: see `v_row_of`."""
-        vector, inverse = Vector(dtype, 8), cute.arch.rcp_approx(self.row_sum[row])
+        vector, total = Vector(dtype, 8), self.row_sum[row]
+        inverse = choose(total == 0, 0, cute.arch.rcp_approx(total))  # A row may see no key.
         address += cute.arch.thread_idx()[0] % 4 * vector.size
         for run in range(self.acc.shape[2] // 4):
             values = [self.acc[i % 2, row, 4 * run + i // 2] * inverse for i in range(8)]

@@ -14,32 +14,39 @@ reads it, once for each work tile.
 import functools
 import math
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Uint32, cute
 from cutlass.cute.nvgpu import warpgroup
 
+from twofold.common.attention.mask import Mask
 from twofold.common.dsl.math import choose, exp2
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.hopper.kernel.attention.accumulator import Accumulator
 from twofold.hopper.kernel.attention.config import BIAS, K_SCALE, ONES_ROWS, TILE, V_SCALE
 from twofold.hopper.kernel.attention.powers import inverse_power, power_at_least
-from twofold.hopper.kernel.attention.softmax import P_EXPONENT, ROWS, Pair, is_seen, pack_row
-from twofold.hopper.kernel.attention.wgmma import Wgmma
+from twofold.hopper.kernel.attention.softmax import P_EXPONENT, ROWS, Pair, pack_row
+from twofold.hopper.kernel.attention.storage import SharedStorage
+from twofold.hopper.kernel.attention.wgmma import start_pv
 
 
 def attend_diagonal(
-    wgmma: Wgmma, states: tuple[PipelineState, PipelineState], q_scales: Pair, visible: list[Int32]
-) -> Accumulator:
-    """The sums over the first `visible` keys of a full stage. `states` are Q's and the tile's."""
-    storage, (_, state) = wgmma.storage, states
-    scores = cute.make_rmem_tensor((2, 2, TILE // 8), Int32)
+    storage: SharedStorage,
+    state: PipelineState,
+    scores: cute.Tensor,
+    q_scales: Pair,
+    mask: Mask,
+    accumulator: Accumulator,
+) -> None:
+    """Starts `accumulator` from a full stage, whose `scores` are in flight."""
+    head_dim = storage.config.head_dim
     p, p_scaled = (cute.make_rmem_tensor(TILE // 8, Int32) for _ in range(2))
     row_sums = cute.make_rmem_tensor((2, 2, ONES_ROWS // 8), Float32)
-    product = cute.make_rmem_tensor((2, 2, storage.config.head_dim // 8), Float32)
+    product = cute.make_rmem_tensor((2, 2, head_dim // 8), Float32)
 
-    wgmma.qk(scores, *states)
     k_scales, biases = (storage.key_values(field, state) for field in (K_SCALE, BIAS))
+    window = mask.window if storage.config.has_window else None
+    ages = [(end - 1) % TILE - cute.arch.thread_idx()[0] % 4 * 2 for end in mask.ends]
     warpgroup.wait_group(0)
-    logits = [_masked_logits(scores, row, k_scales, biases, visible[row]) for row in ROWS]
+    logits = [_masked_logits(scores, row, k_scales, biases, ages[row], window) for row in ROWS]
 
     v_scales, offsets, units = storage.key_values(V_SCALE, state), [], []
     for row in ROWS:
@@ -55,26 +62,32 @@ def attend_diagonal(
         offsets.append(cute.math.fma(maximum, q_scales[row], Float32(-P_EXPONENT)))
         units.append(unit * storage.v_scale(state))
 
-    wgmma.pv(row_sums, p, state, first_column=storage.config.head_dim)
-    wgmma.pv(product, p_scaled, state)
+    start_pv(row_sums, p, (storage.sV(head_dim, ONES_ROWS), state.index))
+    start_pv(product, p_scaled, (storage.sV(0, head_dim), state.index))
     warpgroup.wait_group(0)
-    accumulator = Accumulator.create(storage.config.head_dim)
-    accumulator.set_reference(offsets)
     for row in ROWS:
-        accumulator.row_sum[row] = row_sums[0, row, 0]
+        accumulator.reference[row], accumulator.row_sum[row] = offsets[row], row_sums[0, row, 0]
         accumulator.acc[None, row, None].store(product[None, row, None].load() * units[row])
-    return accumulator
 
 
 def _masked_logits(
-    scores: cute.Tensor, row: int, k_scales: list[Float32], biases: list[Float32], visible: Int32
+    scores: cute.Tensor,
+    row: int,
+    k_scales: list[Float32],
+    biases: list[Float32],
+    age: Int32,
+    window: Int32 | None,
 ) -> list[Float32]:
-    """This thread's logits of a row, still without the query's scale."""
+    """This thread's logits of a row, still without the query's scale.
+
+    `age` is how far the thread's first key lies before the row's own.
+    """
     logits = []
     for key, (scale, bias) in enumerate(zip(k_scales, biases, strict=True)):
         i, eight = key % 2, key // 2
-        logit = cute.math.fma(Float32(scores[i, row, eight]), scale, bias)
-        logits.append(choose(is_seen(i, eight, visible), logit, -math.inf))
+        logit, step = cute.math.fma(Float32(scores[i, row, eight]), scale, bias), 8 * eight + i
+        is_seen = age >= step if window is None else Uint32(age - step) < Uint32(window)
+        logits.append(choose(is_seen, logit, -math.inf))
     return logits
 
 

@@ -12,9 +12,10 @@ from torch.nn import functional
 from twofold.common.dsl.cast import TINY
 from twofold.common.dtypes import E4M3
 from twofold.hopper.kernel.attention.config import CHUNK, KEY_GROUPS, TILE
-from twofold.hopper.kernel.attention.quantize import FP8_MAX, INT8_MAX
 from twofold.hopper.kernel.attention.smoothing import SAMPLES, power_floor
 from twofold.hopper.kernel.attention.softmax import P_EXPONENT
+
+INT8_MAX, FP8_MAX = torch.iinfo(torch.int8).max, torch.finfo(E4M3).max
 
 
 def emulated_attention(
@@ -36,8 +37,8 @@ def emulated_attention(
     mean, factor = _smoothing(q, k, TILE if is_causal else None)
     k_shared = _tiles(_hadamard((k - mean) / factor)).unflatten(-2, (-1, KEY_GROUPS, 2))
     k_shared = _to_int8(k_shared, dims=(-4, -2, -1)).flatten(-5, -2)
-    v_scale = _scale_of(_tiles(v), (-2, -1), FP8_MAX)
-    v_shared = _to_fp8(_tiles(v) / v_scale) * v_scale
+    v_scale = scale_of(_tiles(v), (-2, -1), FP8_MAX)
+    v_shared = to_fp8(_tiles(v) / v_scale) * v_scale
 
     results = []
     for first in range(0, q.shape[-2], TILE):
@@ -48,16 +49,16 @@ def emulated_attention(
         logits = functional.pad(logits, (0, -start % TILE), value=-math.inf)
         tiles = logits.unflatten(-1, (logits.shape[-1] // TILE, TILE))
         offsets = tiles.amax(-1, keepdim=True) - P_EXPONENT
-        p = _to_fp8((tiles - offsets).exp2())
+        p = to_fp8((tiles - offsets).exp2())
         products = torch.einsum("...qtk,...tkd->...qtd", p, v_shared[..., : p.shape[-2], :, :])
-        parts = offsets, products, p.sum(-1, keepdim=True)
+        parts = [offsets, products, p.sum(-1, keepdim=True)]
         if is_causal:
             k_own, v_own = (x[..., start : start + TILE, :] for x in (k, v))
             k_own = _to_int8(_hadamard((k_own - own_mean) / own_factor), (-1,))
             diagonal = _diagonal(rows @ k_own.mT, v_own, first - start)
-            parts = tuple(
+            parts = [
                 torch.cat([x, y[..., None, :]], -2) for x, y in zip(parts, diagonal, strict=True)
-            )
+            ]
         offsets, products, sums = parts
         weights = (offsets - offsets.amax(-2, keepdim=True)).exp2()
         results.append((weights * products).sum(-2) / (weights * sums).sum(-2))
@@ -70,13 +71,13 @@ def _diagonal(logits: torch.Tensor, v: torch.Tensor, lead: int) -> tuple[torch.T
     logits = logits.masked_fill(~seen, -math.inf)
     offsets = logits.amax(-1, keepdim=True) - P_EXPONENT
     p = (logits - offsets).exp2()
-    scales = _scale_of(v, (-1,), FP8_MAX)
+    scales = scale_of(v, (-1,), FP8_MAX)
     base = 2 * scales[..., :1, :].frexp().mantissa
     powers = _power_at_least(scales / base)
     weighted = p * powers.mT
     unit = _power_at_least(weighted.amax(-1, keepdim=True)) * 2**-P_EXPONENT
-    product = _to_fp8(weighted / unit) @ _to_fp8(v / powers / base) * (unit * base)
-    return offsets, product, _to_fp8(p).sum(-1, keepdim=True)
+    product = to_fp8(weighted / unit) @ to_fp8(v / powers / base) * (unit * base)
+    return offsets, product, to_fp8(p).sum(-1, keepdim=True)
 
 
 def _smoothing(
@@ -111,16 +112,16 @@ def _tiles(x: torch.Tensor) -> torch.Tensor:
     return padded.unflatten(-2, (-1, TILE))
 
 
-def _scale_of(x: torch.Tensor, dims: tuple[int, ...], largest: float) -> torch.Tensor:
+def scale_of(x: torch.Tensor, dims: tuple[int, ...], largest: float) -> torch.Tensor:
     return (x.abs().amax(dims, keepdim=True) / largest).clamp(min=TINY)
 
 
 def _to_int8(x: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
-    scale = _scale_of(x, dims, INT8_MAX)
+    scale = scale_of(x, dims, INT8_MAX)
     return (x / scale).round() * scale
 
 
-def _to_fp8(x: torch.Tensor) -> torch.Tensor:
+def to_fp8(x: torch.Tensor) -> torch.Tensor:
     return x.clamp(-FP8_MAX, FP8_MAX).to(E4M3).float()
 
 

@@ -5,12 +5,12 @@ in the long tail after a peak, and promotion applies the difference in fp32.
 """
 
 import functools
-import math
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Float32, Int32, cute
 
-from twofold.common.dsl.math import choose, exp2
+from twofold.common.dsl.math import exp2
+from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.dsl.vectors import pack_fp8
 
 ROWS = range(2)  # that a thread holds
@@ -19,10 +19,17 @@ Pair = list[Float32]  # a value for each of those rows
 P_EXPONENT = 8.0  # A tile's largest P is 2^8, the largest power of two in E4M3.
 
 
+def thread_rows(warps: int = 4) -> list[Int32]:
+    """Of a tile that so many warps share. A warp has 16 rows, and each quad two, 8 apart."""
+    thread = cute.arch.thread_idx()[0]
+    first = thread // WARP_SIZE % warps * 16 + thread % WARP_SIZE // 4
+    return [first + 8 * row for row in ROWS]
+
+
 def to_logits(
-    scores: cute.Tensor, scales: Pair, logits: cute.Tensor, least_offset: float | None = None
-) -> Pair:
-    """Fills `logits`, less each row's offset, and returns the offsets.
+    scores: cute.Tensor, scales: Pair, least_offset: float | None = None
+) -> tuple[cute.Tensor, Pair]:
+    """The logits less each row's offset, and the offsets.
 
     The maxima are taken of the scores, as integers have a three-input max. A row whose scores may
     all be -inf needs a `least_offset`.
@@ -32,29 +39,11 @@ def to_logits(
     offsets = [_offset(Float32(maxima[row]), scales[row]) for row in ROWS]
     if least_offset is not None:
         offsets = [cute.arch.fmax(offset, least_offset) for offset in offsets]
+    logits = cute.make_rmem_tensor(scores.shape, Float32)
     for i, row, eight in places(scores):
         logit = cute.math.fma(Float32(scores[i, row, eight]), scales[row], -offsets[row])
         logits[i, row, eight] = _pinned(logit)
-    return offsets
-
-
-def to_masked_logits(
-    scores: cute.Tensor, scales: Pair, visible: Int32, logits: cute.Tensor
-) -> Pair:
-    """`to_logits` for a ragged tile, which has only `visible` keys: one or more."""
-    for i, row, eight in places(scores):
-        logit = Float32(scores[i, row, eight]) * scales[row]
-        logits[i, row, eight] = choose(is_seen(i, eight, visible), logit, -math.inf)
-    maxima = [functools.reduce(cute.arch.fmax, _row(logits, row)) for row in ROWS]
-    offsets = [_offset(maximum, Float32(1)) for maximum in maxima]
-    for i, row, eight in places(scores):
-        logits[i, row, eight] -= offsets[row]
-    return offsets
-
-
-def is_seen(i: int, eight: int, visible: Int32) -> Boolean:
-    """Whether that column of this thread's fragment is among the first `visible` keys."""
-    return 8 * eight + i < visible - 2 * (cute.arch.thread_idx()[0] % 4)
+    return logits, offsets
 
 
 def exponentiate(logits: cute.Tensor, p: cute.Tensor) -> None:

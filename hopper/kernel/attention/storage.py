@@ -8,13 +8,16 @@ from twofold.common.dsl import smem
 from twofold.common.dsl.pipeline import Pipeline, PipelineState
 from twofold.hopper.kernel.attention.config import (
     CHUNK,
-    CLUSTER_CTAS,
     CONSUMER_WARPS,
     KEY_GROUPS,
     Q_TILE,
     TILE,
+    TILE_FIRST_KEY,
+    TILE_V_SCALE,
     AttentionConfig,
+    HeadConfig,
 )
+from twofold.hopper.kernel.attention.scheduler import WorkTile
 
 
 def swizzle_of(width: int) -> cute.Swizzle:
@@ -37,6 +40,16 @@ def swizzled_operand(
     return cute.make_tensor(start, layout)
 
 
+def swizzled_panels(
+    sBytes: cute.Tensor, dtype: type, rows: int, config: HeadConfig
+) -> list[cute.Tensor]:
+    """The tile of Q or K that starts each stage."""
+    width = config.panel_width
+    return [
+        swizzled_operand(sBytes, i * rows * width, dtype, rows, width) for i in range(config.panels)
+    ]
+
+
 @dataclass(frozen=True)
 class Stages:
     """A pipeline whose stages hold quantised tiles as they are: one of KV, or each consumer's Q."""
@@ -50,6 +63,9 @@ class Stages:
 
     def operand(self, tile: Int32, offset: int, dtype: type, rows: int, width: int) -> cute.Tensor:
         return swizzled_operand(self.sBytes[None, tile, None], offset, dtype, rows, width)
+
+    def panels(self, tile: Int32, dtype: type, rows: int, config: HeadConfig) -> list[cute.Tensor]:
+        return swizzled_panels(self.sBytes[None, tile, None], dtype, rows, config)
 
     def scale(self, tile: Int32, offset: int, index: Int32, state: PipelineState) -> Float32:
         return cute.recast_tensor(self.sBytes, Float32)[offset // 4 + index, tile, state.index]
@@ -66,6 +82,7 @@ class SharedStorage:
     config: Constexpr[AttentionConfig]
     q: Stages
     kv: Stages
+    sWork: cute.Tensor  # (field, consumer, stage of Q)
 
     @staticmethod
     def allocate(config: AttentionConfig) -> "SharedStorage":
@@ -74,21 +91,30 @@ class SharedStorage:
         def stages(name: str, sharers: int) -> Stages:
             return Stages(Pipeline.of(buffers[f"{name} barriers"]), buffers[name], sharers)
 
-        return SharedStorage(config, stages("q", 1), stages("kv", CLUSTER_CTAS))
+        q, kv = stages("q", 1), stages("kv", config.cluster_ctas)
+        return SharedStorage(config, q, kv, buffers["work"])
 
-    def sQ(self, consumer: Int32) -> cute.Tensor:
-        return self.q.operand(consumer, 0, Int8, Q_TILE, self.config.head_dim)
+    def write_work(self, consumer: Int32, state: PipelineState, work: WorkTile) -> None:
+        for i, value in enumerate(work):
+            self.sWork[i, consumer, state.index] = value
 
-    def sK(self) -> cute.Tensor:
-        return self.kv.operand(0, 0, Int8, TILE, self.config.head_dim)
+    def read_work(self, consumer: Int32, state: PipelineState) -> WorkTile:
+        fields = (self.sWork[i, consumer, state.index] for i in range(len(WorkTile._fields)))
+        return WorkTile(*map(cute.arch.make_warp_uniform, fields))
+
+    def sQ(self, consumer: Int32) -> list[cute.Tensor]:
+        return self.q.panels(consumer, Int8, Q_TILE, self.config)
+
+    def sK(self) -> list[cute.Tensor]:
+        return self.kv.panels(0, Int8, TILE, self.config)
 
     def sV(self, first_row: int, rows: int) -> cute.Tensor:
         """Rows of V^T, which ends in its ones."""
         offset = self.config.operand_bytes + first_row * TILE
         return self.kv.operand(0, offset, Float8E4M3FN, rows, TILE)
 
-    def q_scale(self, consumer: Int32, row: Int32, state: PipelineState) -> Float32:
-        return self.q.scale(consumer, self.config.q_scales_offset, row, state)
+    def query_value(self, field: int, consumer: Int32, row: Int32, state: PipelineState) -> Float32:
+        return self.q.scale(consumer, self.config.query_field_offset(field), row, state)
 
     def k_scale(self, state: PipelineState) -> Float32:
         """The scale of the keys whose scores this thread holds."""
@@ -96,7 +122,10 @@ class SharedStorage:
         return self.kv.scale(0, self.config.kv_scales_offset, group, state)
 
     def v_scale(self, state: PipelineState) -> Float32:
-        return self.kv.scale(0, self.config.kv_scales_offset, KEY_GROUPS, state)
+        return self.kv.scale(0, self.config.kv_scales_offset, TILE_V_SCALE, state)
+
+    def first_key(self, state: PipelineState) -> Int32:
+        return self.kv.scale(0, self.config.kv_scales_offset, TILE_FIRST_KEY, state).bitcast(Int32)
 
     def key_values(self, field: int, state: PipelineState) -> list[Float32]:
         """A field of a diagonal tile, for each key whose scores this thread holds."""

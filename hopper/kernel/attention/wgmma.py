@@ -4,14 +4,10 @@ A consumer thread holds 2 rows of each result. Of every 8 columns, lane q of a q
 2q + 1. Fragments here have the shape (column of the pair, row, group of 8 columns).
 """
 
-from dataclasses import dataclass
-
 from cutlass import Float8E4M3FN, Float32, Int8, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from twofold.common.dsl.pipeline import PipelineState
 from twofold.hopper.kernel.attention.config import Q_TILE, TILE
-from twofold.hopper.kernel.attention.storage import SharedStorage
 
 # Of 16 keys, lane q has the scores of 2q, 2q + 1, 2q + 8 and 2q + 9, but wgmma takes its four bytes
 # of P as columns 4q to 4q + 3. So V's keys are stored in this order, and P stays where it is.
@@ -26,20 +22,23 @@ def v_row_of(channel: Int32) -> Int32:
 
 
 Operand = tuple[cute.Tensor, Int32]  # (rows, K, stage) in shared memory, and a stage
+Panels = tuple[list[cute.Tensor], Int32]  # likewise, with such a tensor for each panel
 
 
-def start_qk(scores: cute.Tensor, q: Operand, k: Operand, accumulate: bool = False) -> None:
-    """In INT8 or E4M3, as the operands are. Like `start_pv`, it commits one group."""
-    (sQ, q_stage), (sK, k_stage) = q, k
-    kind = warpgroup.MmaI8Op if sK.element_type is Int8 else warpgroup.MmaF8Op
-    types = sQ.element_type, sK.element_type, scores.element_type
-    mma = cute.make_tiled_mma(
-        kind(*types, (Q_TILE, TILE, 32), warpgroup.OperandSource.SMEM, *_K_MAJOR)
-    )
-    # (MMA, 1, K step, stage) of descriptors
-    tSrQ = mma.make_fragment_A(mma.get_slice(0).partition_A(sQ))
-    tSrK = mma.make_fragment_B(mma.get_slice(0).partition_B(sK))
-    _gemm(mma.op, scores, tSrQ[None, 0, None, q_stage], tSrK[None, 0, None, k_stage], accumulate)
+def start_qk(q: Panels, k: Panels) -> cute.Tensor:
+    """In INT8 or E4M3, as the operands are. It commits a group for each panel."""
+    (q_panels, q_stage), (k_panels, k_stage) = q, k
+    dtype = k_panels[0].element_type
+    kind, result = (warpgroup.MmaI8Op, Int32) if dtype is Int8 else (warpgroup.MmaF8Op, Float32)
+    shape, source = (Q_TILE, TILE, 32), warpgroup.OperandSource.SMEM
+    mma = cute.make_tiled_mma(kind(dtype, dtype, result, shape, source, *_K_MAJOR))
+    scores = cute.make_rmem_tensor((2, 2, TILE // 8), result)
+    for panel, (sQ, sK) in enumerate(zip(q_panels, k_panels, strict=True)):
+        # (MMA, 1, K step, stage) of descriptors
+        tSrQ = mma.make_fragment_A(mma.get_slice(0).partition_A(sQ))
+        tSrK = mma.make_fragment_B(mma.get_slice(0).partition_B(sK))
+        _gemm(mma.op, scores, tSrQ[None, 0, None, q_stage], tSrK[None, 0, None, k_stage], panel > 0)
+    return scores
 
 
 def start_pv(acc: cute.Tensor, p: cute.Tensor, v: Operand, accumulate: bool = False) -> None:
@@ -53,30 +52,6 @@ def start_pv(acc: cute.Tensor, p: cute.Tensor, v: Operand, accumulate: bool = Fa
     _gemm(mma.op, acc, tOrP, tOrV[None, 0, None, stage], accumulate)
 
 
-@dataclass(frozen=True)
-class Wgmma:
-    """One consumer warpgroup's products, on the stages of the dense kernel."""
-
-    storage: SharedStorage
-    consumer: Int32
-
-    def qk(self, scores: cute.Tensor, q_state: PipelineState, kv_state: PipelineState) -> None:
-        sQ, sK = self.storage.sQ(self.consumer), self.storage.sK()
-        start_qk(scores, (sQ, q_state.index), (sK, kv_state.index))
-
-    def pv(
-        self,
-        acc: cute.Tensor,
-        p: cute.Tensor,
-        state: PipelineState,
-        first_column: int = 0,
-        accumulate: bool = False,
-    ) -> None:
-        """P times as many columns of V as `acc` has."""
-        sV = self.storage.sV(first_column, 8 * acc.shape[2])
-        start_pv(acc, p, (sV, state.index), accumulate)
-
-
 def _gemm(
     op: warpgroup.MmaOp, acc: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: bool
 ) -> None:
@@ -84,7 +59,7 @@ def _gemm(
     atom, c = cute.make_mma_atom(op), cute.make_tensor(acc.iterator, (acc.shape, 1, 1))
     warpgroup.fence()
     for k in range(cute.size(a, mode=[1])):
-        atom.set(warpgroup.Field.ACCUMULATE, accumulate or k > 0)
+        atom.set(warpgroup.Field.ACCUMULATE, k > 0 or accumulate)
         operands = (cute.append_ones(x[None, k], 2) for x in (a, b))
         cute.gemm(atom, c, *operands, c)
     warpgroup.commit_group()

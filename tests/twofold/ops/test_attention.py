@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 from tests.support import same_bits
 from twofold import attention
 from twofold.common.reference import relative_error
+from twofold.hopper.kernel.attention.config import HEAD_DIMS
 from twofold.hopper.kernel.attention.emulation import emulated_attention
 from twofold.hopper.kernel.attention.testing import (
     MAX_ERROR,
@@ -41,7 +42,7 @@ def zeros(*shape, dtype=torch.bfloat16):
 @pytest.mark.parametrize(
     ("shapes", "options", "words"),
     [
-        ([(1, 2, 8, 96)] * 3, {}, "head sizes 64 and 128; got 96"),
+        ([(1, 2, 8, 96)] * 3, {}, "head sizes 64, 128 and 256; got 96"),
         ([(2, 8, 64)] * 3, {}, r"query must be \(batch, heads, length, head size\)"),
         ([(1, 2, 8, 64), (1, 2, 8, 64), (1, 2, 9, 64)], {}, "key and value must have one shape"),
         ([(1, 2, 8, 64), (1, 2, 8, 128), (1, 2, 8, 128)], {}, "one batch size and one head size"),
@@ -51,11 +52,35 @@ def zeros(*shape, dtype=torch.bfloat16):
         ([(1, 2, 8, 64)] * 3, {"scale": math.inf}, "scale must be finite"),
         ([(1, 2, 8, 64)] * 3, {"scale": "0.1"}, "scale must be a number"),
         ([(1, 2, 8, 64)] * 3, {"is_causal": None}, "is_causal must be a bool"),
+        ([(1, 2, 8, 64)] * 3, {"window": 4}, "a window needs is_causal=True"),
+        ([(1, 2, 8, 64)] * 3, {"window": 0, "is_causal": True}, "window must be at least 1"),
+        ([(1, 2, 8, 64)] * 3, {"query_offset": 1.0}, "query_offset must be an int"),
+        ([(1, 2, 8, 64)] * 3, {"query_offset": 1}, "query_offset needs is_causal=True"),
+        ([(1, 2, 8, 64)] * 3, {"query_offset": 1, "is_causal": True}, "own key must be among"),
     ],
 )
 def test_bad_arguments(shapes, options, words):
     with pytest.raises((ValueError, TypeError), match=words):
         attention(*(zeros(*shape) for shape in shapes), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "words"),
+    [
+        ("key_mask", (2, 300), torch.int64, "key_mask must be"),
+        ("key_mask", (300,), torch.bool, r"key_mask must have shape \(2 or 1, 300\)"),
+        ("key_mask", (3, 300), torch.bool, "key_mask must have shape"),
+        ("block_mask", (2, 4, 1, 2), torch.bool, r"shape \(2 or 1, 4 or 1, 1, 3\)"),
+        ("block_mask", (2, 2, 1, 3), torch.bool, "block_mask must have shape"),
+        ("block_mask", (1, 3), torch.bool, "block_mask must have shape"),
+    ],
+)
+def test_bad_masks(name, shape, dtype, words):
+    q, kv = zeros(2, 4, 100, 64), zeros(2, 4, 300, 64)
+    with pytest.raises((ValueError, TypeError), match=words):
+        attention(q, kv, kv, **{name: zeros(*shape, dtype=dtype)})
+    with pytest.raises(ValueError, match="key_mask needs is_causal=False"):
+        attention(q, kv, kv, is_causal=True, key_mask=zeros(2, 300, dtype=torch.bool))
 
 
 def test_bad_types():
@@ -90,10 +115,10 @@ def test_one_recording_serves_every_length_and_scale(fake_gpu):
     for length in range(130, 9000, 777):
         q, kv = (torch.empty(2, length, h, 64, dtype=torch.float16).transpose(1, 2) for h in (6, 2))
         result = attention(q, kv, kv, is_causal=True, scale=1 / length, enable_gqa=True)
-        query, _, _, output, workspace, shape, _, scale, _ = fake_gpu.launched[-1].args
+        query, _, _, (output, _), workspace, shape, _, scale, *_ = fake_gpu.launched[-1].args
         assert (query[0], output[0]) == (q.data_ptr(), result.data_ptr())
         assert query[1:] == output[1:] == (length * 768, 128, 768)
-        assert (shape, scale) == ((2, 2, 3, length, length), 1 / length)
+        assert (shape, scale) == ((2, 2, 3, length, length, 0), 1 / length)
         assert all(address % 16 == 0 for address in workspace)
     assert fake_gpu.recordings == 1
 
@@ -101,7 +126,7 @@ def test_one_recording_serves_every_length_and_scale(fake_gpu):
 def test_rows_that_the_kernel_cannot_address_are_copied(fake_gpu):
     x = torch.empty(1, 2, 10, 65, dtype=torch.bfloat16)
     assert attention(x[..., 1:], x[..., :64], x[..., :64]).is_contiguous()
-    assert all(value % 16 == 0 for heads in fake_gpu.launched[-1].args[:4] for value in heads)
+    assert all(value % 16 == 0 for heads in fake_gpu.launched[-1].args[:3] for value in heads)
 
 
 def test_it_is_one_node_of_a_graph_with_a_symbolic_length(fake_gpu):
@@ -110,7 +135,7 @@ def test_it_is_one_node_of_a_graph_with_a_symbolic_length(fake_gpu):
     for length in (300, 1111):
         x = torch.empty(2, length, 3, 64, dtype=torch.bfloat16).transpose(1, 2)
         assert compiled(x, x, x, is_causal=True).stride() == x.stride()
-        assert fake_gpu.launched[-1].args[5] == (2, 3, 1, length, length)
+        assert fake_gpu.launched[-1].args[5] == (2, 3, 1, length, length, 0)
     assert counter.frame_count == 1
     compiled(x, x, x, scale=0.25)
     assert fake_gpu.launched[-1].args[7] == 0.25
@@ -129,7 +154,7 @@ def test_random_calls_match_float64(seed):
         return rng.choice([x, x.contiguous(), x.mT.contiguous().mT, wide[..., 1 : 1 + x.shape[-1]]])
 
     for _ in range(25):
-        kv_heads, head_dim = rng.randint(1, 5), rng.choice([64, 128])
+        kv_heads, head_dim = rng.randint(1, 5), rng.choice(HEAD_DIMS)
         heads, dtype = (kv_heads * rng.randint(1, 4), kv_heads), [torch.bfloat16, torch.float16]
         sizes = length(), length(), heads, head_dim, rng.randint(1, 3)
         qkv = [laid_out(x) for x in inputs(*sizes, rng.choice(dtype), rng.getrandbits(32))]
@@ -203,7 +228,7 @@ def test_a_causal_row_keeps_its_bits_whatever_follows(device):
         attention if device == "cuda" else emulated_attention, is_causal=True, enable_gqa=True
     )
     for _ in range(200 if device == "cuda" else 12):
-        length, head_dim = rng.randint(2, rng.choice([128, 300, 1100])), rng.choice([64, 128])
+        length, head_dim = rng.randint(2, rng.choice([128, 300, 1100])), rng.choice(HEAD_DIMS)
         cut, heads = rng.randint(1, length - 1), (2 * rng.randint(1, 4), 2, 2)
         qkv = [gaussian_heads((1, h, length, head_dim), torch.bfloat16, generator) for h in heads]
         qkv[0] *= rng.choice([1, 8])

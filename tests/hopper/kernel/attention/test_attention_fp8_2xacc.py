@@ -1,5 +1,6 @@
 """The attention kernel's three tiers."""
 
+import itertools
 import math
 
 import pytest
@@ -15,11 +16,27 @@ from twofold.hopper.kernel.attention.config import DTYPES, HEAD_DIMS, AttentionC
 from twofold.hopper.kernel.attention.driver import Attention
 from twofold.testing import assert_compiles_cleanly
 
+MASKS = {
+    "full": {},
+    "causal": {"is_causal": True},
+    "padded": {"has_key_mask": True, "has_block_mask": True, "has_lse": True},
+    "windowed": {"is_causal": True, "has_window": True, "has_block_mask": True, "has_lse": True},
+}
+BF16, FP16 = DTYPES
+QUICK = [
+    (BF16, 128, "full"),
+    (BF16, 128, "causal"),
+    (FP16, 64, "causal"),
+    (FP16, 128, "padded"),
+    (BF16, 256, "windowed"),
+]
 CONFIGS = [
-    AttentionConfig(dtype, head_dim, is_causal)
-    for dtype in DTYPES
-    for head_dim in HEAD_DIMS
-    for is_causal in (False, True)
+    pytest.param(
+        AttentionConfig(dtype, head_dim, **MASKS[mask]),
+        id=f"{label(dtype)}-{head_dim}-{mask}",
+        marks=[] if (dtype, head_dim, mask) in QUICK else pytest.mark.wide,
+    )
+    for dtype, head_dim, mask in itertools.product(DTYPES, HEAD_DIMS, MASKS)
 ]
 
 
@@ -28,7 +45,7 @@ CONFIGS = [
     [
         (((4, 3), (8, 8)), "multiple of the keys'"),
         (((4, 2), (8, 0)), "each of lengths"),
-        (((4, 2), (8, 8), 96), "head sizes 64 and 128; got 96"),
+        (((4, 2), (8, 8), 96), "head sizes 64, 128 and 256; got 96"),
         (((4, 2), (8, 8), 64, torch.float32), "bfloat16 or float16"),
     ],
 )
@@ -38,18 +55,14 @@ def test_bad_arguments(arguments, words):
 
 
 @pytest.mark.L0
-@pytest.mark.parametrize(
-    "config",
-    CONFIGS,
-    ids=lambda c: f"{label(c.dtype)}-{c.head_dim}-{'causal' if c.is_causal else 'full'}",
-)
+@pytest.mark.parametrize("config", CONFIGS)
 def test_compiles_cleanly(config):
     assert total_bytes(config.buffers) <= MOST_SMEM
     instructions = "IGMMA", "QGMMA", "UBLKCP", "VIMNMX3", "STG.E.128"
     sass = assert_compiles_cleanly(Attention(config), instructions=instructions)
-    # The logits are made while P·V runs. The compilers would gladly move them past its wait.
-    overlapped = sass.partition("DEPBAR.LE gsb0, 0x1")[2].partition("DEPBAR.LE gsb0, 0x0")[0]
-    assert overlapped.count("FFMA") >= 64
+    if config.panels == 1:  # The logits are made while P·V runs. Compilers would gladly sink them.
+        overlapped = sass.partition("DEPBAR.LE gsb0, 0x1")[2].partition("DEPBAR.LE gsb0, 0x0")[0]
+        assert overlapped.count("FFMA") >= 64
 
 
 @pytest.mark.L1
