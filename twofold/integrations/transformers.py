@@ -7,24 +7,32 @@ up. The others go to torch's attention, and the logger "twofold" gives each reas
 import inspect
 import logging
 import re
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import twofold
 from twofold.hopper.kernel.attention.config import DTYPES, HEAD_DIMS
+from twofold.integrations.mask_spans import Span, attend_in_spans, spans_of
 from twofold.integrations.patches import extends
+from twofold.ops.attention import AttentionOp
+from twofold.precompile.programs import Rehearsal, rehearse
 
 NAME = "twofold"
 MIN_TOKENS = 2048  # With fewer queries or keys, quantising costs about what it saves.
+MIN_MASKED_QUERIES = 256  # torch's attention is much slower with a mask.
+_QUERIES_PER_SPAN = 64  # on average, at least, as each span is a call
 
 log = logging.getLogger("twofold")
 _logged: set[str] = set()
+# The masks that `_mask` made, which last for one forward pass. Once read, each has its spans.
+_masks: Any = WeakIdKeyDictionary()
 
 
 def _attention(
@@ -45,6 +53,8 @@ def _attention(
         return sdpa_attention_forward(
             module, query, key, value, attention_mask, **options, **kwargs
         )
+    if attention_mask is not None:
+        return attend_in_spans(query, key, value, _spans(attention_mask) or [], scaling), None
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     output = twofold.attention(
@@ -68,7 +78,7 @@ def _obstacle(
     if query.dtype not in DTYPES or not query.dtype == key.dtype == value.dtype:
         return "tensors that are not all bfloat16 or all float16"
     if query.shape[-1] not in HEAD_DIMS or value.shape[-1] != query.shape[-1]:
-        return "head sizes other than 64 and 128"
+        return "head sizes other than 64, 128 and 256"
     if query.shape[0] != key.shape[0] or key.shape != value.shape:
         return "tensors that are broadcast"
     if _sdpa_is_intercepted(tensors):
@@ -77,11 +87,29 @@ def _obstacle(
         return "calls that need gradients; for inference, use torch.no_grad()"
     if dropout or any(options.get(name) is not None for name in ("position_bias", "softcap")):
         return "dropout, position biases and soft caps"
-    if query.shape[2] < MIN_TOKENS or key.shape[2] < MIN_TOKENS:
+    if (
+        query.shape[2] < (MIN_TOKENS if mask is None else MIN_MASKED_QUERIES)
+        or key.shape[2] < MIN_TOKENS
+    ):
         return f"decoding steps, and prompts of under {MIN_TOKENS} tokens"
-    if mask is not None:
-        return "calls with a mask: padding, a sliding window, or a prompt that extends a cache"
+    if mask is None:
+        return None
+    if torch.compiler.is_compiling() or (
+        query.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        return "calls with a mask under torch.compile or in a CUDA graph, where it cannot be read"
+    shape = query.shape[0], 1, query.shape[2], key.shape[2]
+    if mask not in _masks or mask.shape != shape or mask.dtype != torch.bool or not _spans(mask):
+        return "masks other than padding, packed sequences and sliding windows"
     return None
+
+
+def _spans(mask: torch.Tensor) -> list[Span] | None:
+    """The host waits for the GPU to read a mask, but only in the first layer that uses it."""
+    known, version = _masks[mask], None if mask.is_inference() else mask._version
+    if version not in known:
+        known[version] = spans_of(mask[:, 0], mask[..., 0].numel() // _QUERIES_PER_SPAN)
+    return cast(list[Span] | None, known[version])
 
 
 def _sdpa_is_intercepted(tensors: tuple[torch.Tensor, ...]) -> bool:
@@ -94,7 +122,7 @@ def _sdpa_is_intercepted(tensors: tuple[torch.Tensor, ...]) -> bool:
 @torch.compiler.assume_constant_result  # Dynamo guards on the stack of modes by itself.
 def _has_function_mode() -> bool:
     """A mode that is not one of torch's own, which only set a default device or trace."""
-    modes = torch.overrides._get_current_function_mode_stack()
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
     return any(not type(mode).__module__.startswith("torch.") for mode in modes)
 
 
@@ -127,7 +155,10 @@ def _mask(*, q_length: int, kv_length: int, **options: Any) -> Any:
     plain = options.get("attention_mask") is None and options.get("local_size") is None
     if plain and options.get("allow_is_causal_skip") and q_length == kv_length:
         return None
-    return sdpa_mask(q_length=q_length, kv_length=kv_length, **options)
+    mask = sdpa_mask(q_length=q_length, kv_length=kv_length, **options)
+    if mask is not None and not torch.compiler.is_compiling():
+        _masks[mask] = {}
+    return mask
 
 
 def _require_support(model_class: Any) -> None:
@@ -160,6 +191,24 @@ def _checked(
     if requested_attention == NAME:
         _require_support(type(model))
     return original(model, requested_attention, *args, **kwargs)
+
+
+@rehearse.register
+def _(model: transformers.PreTrainedModel, calls: Rehearsal) -> None:
+    config = model.config
+    if (
+        config._attn_implementation != NAME
+        or calls.dtype not in DTYPES
+        or not AttentionOp.serves(calls.card)
+    ):
+        return
+    sizes = {getattr(x, "head_dim", None) for x in model.modules() if hasattr(x, "is_causal")}
+    for size in filter(sizes.__contains__, HEAD_DIMS):
+        x = calls.empty(1, 1, 1, size)
+        twofold.attention(x, x, x)  # Padding after a sequence sees all of it.
+        twofold.attention(x, x, x, is_causal=True)
+        if getattr(config, "sliding_window", None):
+            twofold.attention(x, x, x, is_causal=True, window=1)
 
 
 transformers.AttentionInterface.register(NAME, _attention)

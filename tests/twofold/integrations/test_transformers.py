@@ -1,6 +1,8 @@
 """`attn_implementation="twofold"`. With no GPU, torch's attention stands in for the kernel."""
 
 import contextlib
+import random
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +10,13 @@ import transformers
 
 import twofold
 from tests.twofold.nn.models import small, tokens, typical_error
+from twofold.common.device import HOPPER, DeviceInfo
+from twofold.hopper.kernel.attention.testing import exact_attention
 from twofold.integrations import transformers as integration
+from twofold.integrations.mask_spans import spans_of
+from twofold.precompile.programs import model_programs
+
+H100 = DeviceInfo(HOPPER, 132)
 
 
 @pytest.fixture
@@ -16,15 +24,22 @@ def calls(monkeypatch):
     """The lengths of each call that reaches `twofold.attention`."""
     lengths = []
 
-    def stand_in(*qkv, is_causal, scale, enable_gqa):
-        lengths.append((qkv[0].shape[2], qkv[1].shape[2]))
-        seen = [x[:, :, : qkv[0].shape[2] if is_causal else None] for x in qkv]
-        sdpa = torch.nn.functional.scaled_dot_product_attention
-        return sdpa(*seen, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
+    def stand_in(q, k, v, *, is_causal, scale, enable_gqa, window=None, query_offset=0):
+        lengths.append((q.shape[2], k.shape[2]))
+        sdpa = partial(
+            torch.nn.functional.scaled_dot_product_attention, scale=scale, enable_gqa=enable_gqa
+        )
+        if window or query_offset:
+            options = {"window": window, "query_offset": query_offset, "scale": scale}
+            return exact_attention(q, k, v, is_causal=is_causal, **options).to(q.dtype)
+        seen = [x[:, :, : q.shape[2] if is_causal else None] for x in (k, v)]
+        return sdpa(q, *seen, is_causal=is_causal)
 
     monkeypatch.setattr(twofold, "attention", stand_in)
     monkeypatch.setattr(integration, "_on_hopper", lambda x: True)
     monkeypatch.setattr(integration, "MIN_TOKENS", 16)
+    monkeypatch.setattr(integration, "MIN_MASKED_QUERIES", 16)
+    monkeypatch.setattr(integration, "_QUERIES_PER_SPAN", 4)
     monkeypatch.setattr(integration, "_logged", set())
     return lengths
 
@@ -48,21 +63,28 @@ def test_the_prompt_is_ours_and_decoding_is_torchs(kind, calls, caplog):
     assert caplog.text.count("uses torch's attention for decoding steps") == 1
 
 
-def test_a_padding_mask_is_kept(calls, caplog):
-    ids, model = tokens("cpu"), small("llama")
+def assert_agree(model, call):
+    ours, theirs = both(model, call)
+    assert (ours - theirs).norm(dim=-1).max() < 0.03 * theirs.norm(dim=-1).mean()
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, torch.inference_mode])
+def test_each_padded_sequence_is_a_call_of_its_own(calls, context):
+    ids, model = tokens("cpu"), small("llama", num_hidden_layers=1)
     mask = torch.ones_like(ids)
-    mask[0, :7] = 0
-    assert torch.equal(*both(model, lambda model: model(ids, attention_mask=mask).logits))
-    assert not calls
-    assert caplog.text.count("calls with a mask") == 1
+    mask[0, :7] = mask[1, -4:] = 0
+    with context():
+        assert_agree(model, lambda model: model(ids, attention_mask=mask).logits)
+    assert calls == [(7, 0), (17, 17), (20, 20), (4, 20)]
 
 
-def test_packed_sequences_and_sliding_windows_keep_their_masks(calls):
+def test_packed_sequences_sliding_windows_and_wide_heads(calls):
     ids, positions = tokens("cpu", 1), torch.arange(24)[None] % 12
     options = {"position_ids": positions, "use_cache": False}
-    assert torch.equal(*both(small("llama"), lambda model: model(ids, **options).logits))
-    assert torch.equal(*both(small("mixtral", sliding_window=8), lambda model: model(ids).logits))
-    assert not calls
+    assert_agree(small("llama", head_dim=256), lambda model: model(ids, **options).logits)
+    assert calls == [(12, 12)] * 4
+    assert_agree(small("mistral", sliding_window=8), lambda model: model(ids).logits)
+    assert calls[4:] == [(24, 24)] * 2
 
 
 def test_caches(calls):
@@ -72,8 +94,50 @@ def test_caches(calls):
         cache = transformers.StaticCache(model.config, max_cache_len=64)
         return torch.cat([model(part, past_key_values=cache).logits for part in ids.split(20, 1)])
 
-    assert torch.equal(*both(model, in_two_parts))
-    assert calls == [(20, 64)] * 2  # The second part's queries do not start at the first key.
+    assert_agree(model, in_two_parts)
+    assert calls == [(20, 64)] * 2 + [(20, 40)] * 2
+
+
+def test_other_masks_go_to_torch(calls, caplog):
+    ids, model = tokens("cpu"), small("llama")
+    holed, own = torch.ones_like(ids), torch.ones(2, 1, 24, 24, dtype=torch.bool).tril()
+    holed[0, 5] = 0
+    for mask in (holed, own):
+        assert torch.equal(*both(model, lambda model, x=mask: model(ids, attention_mask=x).logits))
+    assert not calls
+    assert caplog.text.count("masks other than padding") == 1
+
+
+def test_spans_rebuild_any_mask_of_ranges():
+    rng, keys = random.Random(0), torch.arange(30)
+    for _ in range(300):
+        ranges = [(rng.randint(0, 5), rng.randint(0, 9))]
+        while len(ranges) < 40:
+            steps = rng.choice(
+                [(0, 0), (0, 1), (1, 1), (1, 0), (rng.randint(-9, 9), rng.randint(-9, 9))]
+            )
+            for _ in range(rng.randint(1, 6)):
+                ranges.append((ranges[-1][0] + steps[0], ranges[-1][1] + steps[1]))
+        first, end = torch.tensor(ranges[:40]).view(2, 20, 2, 1).unbind(2)
+        mask = ((keys >= first) & (keys < end))[rng.choice([[0, 1], [0, 0]])]
+        rebuilt = torch.zeros_like(mask)
+        for span in spans_of(mask, most=40):
+            part = rebuilt[span.batches, span.queries, span.keys].fill_(True)
+            if span.is_causal:
+                offset = part.shape[2] - part.shape[1]
+                assert offset >= 0
+                part.tril_(offset).triu_(offset + 1 - (span.window or 99))
+        assert torch.equal(rebuilt, mask)
+
+
+def test_warm_up_lists_the_models_attention():
+    model = small("mistral", sliding_window=8, attn_implementation="twofold")
+    found = {
+        (x.config.is_causal, x.config.has_window) for x in model_programs(model, H100, model.dtype)
+    }
+    assert found == {(False, False), (True, False), (True, True)}
+    model.set_attn_implementation("sdpa")
+    assert not model_programs(model, H100, model.dtype)
 
 
 def test_an_encoder_is_not_causal(calls):
@@ -161,3 +225,17 @@ def test_a_long_prompt_runs_on_the_kernel():
     ids = tokens("cuda", length=integration.MIN_TOKENS + 5)
     ours, theirs = both(model, lambda model: model(ids).logits)
     assert 0 < typical_error(ours, theirs) < 0.06
+
+
+@pytest.mark.L1
+def test_a_padded_batch_extends_a_cache_under_a_window():
+    model = small("mistral", "cuda", max_position_embeddings=8192, sliding_window=2100)
+    ids = tokens("cuda", length=3000)
+    mask = torch.ones_like(ids)
+    mask[0, :77] = 0
+
+    def second_part(model):
+        cache = model(ids[:, :2500], attention_mask=mask[:, :2500]).past_key_values
+        return model(ids[:, 2500:], attention_mask=mask, past_key_values=cache).logits
+
+    assert 0 < typical_error(*both(model, second_part)) < 0.06
