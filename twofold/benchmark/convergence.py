@@ -1,4 +1,4 @@
-"""Trains a small Llama and a small MoE from scratch, in bf16 and fused with each recipe.
+"""Trains a small Llama and a small MoE from scratch, in bf16 and with each recipe.
 
     python -m twofold.benchmark.convergence --plot curves.png
 
@@ -62,14 +62,15 @@ def text_batches(count: int) -> torch.Tensor:
     return sequences[torch.cat([held_out, rest])].view(-1, _SEQUENCES, _LENGTH + 1).long()
 
 
-def new_model(kind: str, recipe: str, seed: int) -> Any:
+def new_model(kind: str, recipe: str, seed: int, fused: bool) -> Any:
     transformers = importlib.import_module("transformers")
     config = transformers.AutoConfig.for_model(kind, **_SIZES, **MODELS[kind], use_cache=False)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if recipe != "bf16":
         convert_for_training(model, recipe)
-        fuse(model)
+        if fused:
+            fuse(model)
     return model
 
 
@@ -135,6 +136,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0, help="of the initial weights")
+    parser.add_argument("--fuse", action="store_true", help="the layers, and the head too")
     parser.add_argument("--json", type=Path, help="where to save the losses")
     parser.add_argument("--plot", type=Path, help="where to save the picture")
     flags = parser.parse_args()
@@ -145,7 +147,8 @@ def main() -> None:
     for kind in flags.models:
         curves = runs[kind] = dict[str, Run]()
         for recipe in ("bf16", *RECIPES):
-            run = curves[recipe] = train(new_model(kind, recipe, flags.seed).cuda(), batches)
+            model = new_model(kind, recipe, flags.seed, flags.fuse)
+            run = curves[recipe] = train(model.cuda(), batches)
             change = run.held_out / curves["bf16"].held_out - 1
             print(f"{kind} {recipe}: held-out loss {run.held_out:.4f}, {change:+.2%}", flush=True)
     if flags.json:
