@@ -43,18 +43,19 @@ def fuse(model: torch.nn.Module, *, head: bool = True) -> Fusion:
 
 
 def _fuse_heads(model: torch.nn.Module, wanted: bool, report: Fusion) -> None:
+    """Those of the models of transformers that are inside `model`."""
     base: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    for path, module in list(model.named_modules()):
-        head = module.get_output_embeddings() if isinstance(module, base) else None
-        for name in [name for name, child in module.named_children() if child is head]:
-            full_name = f"{path}.{name}".lstrip(".")
-            try:
-                if not wanted:
-                    raise Mismatch("fuse was given head=False")
-                importlib.import_module("twofold.integrations.transformers_head").fuse_head(
-                    module, name
-                )
-            except Mismatch as why:
-                report.skipped[full_name] = str(why)
-            else:
-                report.fused.append(full_name)
+    heads = {x.get_output_embeddings() for x in model.modules() if isinstance(x, base)}
+    for path in [name for name, module in model.named_modules() if module in heads]:
+        holder, _, name = path.rpartition(".")
+        try:
+            if not wanted:
+                raise Mismatch("fuse was given head=False")
+            if not isinstance(owner := model.get_submodule(holder), base):
+                raise Mismatch("it lies inside another module, and the model does not call it")
+            integration = importlib.import_module("twofold.integrations.transformers_head")
+            integration.fuse_head(owner, name)
+        except Mismatch as why:
+            report.skipped[path] = str(why)
+        else:
+            report.fused.append(path)

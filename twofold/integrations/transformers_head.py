@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 import math
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,7 @@ from twofold.training.operands import result_dtype
 Tensor = torch.Tensor
 
 _REHEARSED_TOKENS = 2, *(2**n for n in range(8, 17))  # Each may cut the vocabulary in another way.
-_OPERATORS = "getitem setitem len iter neg add radd sub rsub rmul pow matmul lt le gt ge eq ne"
+_OPERATORS = "getitem setitem len iter neg add radd sub rsub pow matmul lt le gt ge eq ne"
 
 _patched: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -111,7 +112,8 @@ class _Product:
 
     def __init__(self, x: Tensor, head: Any) -> None:
         self.x, self.weight, self.dtype = x, head.weight, result_dtype(x)
-        self.with_gradients, self.is_past = torch.is_grad_enabled(), False
+        self.with_gradients = torch.is_grad_enabled()
+        self.has_loss = self.is_past = False  # whether its loss has been taken, and differentiated
         self.version = None if torch.compiler.is_compiling() else version_of(head.weight)
 
     def compute(self) -> Tensor:
@@ -156,19 +158,28 @@ class LazyLogits:
         return torch.Size((*self._product.x.shape[:-1], self._product.weight.shape[0]))
 
     def _then(self, name: str, *args: Any) -> Any:
-        """Scaling and soft-capping stay lazy."""
-        if self._value is None and all(isinstance(x, int | float) and x > 0 for x in args):
+        """Until the loss is taken, widening, scaling and soft-capping stay lazy."""
+        is_open = self._value is None and not self._product.has_loss
+        if is_open and all(isinstance(x, int | float) and x > 0 for x in args):
             return LazyLogits(self._product, (*self._steps, (name, *args)))
         return getattr(self.tensor(), name)(*_real(args))
 
     def __mul__(self, factor: Any) -> Any:
         return self._then("mul", factor)
 
+    __rmul__ = __mul__
+
     def __truediv__(self, divisor: Any) -> Any:
         return self._then("div", divisor)
 
     def tanh(self) -> Any:
         return self._then("tanh")
+
+    def float(self) -> Any:
+        return self._then("float")
+
+    def contiguous(self) -> Any:
+        return self._then("contiguous")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # Such as what pickle and dataclasses look for.
@@ -204,7 +215,7 @@ def _scale_and_cap(logits: LazyLogits) -> tuple[float, float | None] | None:
     for name, *args in logits._steps:
         if name == "tanh":
             factors.append(1.0)
-        else:
+        elif args:
             factors[-1] *= args[0] if name == "mul" else 1 / args[0]
     if len(factors) > 2:
         return None
@@ -224,9 +235,16 @@ def _loss(
     is_lazy = isinstance(logits, LazyLogits) and logits._value is None
     form = _scale_and_cap(logits) if is_lazy and logits.shape[-1] == vocab_size else None
     if form is None:
+        if not torch.compiler.is_compiling():
+            warnings.warn(
+                "the model's own code changes or reads its logits before the loss, so its head "
+                "runs in floats: twofold.fuse(model, head=False) does the same with no warning",
+                stacklevel=2,
+            )
         rest = num_items_in_batch, ignore_index, shift_labels
         return ForCausalLMLoss(logits, labels, vocab_size, *rest, **kwargs)
     (scale, softcap), product = form, logits._product
+    product.has_loss = True
     if shift_labels is None:
         shift_labels = functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     x = product.x.flatten(0, -2)

@@ -1,6 +1,7 @@
 """`fuse` on a model that trains, in full or with LoRA."""
 
 import copy
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -127,7 +128,7 @@ def test_logits_are_right_or_refused(place):
     expected = model(ids).logits
     assert isinstance(model.eval()(ids, labels=ids).logits, torch.Tensor)
     read, unread = (model.train()(ids, labels=ids) for _ in "ru")
-    assert read.logits.shape == expected.shape
+    assert read.logits.shape == expected.shape and isinstance(read.logits.float(), torch.Tensor)
     for use in (
         lambda x: x[..., :-1, :].argmax(-1),
         lambda x: torch.stack([2 * x, -x / 3 + 1, expected - x]),
@@ -139,6 +140,25 @@ def test_logits_are_right_or_refused(place):
     unread.loss.backward()
     with pytest.raises(RuntimeError, match="read them before the backward pass"):
         unread.logits.argmax(-1)
+
+
+class Widened(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels):
+        logits = self.change(self.lm_head(self.model(input_ids)[0]).contiguous().float())
+        return SimpleNamespace(loss=self.loss_function(logits, labels, VOCAB))
+
+
+def test_a_model_that_changes_its_logits_keeps_the_change(place):
+    plain, fused = models = pair(place)
+    for model in models:
+        model.__class__, model.change = Widened, lambda x: x.clamp(max=0.3)
+    twofold.fuse(fused)
+    with pytest.warns(UserWarning, match="changes or reads its logits"):
+        assert_alike(fused, plain, place)
+    for model in models:
+        model.change = lambda x: 3 * (x / 2).tanh()
+    assert_alike(fused, plain, place)
+    assert gemms(fused, place) == 15
 
 
 @pytest.mark.parametrize("name", ["lm_head", f"{MLP}.act_fn", f"{ATTENTION}.k_proj", NORMS[0]])
