@@ -4,7 +4,7 @@ import argparse
 import math
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
@@ -66,6 +66,11 @@ def require_integers(name: str, values: object, count: int) -> Any:
     if not isinstance(values, tuple | list) or len(values) != count:
         raise ValueError(f"{name} must be {count} positive integers; got {values!r}")
     return tuple(require_integer(f"each of {name}", value) for value in values)
+
+
+def require_choice(name: str, value: object, allowed: Iterable[object]) -> None:
+    if value not in (allowed := tuple(allowed)):
+        raise ValueError(f"{name} must be one of {allowed}; got {value!r}")
 
 
 def require_number(name: str, value: object) -> float:

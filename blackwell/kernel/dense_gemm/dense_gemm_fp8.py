@@ -33,7 +33,7 @@ from twofold.common.gemm.case import Case
 from twofold.common.gemm.problem import MMAS_PER_STAGE, Problem
 from twofold.common.gemm.runner import GemmRunner, Pair, case_of, gemm_script, require_shapes
 from twofold.common.gemm.schedulers.dense import Raster
-from twofold.common.harness import Trial, integers, require_integer
+from twofold.common.harness import Trial, integers, require_choice, require_integer
 
 _RECIPES = *RECIPES, Granularity.MX
 _RUNNER = GemmRunner(BLACKWELL, bind)
@@ -74,8 +74,7 @@ def run(
 
 
 def _scaled(case: Case, recipe: str) -> Case:
-    if recipe not in _RECIPES:
-        raise ValueError(f"recipe must be one of {_RECIPES}; got {recipe!r}")
+    require_choice("recipe", recipe, _RECIPES)
     if recipe == "tensor":
         return case
     if case.numbers != (1, 1):

@@ -18,7 +18,7 @@ from twofold.common.device import HOPPER, get_sm_version
 from twofold.common.dtypes import E4M3, FLOATS, require_dtype
 from twofold.common.gemm.random_inputs import gaussian, generator
 from twofold.common.gemm.scales import spread
-from twofold.common.harness import Trial, require_integers
+from twofold.common.harness import Trial, require_choice, require_integers
 from twofold.common.kernel.quantize import GRANULARITIES, empty_scale
 from twofold.common.kernel.quantize.transposing import (
     Output,
@@ -40,8 +40,7 @@ def run(
     """Checks both outputs against the definition, and returns microseconds a launch."""
     shape = require_integers("shape", shape, 2)
     require_dtype("dtype", dtype, FLOATS)
-    if granularity not in GRANULARITIES:
-        raise ValueError(f"granularity must be one of {GRANULARITIES}; got {granularity!r}")
+    require_choice("granularity", granularity, GRANULARITIES)
     kernel, arch = QuantizeTransposing(), get_sm_version() or HOPPER
 
     def task_for(x: torch.Tensor) -> TransposingTask:

@@ -16,7 +16,7 @@ from twofold.common.device import HOPPER, get_sm_version
 from twofold.common.dtypes import E4M3
 from twofold.common.gemm.random_inputs import generator
 from twofold.common.gemm.scales import spread
-from twofold.common.harness import Trial, require_integers
+from twofold.common.harness import Trial, require_choice, require_integers
 from twofold.common.kernel.quantize import empty_scale
 from twofold.common.kernel.quantize.rms_norm_program import NormOperands, NormTask, RmsNormQuantize
 from twofold.common.kernel.quantize.tile import VECTOR
@@ -36,8 +36,7 @@ def run(
 ) -> float:
     """Checks the kernel against torch in float64, and returns microseconds a launch."""
     rows, width = require_integers("shape", require_input(shape, dtype), 2)
-    if granularity not in _GRANULARITIES:
-        raise ValueError(f"granularity must be one of {_GRANULARITIES}; got {granularity!r}")
+    require_choice("granularity", granularity, _GRANULARITIES)
     aligned = width % VECTOR == 0
     task = NormTask(granularity, dtype, dtype, E4M3, bool(residual), aligned, 0.0, width, _EPS)
     kernel, arch = RmsNormQuantize(), get_sm_version() or HOPPER

@@ -14,7 +14,7 @@ import torch
 if __name__ == "__main__":  # So that it runs from a checkout that was never installed.
     sys.path.append(str(Path(__file__).resolve().parents[3]))
 
-from twofold.common.harness import Trial, require_integer
+from twofold.common.harness import Trial, require_choice, require_integer
 from twofold.common.kernel.stream import task as tasks
 from twofold.common.kernel.stream.trial import (
     TRIAL,
@@ -38,8 +38,7 @@ def run(
     trial: Trial = TRIAL,
 ) -> float:
     """Checks the kernel against torch in float64, and returns microseconds a launch."""
-    if norm not in _NAMES:
-        raise ValueError(f"norm must be one of {', '.join(_NAMES)}; got {norm!r}")
+    require_choice("norm", norm, _NAMES)
     if norm in tasks.NORMS:
         return _division(require_input(shape, dtype), dtype, norm, dim).run(trial)
     return _affine(require_input(shape, dtype, least=2), dtype, norm, groups).run(trial)

@@ -20,7 +20,7 @@ from twofold.common.gemm.case import Case
 from twofold.common.gemm.epilogue_ops import ACTIVATIONS, Activation, Glu, freeze
 from twofold.common.gemm.problem import Variant, check_sizes
 from twofold.common.gemm.runner import GemmRunner, Pair, require_shapes
-from twofold.common.harness import Script, Trial, integers, require_integers
+from twofold.common.harness import Script, Trial, integers, require_choice, require_integers
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.launch import Plan, bind
@@ -49,12 +49,8 @@ def run(
 def _case(mnk: tuple[int, int, int], recipe: str, activation: str, quantize: bool) -> Case:
     m, n, k = require_integers("mnk", mnk, 3)
     check_sizes(m, n, k, 1)
-    for name, value, allowed in (
-        ("recipe", recipe, RECIPES),
-        ("activation", activation, ACTIVATIONS),
-    ):
-        if value not in allowed:
-            raise ValueError(f"{name} must be one of {', '.join(allowed)}; got {value!r}")
+    require_choice("recipe", recipe, RECIPES)
+    require_choice("activation", activation, ACTIVATIONS)
     if n % (multiple := 2 * (SCALE_BLOCK if recipe == "block" else 16)):
         raise ValueError(f"with {recipe} scales, N must be a multiple of {multiple}; got {n}")
     d = Format(E4M3, Granularity.ROW_BLOCK) if quantize else Format(torch.bfloat16)

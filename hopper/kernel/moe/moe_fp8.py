@@ -17,7 +17,7 @@ import torch
 from twofold.common.device import HOPPER, card_at_hand
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import RECIPES
-from twofold.common.harness import Script, Trial, require_integer
+from twofold.common.harness import Script, Trial, require_choice, require_integer
 from twofold.common.kernel.moe.arguments import MoeArguments, describe, operands_of
 from twofold.common.kernel.moe.testing import exact_moe, random_layer, token_errors, with_tokens
 from twofold.common.kernel_base import listing_for
@@ -52,8 +52,7 @@ def run(
         require_integer(name, size)
     if top_k > experts:
         raise ValueError(f"top_k must be at most experts, which is {experts}; got {top_k}")
-    if recipe not in RECIPES:
-        raise ValueError(f"recipe must be one of {(*RECIPES,)}; got {recipe!r}")
+    require_choice("recipe", recipe, RECIPES)
 
     @cache
     def arguments(device: str) -> MoeArguments:
