@@ -26,7 +26,7 @@ class SimpleMainloop(Mainloop):
 
     @cute.jit
     def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
-        stages, acc_partial = self.mma.stages, cute.make_rmem_tensor_like(acc[None, 0])
+        stages, acc_partial = self.stages, cute.make_rmem_tensor_like(acc[None, 0])
         scales = BlockScales.create(stages, self.warp)
         acc.fill(0.0)
         for _ in cutlass.range(k_tiles, unroll=1):

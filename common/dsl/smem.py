@@ -15,6 +15,7 @@ from twofold.common.arith import round_up
 from twofold.common.dtypes import DSL_TYPE
 
 SWIZZLE_ALIGNMENT = 1024  # bytes; the period of the widest swizzle
+TMA_ALIGNMENT = 128  # bytes; of a box with no swizzle
 
 SharedStorage = dict[str, cute.Tensor]  # by each buffer's name
 

@@ -37,6 +37,9 @@ from twofold.common.gemm.random_inputs import (
 from twofold.common.gemm.row_reductions import ROW_REDUCTIONS
 from twofold.common.gemm.scales import scale_form, spread
 from twofold.common.harness import require_integers, require_number
+from twofold.common.packing.base import PackedFormat
+from twofold.common.packing.testing import random_weight
+from twofold.common.packing.weight import PackedWeight
 
 OUTPUT_TYPES = {DSL_TYPE[dtype]: dtype for dtype in (*FLOATS, E4M3)}
 
@@ -145,6 +148,9 @@ class Case:
             scales = [x.random_(2, 7, generator=rng).div_(4) for x in _empty_scales(p, rng.device)]
             if v.op:  # An activation bends near 0.
                 scales[0] /= 2 ** (p.k.bit_length() // 2)
+        if isinstance(v.b, PackedFormat):
+            weight = random_weight((p.weights, p.n, p.k), v.b, rng)
+            b, scales = weight.data, [scales[0], weight.scale.mT]
         bias = None
         if v.bias_dtype is not None:
             shape = (p.groups, p.n) if p.groups else (p.n,)
@@ -177,7 +183,11 @@ class Case:
 
     def _product(self, operands: Operands, index: torch.Tensor | None) -> torch.Tensor:
         a, b, scale_a, scale_b = operands.a, operands.b, operands.scale_a, operands.scale_b
-        if self.numbers:
+        if isinstance(form := self.problem.variant.b, PackedFormat):
+            assert isinstance(scale_b, torch.Tensor)
+            weight = PackedWeight(b, scale_b.mT, form.name, self.problem.k)
+            b, scale_b = weight.dequantize(torch.float64), 1.0
+        elif self.numbers:
             # Multiplied in fp32, as the kernel must, or an FP8 output could round the other way.
             scale_a, scale_b = 1.0, torch.tensor(self.numbers, dtype=torch.float32).prod().item()
         elif mx.fits(scale_a, a.shape) and mx.fits(scale_b, b.shape):

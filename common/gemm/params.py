@@ -18,6 +18,7 @@ from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.problem import Extras, GemmType, Operands, Problem, TileInput, Variant
 from twofold.common.jit.replay import apply
 from twofold.common.memory import ALIGNMENT
+from twofold.common.packing.base import PACKED_WORD, PackedFormat
 
 
 class GemmPointers(NamedTuple):
@@ -107,7 +108,7 @@ def matrix(
     dtype: torch.dtype,
     address: Int64,
     shape: tuple[Int32, ...],
-    strides: tuple[Int64, Int64],
+    strides: tuple[Int64, ...],
     transposed: bool = False,
 ) -> cute.Tensor:
     """(rows, width, batches), aligned for TMA."""
@@ -167,7 +168,7 @@ class GemmTensors:
     """Everything in global memory. Each part takes what it needs."""
 
     mA: cute.Tensor  # (M, K, L)
-    mB: cute.Tensor  # (N, K, L) or, gated, (N / 2, K, (gate or up, L))
+    mB: cute.Tensor  # (N, K, L); gated, (N / 2, K, (gate or up, L)); packed, (N / 8, word, L)
     mD: cute.Tensor  # (M, N, L)
     scale_a: Scale
     scale_b: Scale
@@ -185,6 +186,12 @@ class GemmTensors:
         of_d = m, n // variant.n_per_output, batches
         extra = dict(zip(variant.extra_names, extras or (), strict=True))
         mB = matrix(variant.b.dtype, ptrs.b, (n, k, shape.b_batches), shape.b, variant.b_transposed)
+        if isinstance(variant.b, PackedFormat):
+            units, width = variant.b.shape_of(n, k)
+            width, *strides = (x // PACKED_WORD.itemsize for x in (width, *shape.b))
+            mB = matrix(PACKED_WORD, ptrs.b, (units, width, shape.b_batches), (*strides,))
+        elif variant.gate:
+            mB = _gate_and_up(mB, variant.gate)
         mBias = mScaleD = mIndex = None
         if variant.bias_dtype is not None:
             stride = 1, Int64(n) if variant.gemm_type is GemmType.M_GROUPED else 0
@@ -204,7 +211,7 @@ class GemmTensors:
             mIndex = cute.make_tensor(global_pointer(torch.int32, extra["a_index"].address), m)
         return GemmTensors(
             matrix(variant.a.dtype, ptrs.a, (m, k, batches), shape.a, variant.a_transposed),
-            _gate_and_up(mB, variant.gate) if variant.gate else mB,
+            mB,
             matrix(variant.d.dtype, ptrs.d, of_d, shape.d),
             Scale(ptrs.scale_a, ptrs.scale_a_number, shape.scale_a, m, mIndex),
             Scale(ptrs.scale_b, ptrs.scale_b_number, shape.scale_b, n),

@@ -17,6 +17,7 @@ from twofold.common.dtypes import E4M3, FP8
 from twofold.common.formats import RECIPES, Bf16x3, Format, Granularity
 from twofold.common.gemm.epilogue_ops import FrozenOp
 from twofold.common.memory import pitch_of
+from twofold.common.packing.base import PackedFormat
 
 STAGE_K_BYTES = 128  # of each row of A in one pipeline stage: the widest swizzle
 FP8_TILE_K = 128  # the elements in those bytes
@@ -81,6 +82,7 @@ class Variant:
     def __post_init__(self) -> None:
         a, b, d, fp8 = self.a, self.b, self.d, self.a.dtype in FP8
         grouped = self.gemm_type in (GemmType.M_GROUPED, GemmType.K_GROUPED)
+        cuts_k = self.gemm_type not in (GemmType.DENSE, GemmType.M_GROUPED)
         faults = {
             "A and B must both be FP8, or have one format": b.dtype not in FP8 if fp8 else a != b,
             "fp32 operands need a SplitFormat": a.mma_dtype == torch.float32,
@@ -91,6 +93,10 @@ class Variant:
             "block scales need promotion every 4 MMAs": (
                 self.block_scaled and self.interval != MMAS_PER_STAGE
             ),
+            "a packed weight needs promotion every 4 MMAs, and its own K": (
+                self.packed and (self.interval != MMAS_PER_STAGE or cuts_k)
+            ),
+            "only B can be packed": any(isinstance(x, PackedFormat) for x in (a, d)),
             "groups and gates need FP8 with fp32 scales": (grouped or self.gate) and not a.per_row,
             "a gate and an op's inputs need an op": (self.gate or self.op_inputs) and not self.op,
             'a result is quantised by "tensor" or "1x128" scales': (
@@ -117,6 +123,11 @@ class Variant:
     def mx(self) -> bool:
         """Whether the scales are MXFP8's, which the tensor cores apply."""
         return self.a.granularity == Granularity.MX
+
+    @property
+    def packed(self) -> bool:
+        """Whether B is a packed weight, which the mainloop decodes."""
+        return isinstance(self.b, PackedFormat)
 
     @property
     def block_scaled(self) -> bool:
@@ -209,7 +220,7 @@ class Problem:
     k: int
     batches: int
     a: Strides
-    b: Strides  # a batch stride of 0 shares one B between the batches
+    b: Strides  # A batch stride of 0 shares one B between the batches. Packed, its bytes'.
     d: Strides
     variant: Variant = field(default_factory=Variant)
     scale_a: ScaleStrides = ScaleStrides()
@@ -226,6 +237,8 @@ class Problem:
         """With rows padded just enough for TMA."""
         a = Strides.packed(m, k, variant.a.dtype, variant.a_transposed)
         b = Strides.packed(n, k, variant.b.dtype, variant.b_transposed)
+        if isinstance(variant.b, PackedFormat):
+            b = Strides.packed(*variant.b.shape_of(n, k), torch.uint8)
         d = Strides.packed(m, n // variant.n_per_output, variant.d.dtype)
         return Problem(m, n, k, batches, a, b, d, variant)
 

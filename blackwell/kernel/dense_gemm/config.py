@@ -126,6 +126,8 @@ class KernelTraits:
             raise ValueError("there is no grouped GEMM for Blackwell, nor one that is not in FP8")
         if variant.gate or variant.gather_a or variant.d.block_scaled:
             raise ValueError("Blackwell has no GEMM with a gate, gathered rows or output scales")
+        if variant.packed:
+            raise ValueError("Blackwell has no GEMM for packed weights, which need a Hopper GPU")
         if variant.output_names:
             raise ValueError("Blackwell cannot write an epilogue op's outputs or row reductions")
         if variant.block_scaled and config.tile[1] > SCALE_BLOCK:

@@ -25,10 +25,11 @@ class Config(Tiling):
     def __post_init__(self) -> None:
         (rows, columns), sides = self.acc_tile, "NM" if self.swap_ab else "MN"
         allowed = TILE_ROWS[2:] if self.swap_ab else TILE_ROWS
-        if rows not in allowed or columns not in range(32, 257, 16):
+        least = 16 if self.swap_ab else 32
+        if rows not in allowed or columns not in range(least, 257, 16):
             raise ValueError(
                 f"tile {self.tile} is not allowed: its {sides[0]} must be one of {allowed}, "
-                f"and its {sides[1]} a multiple of 16 from 32 to 256"
+                f"and its {sides[1]} a multiple of 16 from {least} to 256"
             )
         if self.cluster not in CLUSTERS:
             raise ValueError(f"cluster {self.cluster} is not allowed: choose from {CLUSTERS}")

@@ -153,7 +153,7 @@ class Gemm(Program):
         for step in cutlass.range(first, stop, stride, unroll=1):
             tile, queued = queue.pop(queued), queued.next()
             if self.first_row(4 * consumer) < tile.valid_m:
-                state = mainloop.run(acc, state, tile.k_tiles)
+                state = mainloop.run(acc, state, tile)
                 self.mark(stamps, 3, step == first)
                 has_rows = self.first_row(warp) < tile.valid_m
                 stores = reduction.reduce(acc, warp, has_rows)

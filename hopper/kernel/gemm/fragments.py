@@ -11,6 +11,8 @@ from cutlass.utils import hopper_helpers
 from twofold.common.dtypes import DSL_TYPE
 from twofold.hopper.kernel.gemm.config import WARP_ROWS
 
+QUAD = 4  # lanes that hold one row of a wgmma's accumulator
+
 
 def warp_layout(columns: int) -> cute.Layout:
     """(lane, value) -> place in a warp's 16 x columns of accumulator, counted down the columns.

@@ -16,6 +16,7 @@ from twofold.common.gemm.params import GemmTensors, Scale
 from twofold.common.gemm.part import UNPREPARED, Part
 from twofold.common.gemm.scale_loader import load_block_scales
 from twofold.common.gemm.schedulers.base import TileScheduler, WorkTile
+from twofold.common.packing.base import UNIT_ROWS
 from twofold.hopper.kernel.gemm.config import WGMMA_M
 from twofold.hopper.kernel.gemm.stages import Stages
 from twofold.hopper.kernel.gemm.tile_queue import TileQueue
@@ -78,6 +79,8 @@ class Loader(Part):
         tile, v = traits.config.tile, traits.variant
         if any(x.mma_dtype != x.dtype for x in (v.a, v.b)):
             raise ValueError(f"{cls.__name__} converts nothing, so it cannot load {v.a} by {v.b}")
+        if v.packed and traits.output_n % (WGMMA_M * traits.config.cluster[0]):
+            raise ValueError(f"{traits.config} is not allowed: packed rows are loaded in 64s")
         sides = zip(tile, (v.a_transposed, v.b_transposed), strict=True)
         if any(transposed and size % v.tile_k for size, transposed in sides):
             raise ValueError(
@@ -129,7 +132,8 @@ class Loader(Part):
     @cute.jit
     def _prefetch_b(self, warp: Int32, scheduler: TileScheduler) -> None:
         config, size = self.traits.config, self.traits.parts.l2_policy.prefetch_bytes
-        most = size // (config.ctas_per_sm * config.tile[1] * self.b.line_bytes)
+        lines = config.tile[1] // self.b.rows_per_line
+        most = size // (config.ctas_per_sm * lines * self.b.line_bytes)
         first, stop, _ = scheduler.steps()
         if (warp == EPILOGUE_LOAD_WARP) & (first < stop):
             tile = scheduler.tile(first)
@@ -162,7 +166,7 @@ class Loader(Part):
 
     def _slices(self, stages: Stages, tile: WorkTile) -> list[TileSlice]:
         """Of B, or of its gate and up halves, and then of A."""
-        config, gated, width = self.traits.config, self.traits.variant.gate, self.traits.output_n
+        config = self.traits.config
         # We share A with the CTAs along N in the cluster, and B with those along M.
         cluster = cute.make_layout((*config.cluster, config.split_k))
         place = config.place(cute.arch.block_idx_in_cluster())
@@ -170,18 +174,28 @@ class Loader(Part):
             (place[mode], cute.make_layout_image_mask(cluster, place, mode)) for mode in (1, 0)
         )
         policy = self.traits.parts.l2_policy.of_b(self, tile)
-        row = tile.n // 2 if gated else tile.n
-        of_b = row, cutlass.min(self.b.mX.shape[0] - row, width), *b_sharers
-        b_batch = cute.arch.make_warp_uniform(tile.b_batch)  # as in `Box.pinned`
-        batches = [(half, b_batch) for half in range(2)] if gated else [b_batch]
         slices = [
-            TileSlice(self.b, stages.sB, i * width, batch, *of_b, policy)
-            for i, batch in enumerate(batches)
+            TileSlice(self.b, stages.sB, i * self.b.rows, *part, *b_sharers, policy)
+            for i, part in enumerate(self._parts_of_b(tile))
         ]
         if isinstance(self.a, TmaLoad):
             of_a = tile.a_batch, tile.m, tile.valid_m, *a_sharers
             slices.append(TileSlice(self.a, stages.sA, 0, *of_a, None))
         return slices
+
+    def _parts_of_b(self, tile: WorkTile) -> list[tuple[Any, Int32, Int32]]:
+        """The batch, first row and count of rows of B's slice, or of each half's."""
+        v, (n, *_), width = self.traits.variant, self.b.mX.shape, self.b.rows
+        if v.packed:  # Interleaved rows share their units, so those halves just follow each other.
+            first, gap = tile.n // UNIT_ROWS, width
+            first, gap = (first // 2, n // 2) if v.gate == "stacked" else (first, gap)
+            parts = [(first + half * gap, Int32(width)) for half in range(v.n_per_output)]
+        else:
+            row = tile.n // 2 if v.gate else tile.n
+            parts = [(row, cutlass.min(n - row, width))] * v.n_per_output
+        batch = cute.arch.make_warp_uniform(tile.b_batch)  # as in `Box.pinned`
+        split = v.gate and not v.packed
+        return [((half, batch) if split else batch, *part) for half, part in enumerate(parts)]
 
 
 @cute.jit

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import ClassVar
 
 from cutlass import Int32
 
@@ -20,6 +21,9 @@ class MmaLayout:
     consumers: int  # warpgroups, which share out the rows
     mma_n: int  # the columns of one MMA tile
     swap_ab: bool  # whether wgmma's A is our B, so that it computes the transposed product
+
+    # Whether a thread that has a row in the tile's first half has that row of the second too.
+    pairs_halves: ClassVar[bool] = False
 
     @property
     def consumer_rows(self) -> int:

@@ -18,8 +18,8 @@ from twofold.common.gemm.epilogue import Chunk, Epilogue, Results
 from twofold.common.gemm.row_reductions import ROW_REDUCTIONS, RowReduction
 from twofold.common.gemm.schedulers.base import WorkTile
 from twofold.common.gemm.tile_inputs import pointer_at
+from twofold.hopper.kernel.gemm.fragments import QUAD
 
-QUAD = 4  # lanes that hold one row of a wgmma's accumulator
 _FLOAT = Vector(torch.float32, 1)
 
 

@@ -14,7 +14,8 @@ from twofold.common.dtypes import DSL_TYPE
 from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.epilogue import Chunk
 from twofold.common.gemm.schedulers.base import WorkTile
-from twofold.hopper.kernel.gemm.op_outputs import QUAD, OutputEpilogue
+from twofold.hopper.kernel.gemm.fragments import QUAD
+from twofold.hopper.kernel.gemm.op_outputs import OutputEpilogue
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,14 @@ import torch
 from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 
 from twofold.common.dsl.pipeline import Pipeline, PipelineState
-from twofold.common.dsl.smem import SWIZZLE_ALIGNMENT, Buffer, SharedStorage, barriers
+from twofold.common.dsl.smem import (
+    SWIZZLE_ALIGNMENT,
+    TMA_ALIGNMENT,
+    Buffer,
+    SharedStorage,
+    barriers,
+)
+from twofold.common.packing.base import PACKED_WORD, UNIT_ROWS, PackedFormat
 from twofold.hopper.kernel.gemm.fragments import swizzled_view
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -19,7 +26,7 @@ class Stages:
     traits: Constexpr[KernelTraits]
     pipeline: Pipeline
     sA: cute.Tensor  # (tile M, tile K, plane and stage), as lines; `staged` says what is in them
-    sB: cute.Tensor  # (tile N, tile K, plane and stage)
+    sB: cute.Tensor  # (tile N, tile K, plane and stage) or, if packed, (unit, word, stage)
     sScaleA: cute.Tensor | None  # (tile M, stage)
     sScaleB: cute.Tensor | None  # (groups of columns, stage)
     sharers: Constexpr[int]  # CTAs that fill it
@@ -37,14 +44,22 @@ class Stages:
         buffers = []
         for side, dtype, rows, scales in sides:
             shape = traits.variant.tile_k, rows, planes * stages
-            buffers.append(Buffer(f"{name}.s{side}", dtype, shape, SWIZZLE_ALIGNMENT))
+            buffer = Buffer(f"{name}.s{side}", dtype, shape, SWIZZLE_ALIGNMENT)
+            if side == "B" and isinstance(form := traits.variant.b, PackedFormat):
+                shape = form.unit_bytes // PACKED_WORD.itemsize, rows // UNIT_ROWS, stages
+                buffer = Buffer(buffer.name, PACKED_WORD, shape, TMA_ALIGNMENT)
+            buffers.append(buffer)
             buffers.append(Buffer(f"{name}.sScale{side}", torch.float32, (scales, stages)))
         return [*buffers, barriers(f"{name}.barriers", stages)]
 
     @staticmethod
     def of(name: str, traits: KernelTraits, smem: SharedStorage, by_tma: bool = True) -> "Stages":
         config = traits.config
-        sA, sB = (swizzled_view(smem[f"{name}.s{side}"]) for side in "AB")
+        sA, sB = swizzled_view(smem[f"{name}.sA"]), smem[f"{name}.sB"]
+        if traits.variant.packed:
+            sB = cute.make_tensor(sB.iterator, cute.select(sB.layout, [1, 0, 2]))
+        else:
+            sB = swizzled_view(sB)
         sScaleA, sScaleB = (smem.get(f"{name}.sScale{side}") for side in "AB")
         # TMA fills a stage from the CTAs in our row and column of the cluster, so we tell those.
         sharers = sum(config.cluster) - 1 if by_tma else 1

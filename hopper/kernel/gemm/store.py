@@ -47,8 +47,10 @@ class Store(Part):
         v = traits.variant
         if traits.parts.scheduler.has_ragged_tiles and not cls.stops_at_valid_m:
             raise ValueError(f"{cls.__name__} would write past the end of a group's rows")
-        if traits.acc.swap_ab and (cls.stops_at_valid_m or v.gate or v.a.dtype not in FP8):
-            raise ValueError("A and B can be swapped only in FP8, with no groups or gate")
+        if traits.acc.swap_ab and v.a.dtype not in FP8:
+            raise ValueError("A and B can be swapped only in FP8")
+        if traits.acc.swap_ab and v.gate and not traits.acc.pairs_halves:
+            raise ValueError(f"{traits.config} is not allowed: no thread has both gate and up")
 
     @classmethod
     def box(cls, traits: KernelTraits) -> tuple[int, int]:
@@ -65,15 +67,17 @@ class Store(Part):
     def create(cls, traits: KernelTraits, mD: cute.Tensor) -> Self:
         variant, chunk = traits.variant, cls.box(traits)
         op, layout = tma.store_op(variant.reduce_add), swizzled(variant.d.dtype, chunk)
-        atom, coordinates = cpasync.make_tiled_tma_atom(op, cls._as_stored(mD), layout, chunk)
+        atom, coordinates = cpasync.make_tiled_tma_atom(
+            op, cls._as_stored(mD, chunk[0]), layout, chunk
+        )
         # An output that L2 cannot keep for the next kernel should not push out our operands.
         m, n, batches = mD.shape
         large = Int64(m) * n * batches > _LARGE_BYTES // variant.d.dtype.itemsize
         return cls(traits, atom, mD, coordinates, tma.evict_first_if(large))
 
     @staticmethod
-    def _as_stored(mD: cute.Tensor) -> cute.Tensor:
-        """D as TMA's descriptor has it."""
+    def _as_stored(mD: cute.Tensor, height: int) -> cute.Tensor:
+        """D as TMA's descriptor has it, for boxes of that many rows."""
         return mD
 
     def prepare(self, smem: SharedStorage) -> Self:
@@ -101,14 +105,16 @@ class Store(Part):
         """Each chunk's place in D's tile, and the accumulators that make it."""
         layout, columns = self.traits.acc, self.traits.output_chunks[0]
         halves, down = self.traits.variant.n_per_output, ceil_div(layout.consumer_rows, WGMMA_M)
-        across = layout.columns // halves // columns
-        # (value, chunk across, gate or up, chunk down)
-        acc = cute.make_tensor(acc.iterator, ((2, 2, columns // 8), across, halves, down))
+        across = layout.columns // columns
+        acc = cute.make_tensor(acc.iterator, ((2, 2, columns // 8), across, down))
+        # The gate's chunks are followed by the up's, along the tile's N.
+        down, across = (down // halves, across) if layout.swap_ab else (down, across // halves)
 
         def part(i: int, j: int, half: int) -> Fragment:
-            place = layout.warp_row(warp, i), half * across + j
+            i, j = (half * down + i, j) if layout.swap_ab else (i, half * across + j)
+            place = layout.warp_row(warp, i), j
             partition = partial(fragment, columns=columns, place=place, swapped=layout.swap_ab)
-            return Fragment(acc[None, j, half, i].load(), partition)
+            return Fragment(acc[None, j, i].load(), partition)
 
         grid = [(i, j) for i in range(down) for j in range(across)]
         places = [(layout.warp_row(warp, i), j) for i, j in grid]
@@ -125,22 +131,23 @@ class RaggedStore(Store):
     """Stores only a tile's valid rows, as the next belong to another group.
 
     TMA clips a box only at a matrix's edge. So its descriptor has a matrix for every row of D: the
-    16 rows before that one. A box goes to the matrix that ends where its valid rows do.
+    box of rows before that one. A box goes to the matrix that ends where its valid rows do.
     """
 
     stops_at_valid_m: ClassVar[bool] = True
 
     @staticmethod
-    def _as_stored(mD: cute.Tensor) -> cute.Tensor:
+    def _as_stored(mD: cute.Tensor, height: int) -> cute.Tensor:
         (m, n, batches), (row, _, batch) = mD.shape, mD.stride
-        layout = cute.make_layout((WARP_ROWS, n, (m + 1, batches)), stride=(row, 1, (row, batch)))
-        return cute.make_tensor(mD.iterator - row * WARP_ROWS, layout)
+        layout = cute.make_layout((height, n, (m + 1, batches)), stride=(row, 1, (row, batch)))
+        return cute.make_tensor(mD.iterator - row * height, layout)
 
     def _send(self, sChunk: cute.Tensor, origin: tma.Origin, place: tma.Place, rows: Int32) -> None:
-        top = place[0] * WARP_ROWS
-        valid = cutlass.min(cutlass.max(rows - top, 0), WARP_ROWS)
+        height = self.box(self.traits)[0]
+        top = place[0] * height
+        valid = cutlass.min(cutlass.max(rows - top, 0), height)
         matrix = origin[0] + top + valid, origin[2]
-        super()._send(sChunk, (WARP_ROWS - valid, origin[1], matrix), (0, place[1]), rows)
+        super()._send(sChunk, (height - valid, origin[1], matrix), (0, place[1]), rows)
 
 
 def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor, lane: Int32, swapped: bool) -> None:

@@ -18,6 +18,7 @@ from twofold.common.dsl import tma
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.formats import Format
+from twofold.common.packing.base import PACKED_WORD, UNIT_ROWS, PackedFormat
 from twofold.hopper.kernel.gemm.fragments import staged, swizzled
 
 _VECTOR = 16  # bytes that a lane clears at once
@@ -57,6 +58,7 @@ class TmaLoad:
     sizes: Constexpr[tuple[int, ...]]  # of one CTA's part, in lines of a stage
     sharers: Constexpr[int]
     transposed: Constexpr[bool]
+    rows_per_line: Constexpr[int] = 1  # of a packed weight, whose other fields count units as rows
 
     @staticmethod
     def create(
@@ -65,6 +67,15 @@ class TmaLoad:
         multicast = cpasync.CopyBulkTensorTileG2SMulticastOp
         op = multicast() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
         (rows, tile_k), atoms = tile, []
+        if isinstance(
+            form, PackedFormat
+        ):  # Its boxes are whole: a unit cannot start just anywhere.
+            box = rows // UNIT_ROWS, form.unit_bytes // PACKED_WORD.itemsize
+            atom, places = cpasync.make_tiled_tma_atom(op, mX, staged(*box, False), box, sharers)
+            sizes: tuple[int, ...] = (box[0] // sharers,)
+            return TmaLoad(
+                (atom,), places, box[0], form.unit_bytes, sizes, sharers, False, UNIT_ROWS
+            )
         swizzle = swizzled(form.dtype, tile).inner
         # A transposed box is a square, whose side is the swizzle's.
         sizes = (tile_k // sharers,) if transposed else box_sizes(rows // sharers)
@@ -128,7 +139,7 @@ class TileSlice:
         if load.transposed:  # Where a square would have no rows, the last one comes again.
             last = load.rows if whole else cutlass.max(self.rows - 1, 0) // side * side
             spans = [(cutlass.min(top, last), size) for top in range(0, load.rows, side)]
-        elif whole:
+        elif whole or len(load.sizes) == 1:
             spans = [(self.share * size, size)]
         else:
             spans = cover(self.rows, load.sizes, self.share, load.sharers)
@@ -172,7 +183,7 @@ class TileSlice:
         offset, stop = cute.arch.lane_idx() * _VECTOR, self.load.rows * line_bytes
         filled = round_up(max(self.rows, 0), self.load.side if self.load.transposed else 1)
         for at in cutlass.range(filled * line_bytes, stop, _RUN * _CLEARED, unroll=1):
-            for i in cutlass.range_constexpr(_RUN):
+            for i in cutlass.range_constexpr(min(_RUN, stop // _CLEARED)):
                 cute.arch.inline_ptx(
                     f"st.shared.v4.b32 [{{$r0}}+{i * _CLEARED}], {{0, 0, 0, 0}};",
                     read_only_args=[start + at + offset],

@@ -203,12 +203,13 @@ class KernelTraits:
 
     @property
     def _stored_across(self) -> int:
-        return self.acc.columns // self.variant.n_per_output
+        return self.acc.columns if self.acc.swap_ab else self.output_n
 
     @property
     def warp_columns(self) -> int:
         """What a warp stores of a tile, with its patches of 16 rows laid end to end."""
-        return ceil_div(self.acc.consumer_rows, WGMMA_M) * self._stored_across
+        down = ceil_div(self.acc.consumer_rows, WGMMA_M)
+        return down * self.acc.columns // self.variant.n_per_output
 
     @cached_property
     def output_chunks(self) -> tuple[int, int]:

@@ -95,7 +95,7 @@ class ExpertL2Policy(L2Policy):
         # An expert's last tile of rows is the last to read its weights. But beside a large output,
         # the hint only slows them.
         is_last = tile.valid_m < loader.traits.config.tile[0]
-        outputs = Int64(loader.m) * loader.b.mX.shape[0]
+        outputs = Int64(loader.m) * loader.b.mX.shape[0] * loader.b.rows_per_line
         small = outputs <= _KEPT_OUTPUT_BYTES // loader.traits.variant.d.dtype.itemsize
         return evict_first_if(is_last & small)
 

@@ -2,6 +2,7 @@
 
 from twofold.hopper.kernel.gemm.mainloops.base import Mainloop
 from twofold.hopper.kernel.gemm.mainloops.chained import DirectMainloop, IntervalMainloop
+from twofold.hopper.kernel.gemm.mainloops.decoding import DecodingMainloop
 from twofold.hopper.kernel.gemm.mainloops.promoting import DoubleBufferedMainloop, PromotingMainloop
 from twofold.hopper.kernel.gemm.mainloops.thin import ThinMainloop
 
@@ -9,6 +10,7 @@ __all__ = ["MAINLOOPS", "Mainloop"]
 
 # A kernel gets the first that suits it, unless its `Parts` name one.
 MAINLOOPS: tuple[type[Mainloop], ...] = (
+    DecodingMainloop,
     DirectMainloop,
     IntervalMainloop,
     ThinMainloop,

@@ -11,6 +11,7 @@ from cutlass import Constexpr, Int32, const_expr, cute
 from twofold.common.arith import ceil_div
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.gemm.part import Part
+from twofold.common.gemm.schedulers.base import WorkTile
 from twofold.hopper.kernel.gemm.config import WGMMA_M
 from twofold.hopper.kernel.gemm.mainloops.wgmma import Wgmma
 from twofold.hopper.kernel.gemm.mma_layout import MmaLayout
@@ -23,10 +24,12 @@ class Mainloop(Part, ABC):
     """One consumer warp's loop over K. By default it promotes from one partial accumulator."""
 
     traits: Constexpr[KernelTraits]
+    stages: Stages
     mma: Wgmma
     warp: Int32
 
     partial_accs: ClassVar[int] = 1  # that the MMAs fill in turn
+    decodes: ClassVar[bool] = False  # whether its B is a `PackedFormat`
     splits_wide_tiles: ClassVar[bool] = True  # A partial accumulator of 256 columns would spill.
 
     @classmethod
@@ -36,7 +39,7 @@ class Mainloop(Part, ABC):
 
     @classmethod
     def check(cls, traits: KernelTraits) -> None:
-        if not cls.suits(traits):
+        if not cls.suits(traits) or traits.variant.packed != cls.decodes:
             raise ValueError(f"{cls.__name__} cannot serve {traits.config} with {traits.variant}")
 
     @classmethod
@@ -69,15 +72,15 @@ class Mainloop(Part, ABC):
 
     @classmethod
     def create(cls, stages: Stages, warp: Int32) -> Self:
-        return cls(stages.traits, Wgmma.create(stages, warp // 4), warp)
+        return cls(stages.traits, stages, Wgmma.create(stages, warp // 4), warp)
 
     @cute.jit
-    def run(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
-        """Sets `acc` to the product of the next `k_tiles` stages. Returns the state after them."""
+    def run(self, acc: cute.Tensor, state: PipelineState, tile: WorkTile) -> PipelineState:
+        """Sets `acc` to the product of the tile's stages. Returns the state after them."""
         if const_expr(not self.traits.parts.scheduler.has_empty_tiles):
-            return self.multiply(acc, state, k_tiles)
-        if k_tiles > 0:
-            state = self.multiply(acc, state, k_tiles)
+            return self.multiply(acc, state, tile.k_tiles)
+        if tile.k_tiles > 0:
+            state = self.multiply(acc, state, tile.k_tiles)
         else:
             acc.fill(0.0)
         return state

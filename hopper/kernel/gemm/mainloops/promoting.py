@@ -39,7 +39,7 @@ class PromotingMainloop(Mainloop):
 
     @cute.jit
     def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
-        mma, stages, mma_tiles = self.mma, self.mma.stages, acc.shape[1]
+        mma, stages, mma_tiles = self.mma, self.stages, acc.shape[1]
         acc.fill(0.0)
         acc_partial = cute.make_rmem_tensor_like(acc[None, 0])
         loaded = BlockScales.create(stages, self.warp)
@@ -95,8 +95,8 @@ class DoubleBufferedMainloop(Mainloop):
         acc.fill(0.0)
         total = acc[None, 0]
         even, odd = cute.make_rmem_tensor_like(total), cute.make_rmem_tensor_like(total)
-        loaded = BlockScales.create(self.mma.stages, self.warp)
-        self.mma.stages.pipeline.consumer_wait(state)
+        loaded = BlockScales.create(self.stages, self.warp)
+        self.stages.pipeline.consumer_wait(state)
         self.mma.issue({0: even}, state, overwrite=True)
         for _ in cutlass.range((k_tiles - 1) // 2, unroll=1):
             state = self._finish_stage(loaded, total, even, odd, state)
@@ -117,7 +117,7 @@ class DoubleBufferedMainloop(Mainloop):
         state: PipelineState,
     ) -> PipelineState:
         """Starts the next stage's MMAs into `spare`, if there is one, and promotes this stage."""
-        stages, following = self.mma.stages, state.next()
+        stages, following = self.stages, state.next()
         loaded.load(state)
         if spare is not None:
             stages.pipeline.consumer_wait(following)

@@ -40,7 +40,7 @@ class ThinMainloop(Mainloop):
     @classmethod
     def suits(cls, traits: KernelTraits) -> bool:
         rows, fp8 = traits.config.tile[0], traits.variant.a.mma_dtype in FP8
-        thin = fp8 and rows == WARP_ROWS and traits.interval_stages == 1
+        thin = fp8 and traits.config.acc_tile[0] == WARP_ROWS and traits.interval_stages == 1
         return thin and traits.mma.overhang <= traits.stages * rows  # It must fall inside sA.
 
     @classmethod
@@ -50,11 +50,11 @@ class ThinMainloop(Mainloop):
 
     @classmethod
     def create(cls, stages: Stages, warp: Int32) -> Self:
-        return cls(stages.traits, Wgmma.create(stages, consumer=0), warp)
+        return cls(stages.traits, stages, Wgmma.create(stages, consumer=0), warp)
 
     @cute.jit
     def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
-        mma, stages, mma_tiles = self.mma, self.mma.stages, len(self.traits.mma.mma_tiles)
+        mma, stages, mma_tiles = self.mma, self.stages, len(self.traits.mma.mma_tiles)
         acc.fill(0.0)
         total = cute.make_rmem_tensor(self.traits.mma.shape, Float32)
         acc_partial, last = cute.make_rmem_tensor_like(total), state
@@ -82,7 +82,7 @@ class ThinMainloop(Mainloop):
     def _transpose(self, state: PipelineState, total: cute.Tensor, acc: cute.Tensor) -> None:
         """Transposes `total` into `acc`, through the shared memory where a stage of B was."""
         traits, warp, (rows, columns) = self.traits, self.warp, self.traits.config.tile
-        start = cute.recast_ptr(self.mma.stages.sB[None, None, state.index].iterator, dtype=Float32)
+        start = cute.recast_ptr(self.stages.sB[None, None, state.index].iterator, dtype=Float32)
         # In squares of 8x8, which a warp reaches with few bank conflicts either way.
         layout = cute.make_ordered_layout(((8, rows // 8), (8, columns // 8)), ((1, 2), (0, 3)))
         sTile = cute.make_tensor(start, layout)

@@ -1,0 +1,258 @@
+"""The mainloop of packed weights, which it decodes in registers.
+
+Only wgmma's A can come from registers, so the operands are swapped: the weight fills wgmma's rows,
+and the tokens are its N. A stage is cut into pieces of one or two MMAs, and each piece is decoded
+while the one before it runs.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import cutlass
+import torch
+from cutlass import Constexpr, Float32, Int32, const_expr, cute
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+
+from twofold.common.arith import round_up
+from twofold.common.dsl.pipeline import PipelineState
+from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.dsl.vectors import SHARED, Vector, Words
+from twofold.common.dtypes import DSL_TYPE
+from twofold.common.gemm.problem import MMAS_PER_STAGE
+from twofold.common.gemm.schedulers.base import WorkTile
+from twofold.common.packing.base import MMA_K, UNIT_K, UNIT_ROWS, PackedFormat
+from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M
+from twofold.hopper.kernel.gemm.fragments import QUAD, staged
+from twofold.hopper.kernel.gemm.mainloops.base import Mainloop, promote
+from twofold.hopper.kernel.gemm.mma_layout import MmaLayout
+from twofold.hopper.kernel.gemm.stages import Stages
+from twofold.hopper.kernel.gemm.traits import KernelTraits
+
+_HEIGHTS = 4  # that a kernel has a loop for
+_FRAGMENT_REGISTERS = 16  # two pieces
+_OWN_MMAS: Any = None  # in place of a `Wgmma`, which reads both operands from shared memory
+_ROWS = range(2)  # that a thread holds of an MMA tile
+
+
+class _PairedLayout(MmaLayout):
+    """A consumer's two MMA tiles lie in the two halves of the tile, as a gate and its up do."""
+
+    pairs_halves = True
+
+    def warp_row(self, warp: Int32, mma_m: int) -> Int32:
+        return warp + mma_m * (self.rows // 2 // WARP_ROWS)
+
+
+class _Piece(NamedTuple):
+    """MMAs that are issued together."""
+
+    mma_tile: int
+    steps: range  # along K, in a stage
+
+
+class _Row(NamedTuple):
+    """What a thread needs of one row of the weight in a stage."""
+
+    codes: Words
+    side: Words
+
+
+class DecodingMainloop(Mainloop):
+    decodes = True
+
+    @classmethod
+    def suits(cls, traits: KernelTraits) -> bool:
+        return traits.variant.packed
+
+    @classmethod
+    def check(cls, traits: KernelTraits) -> None:
+        super().check(traits)
+        if not traits.config.swap_ab:
+            raise ValueError(f"{traits.config} is not allowed: a packed weight needs swap_ab")
+
+    @classmethod
+    def acc_layout(cls, traits: KernelTraits) -> MmaLayout:
+        rows, columns = traits.config.acc_tile
+        if traits.variant.gate and rows % (2 * WGMMA_M) == 0:
+            return _PairedLayout(rows, columns, rows // (2 * WGMMA_M), columns, swap_ab=True)
+        return super().acc_layout(traits)
+
+    @classmethod
+    def registers(cls, traits: KernelTraits) -> int:
+        form = _format(traits)
+        row = (form.bytes(UNIT_K) // QUAD + round_up(form.side_bytes, 4)) // 4
+        return super().registers(traits) + _FRAGMENT_REGISTERS + len(_ROWS) * row
+
+    @classmethod
+    def create(cls, stages: Stages, warp: Int32) -> "DecodingMainloop":
+        return cls(stages.traits, stages, _OWN_MMAS, warp)
+
+    @cute.jit
+    def run(self, acc: cute.Tensor, state: PipelineState, tile: WorkTile) -> PipelineState:
+        """wgmma's N is an immediate, so there is a loop for each of a few counts of tokens."""
+        acc.fill(0.0)
+        if tile.k_tiles > 0:
+            state = self._lowest_that_fits(_heights(self.traits), acc, state, tile)
+        return state
+
+    @cute.jit
+    def _lowest_that_fits(
+        self, heights: Constexpr[list[int]], acc: cute.Tensor, state: PipelineState, tile: WorkTile
+    ) -> PipelineState:
+        # A lower tile's accumulator is the start of a taller one's.
+        lowest = cute.make_layout(((2, 2, heights[0] // 8), acc.shape[1]), stride=acc.stride)
+        ours = cute.make_tensor(acc.iterator, lowest)
+        if const_expr(len(heights) == 1):
+            return self.multiply(ours, state, tile.k_tiles)
+        if tile.valid_m <= heights[0]:
+            state = self.multiply(ours, state, tile.k_tiles)
+        else:
+            state = self._lowest_that_fits(heights[1:], acc, state, tile)
+        return state
+
+    @cute.jit
+    def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
+        """Adds to `acc`."""
+        stages, form, pieces = self.stages, _format(self.traits), _pieces(self.traits)
+        acc_partial = cute.make_rmem_tensor(acc.shape[0], Float32)
+        stages.pipeline.consumer_wait(state)
+        rows = self._load_rows(0, state)
+        fragments = _decode(form, rows, pieces[0].steps)
+        for k_tile in cutlass.range(k_tiles, unroll=1):
+            following = state.next()
+            for i in cutlass.range_constexpr(len(pieces)):
+                (mma_tile, steps), after = pieces[i], pieces[(i + 1) % len(pieces)]
+                starts, ends = (k * MMA_K % form.promoted_k == 0 for k in (steps[0], steps.stop))
+                self._issue(acc_partial, fragments, steps, state, overwrite=starts)
+                scales = _promotion_scales(form, rows, steps[0], acc_partial) * ends
+                if const_expr(i == len(pieces) - 1):
+                    if k_tile < k_tiles - 1:
+                        stages.pipeline.consumer_wait(following)
+                if const_expr(i == 0):
+                    token_scales = self._load_token_scales(acc_partial, state)
+                if const_expr(i == len(pieces) - 1):
+                    rows = self._load_rows(0, following)  # After the last K tile, these go unused.
+                    cute.arch.sync_warp()  # One lane releases the stage that all have read.
+                elif const_expr(after.mma_tile != mma_tile):
+                    rows = self._load_rows(after.mma_tile, state)
+                if const_expr(not starts):
+                    warpgroup.wait_group(1)  # The piece before this one frees its registers.
+                fragments = _decode(form, rows, after.steps)
+                if const_expr(ends):
+                    warpgroup.wait_group(0)
+                    if const_expr(i == len(pieces) - 1):
+                        stages.consumer_release(state)
+                    promote(acc[(None,) * 3, mma_tile], acc_partial, scales + token_scales)
+            state = following
+        return state
+
+    def _load_rows(self, mma_tile: int, state: PipelineState) -> list[_Row]:
+        traits, form, lane = self.traits, _format(self.traits), cute.arch.lane_idx()
+        width, units = form.bytes(UNIT_K), traits.config.tile[1] // UNIT_ROWS
+        stage = Int32(self.stages.sB.iterator.toint()) + state.index * (units * form.unit_bytes)
+        # Its first row, as a unit and a row in that. The second is 8 further on in the tile.
+        unit, row, gap = 2 * traits.acc.warp_row(self.warp, mma_tile), lane // QUAD, 1
+        if traits.variant.gate == "interleaved":
+            unit = 4 * self.warp + lane // (WARP_SIZE // 2)
+            row, gap = 2 * row % UNIT_ROWS + mma_tile, 2
+        codes = stage + (unit * form.unit_bytes + row * width + lane % QUAD * (width // QUAD))
+        side = stage + (unit * form.unit_bytes + UNIT_ROWS * width + row * form.side_bytes)
+        return [
+            _Row(_load(codes + ahead, width // QUAD), _load(side + ahead, form.side_bytes))
+            for ahead in (0, gap * form.unit_bytes)
+        ]
+
+    def _load_token_scales(self, like: cute.Tensor, state: PipelineState) -> list[cute.TensorSSA]:
+        """A's 1x128 scales, if it has such, for each value of an accumulator."""
+        if (sScale := self.stages.sScaleA) is None:
+            return []
+        pair, pairs = Vector(torch.float32, 2), like.shape[2]
+        first = state.index * sScale.shape[0] + cute.arch.lane_idx() % QUAD * 2
+        start = Int32(sScale.iterator.toint()) + 4 * first
+        values = [x for i in range(pairs) for x in pair.load(start + i * QUAD * pair.size, SHARED)]
+        return [_spread(values, like, (1, 0, 2))]
+
+    def _issue(
+        self,
+        target: cute.Tensor,
+        fragments: Words,
+        steps: range,
+        state: PipelineState,
+        overwrite: bool,
+    ) -> None:
+        v, sA, height = self.traits.variant, self.stages.sA, 8 * target.shape[2]
+        types, k_major = [DSL_TYPE[x.dtype] for x in (v.b, v.a)], OperandMajorMode.K
+        shape, source = (WGMMA_M, height, MMA_K), warpgroup.OperandSource.RMEM
+        mma = cute.make_tiled_mma(
+            warpgroup.MmaF8Op(*types, Float32, shape, source, k_major, k_major)
+        )
+        lines = cute.append(staged(height, UNIT_K, False), sA[0, 0, None].layout)
+        # (MMA, 1, K step, stage) of descriptors
+        tokens = mma.make_fragment_B(
+            mma.get_slice(0).partition_B(cute.make_tensor(sA.iterator, lines))
+        )
+        start = cute.recast_ptr(_registers(fragments).iterator, dtype=types[0])
+        weights = cute.make_tensor(start, ((4, 2, 2), len(steps)))
+        atom, c = (
+            cute.make_mma_atom(mma.op),
+            cute.make_tensor(target.iterator, (target.shape, 1, 1)),
+        )
+        warpgroup.fence()
+        for i, step in enumerate(steps):
+            atom.set(warpgroup.Field.ACCUMULATE, i > 0 or not overwrite)
+            a, b = weights[None, i], tokens[None, 0, step, state.index]
+            cute.gemm(atom, c, cute.append_ones(a, 2), cute.append_ones(b, 2), c)
+        warpgroup.commit_group()
+
+
+def _format(traits: KernelTraits) -> PackedFormat:
+    assert isinstance(traits.variant.b, PackedFormat)
+    return traits.variant.b
+
+
+def _heights(traits: KernelTraits) -> list[int]:
+    tallest = traits.config.tile[0]
+    return sorted({round_up(tallest * (i + 1) // _HEIGHTS, WARP_ROWS) for i in range(_HEIGHTS)})
+
+
+def _pieces(traits: KernelTraits) -> list[_Piece]:
+    size = min(_format(traits).promoted_k // MMA_K, MMAS_PER_STAGE // 2)
+    return [
+        _Piece(mma_tile, range(step, step + size))
+        for mma_tile in range(len(traits.acc.mma_tiles))
+        for step in range(0, MMAS_PER_STAGE, size)
+    ]
+
+
+def _load(address: Int32, size: int) -> Words:
+    """From shared memory, in the widest accesses that `size` keeps aligned."""
+    vector = Vector(torch.uint8, math.gcd(size, 16))
+    return [x for at in range(0, size, vector.size) for x in vector.load_bits(address + at, SHARED)]
+
+
+def _decode(form: PackedFormat, rows: list[_Row], steps: range) -> Words:
+    """wgmma's A for those steps, as (step, half of its K, row)."""
+    words, fragments = len(rows[0].codes) // MMAS_PER_STAGE, []
+    for step in steps:
+        by_row = [form.decode(x.codes[step * words :][:words], x.side, step) for x in rows]
+        fragments += [word for half in zip(*by_row, strict=True) for word in half]
+    return fragments
+
+
+def _promotion_scales(
+    form: PackedFormat, rows: list[_Row], step: int, like: cute.Tensor
+) -> list[cute.TensorSSA]:
+    scales = [form.promotion_scale(row.side, step) for row in rows]
+    return [] if scales[0] is None else [_spread(scales, like, (0, 1, 0))]
+
+
+def _spread(values: list[Float32], like: cute.Tensor, stride: tuple[int, ...]) -> cute.TensorSSA:
+    layout = cute.make_layout(like.shape, stride=stride)
+    return cute.make_tensor(_registers(values).iterator, layout).load()
+
+
+def _registers(values: list[Int32 | Float32]) -> cute.Tensor:
+    registers = cute.make_rmem_tensor(len(values), type(values[0]))
+    for i, value in enumerate(values):
+        registers[i] = value
+    return registers
