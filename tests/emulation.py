@@ -32,6 +32,7 @@ from twofold.common.kernel.stream.mapping import Elementwise
 from twofold.common.kernel.stream.reduction import Reduction
 from twofold.common.kernel.stream.task import FACTOR, POOLED
 from twofold.common.kernel_base import Kernel, current_listing
+from twofold.common.packing.weight import PackedWeight
 from twofold.hopper.kernel.attention.kernel import HopperAttention
 from twofold.hopper.kernel.attention.paged.kernel import HopperPagedAttention
 from twofold.hopper.kernel.attention.paged.testing import PagedInputs, exact_paged_attention
@@ -197,7 +198,10 @@ def _gemm(_, p, operands, extras=None):
     v, cuts_k = p.variant, p.variant.gemm_type is GemmType.K_GROUPED
     assert not (v.mx or v.gather_a) and 0 not in (p.m, p.n, p.k, p.batches)
     a = _matrices(a, 1 if cuts_k else p.batches, p.m, p.k, p.a, v.a_transposed)
-    b = _matrices(b, p.groups or p.batches, p.n, p.k, p.b, v.b_transposed)
+    if v.packed:
+        b, scale_b = _decoded(p, b, scale_b), 1.0
+    else:
+        b = _matrices(b, p.groups or p.batches, p.n, p.k, p.b, v.b_transposed)
     d = _matrices(d, p.batches, p.m, p.n // v.n_per_output, p.d)
     for group in range(len(b)):
         batch, rows, k = 0 if p.offsets else group, slice(0, p.m), slice(0, p.k)
@@ -213,6 +217,13 @@ def _gemm(_, p, operands, extras=None):
             _epilogue(p, operands, extras or Extras(), left @ right.T, d, (batch, rows), group)
 
 
+def _decoded(p, data, scale):
+    count, form = p.groups or p.batches, p.variant.b
+    data = _matrices(data, count, *form.shape_of(p.n, p.k), p.b)
+    scale = _matrices(scale, count, p.n, 1, p.scale_b)
+    return PackedWeight(data, scale, form.name, p.k).dequantize(torch.float64)
+
+
 def _matrices(x, batches, rows, width, strides, transposed=False):
     inner = (1, strides.row) if transposed else (strides.row, 1)
     return x.as_strided((batches, rows, width), (strides.batch, *inner))
@@ -220,7 +231,7 @@ def _matrices(x, batches, rows, width, strides, transposed=False):
 
 def _scaled(x, scale, strides, group, rows, k):
     """That part of one matrix, in float64 and times its scales."""
-    values = x[rows, k].float().double()
+    values = x[rows, k].double()
     if not isinstance(scale, torch.Tensor):
         return values * float(torch.tensor(scale, dtype=torch.float32))
     assert scale.dtype == torch.float32
@@ -257,6 +268,8 @@ def _epilogue(p, operands, extras, acc, d, place, group):
 def _moe(_, p, t):
     op, gate = p.up.variant.op.op, p.up.variant.gate
     options = vars(op) | {"activation": op.activation.name} if gate else {"activation": op.name}
+    for name, variant in (("up", p.up.variant), ("down", p.down.variant)):
+        options = options | {f"layout_{name}": variant.b.name if variant.packed else None}
     args = MoeArguments(
         t.x, t.up.weight, t.down.weight, t.up.scale, t.down.scale, t.ids, t.weights,
         gate=gate, bias_up=t.up.bias, bias_down=t.down.bias, expert_map=t.expert_map,

@@ -4,6 +4,7 @@ from twofold import fork_safety as fork_safety  # first, as the others import tv
 from twofold import integrations as integrations
 from twofold import nn
 from twofold import pickles as pickles
+from twofold.common.packing.weight import PackedWeight, pack
 from twofold.functional import (
     dequantize,
     gated_mm,
@@ -24,6 +25,7 @@ from twofold.precompile import warm_up
 from twofold.training import convert_for_training, linear_cross_entropy
 
 __all__ = [
+    "PackedWeight",
     "attention",
     "convert",
     "convert_for_training",
@@ -34,6 +36,7 @@ __all__ = [
     "linear_cross_entropy",
     "moe",
     "nn",
+    "pack",
     "paged_attention",
     "quantize",
     "quantize_both",

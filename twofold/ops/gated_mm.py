@@ -11,10 +11,11 @@ from twofold.common.gemm.epilogue_ops import Activation, EpilogueOp, Glu
 from twofold.common.gemm.scales import bands_of_halves, joined_halves_error
 from twofold.common.harness import require_number
 from twofold.common.kernel.quantize import empty_scale
+from twofold.common.packing.weight import PackedWeight
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.ops import quantize
 from twofold.ops.base import KernelMap, Op
-from twofold.ops.gemm import epilogue
+from twofold.ops.gemm import epilogue, packed
 from twofold.ops.gemm.dense import Arguments, Call, Gating, describe, result_of
 from twofold.ops.gemm.op import GemmOp
 from twofold.ops.operator import Operator, as_tensor, method_of
@@ -46,9 +47,9 @@ class Gate(NamedTuple):
 
 def gated_mm(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | PackedWeight,
     scale_a: Scale,
-    scale_b: Scale,
+    scale_b: Scale | None,
     bias: Tensor | None = None,
     *,
     activation: str | EpilogueOp = "silu",
@@ -80,10 +81,13 @@ def gated_mm(
         if out_granularity is None:
             raise ValueError("out_scale needs out_granularity, such as 'tensor'")
         out_scale = as_tensor(out_scale, a)
+    layout = None
+    if isinstance(b, PackedWeight):
+        b, scale_b, layout = packed.unwrapped(a, b, scale_b)
     gate = Gate(epilogue.name_of(activation), limit, alpha, up_offset)
     found = operator(
         _op, a, b, scale_a, scale_b, bias, gate, out_dtype, out_granularity, out_scale,
-        batch_invariant,
+        batch_invariant, layout,
     )  # fmt: skip
     if out_granularity is None:
         return found[0]
@@ -130,9 +134,12 @@ def _like_result(args: Arguments) -> Tensor:
 
 
 def _has_tiles(op: GatedMmOp, args: Arguments) -> bool:
-    """A block of the output spans 256 columns of b. With 1x128 scales of b, no such tile fits."""
+    """A block of the output spans 256 columns of b. With 1x128 scales of b, no such tile fits.
+
+    With a packed b, a block's columns lie in several warps.
+    """
     variant = op.describe(args).problem.variant
-    return variant.b.granularity != Granularity.ROW_BLOCK
+    return variant.b.granularity != Granularity.ROW_BLOCK and not variant.packed
 
 
 def _gated(args: Arguments, gating: Gating) -> Arguments:
@@ -181,9 +188,12 @@ def _run(
     out_granularity: str | None,
     out_scale: Scale | None,
     batch_invariant: bool,
+    b_layout: str | None,
 ) -> list[Tensor]:
-    _refuse_two_readings(scale_b, _shape(a, b, gate)[-1])
-    args = Arguments(a, b, scale_a, scale_b, bias, out_dtype, batch_invariant=batch_invariant)
+    _refuse_two_readings(scale_b, _shape(a, b, scale_b, gate, b_layout)[-1])
+    args = Arguments(
+        a, b, scale_a, scale_b, bias, out_dtype, batch_invariant=batch_invariant, b_layout=b_layout
+    )
     if out_granularity is None:
         require_dtype("without out_granularity, out_dtype", out_dtype or FLOATS[0], FLOATS)
         return [op.multiply(_gated(args, Gating(gate.op(rough=out_dtype != torch.float32))))]
@@ -192,14 +202,22 @@ def _run(
     )
 
 
-def _shape(a: Tensor, b: Tensor, gate: Gate) -> tuple[int, ...]:
-    return result_of(Arguments(a, b, 1.0, 1.0, gating=Gating(gate.op(rough=True))))[0]
+def _shape(a: Tensor, b: Tensor, scale_b: Scale, gate: Gate, layout: str | None) -> tuple[int, ...]:
+    gating = Gating(gate.op(rough=True))
+    return result_of(Arguments(a, b, 1.0, scale_b, b_layout=layout, gating=gating))[0]
 
 
 def _fake(
-    a: Tensor, b: Tensor, gate: Gate, out_dtype: Any, out_granularity: str | None, out_scale: Any
+    a: Tensor,
+    b: Tensor,
+    scale_b: Scale,
+    gate: Gate,
+    out_dtype: Any,
+    out_granularity: str | None,
+    out_scale: Any,
+    b_layout: str | None,
 ) -> list[Tensor]:
-    like = a.new_empty(_shape(a, b, gate), dtype=torch.bfloat16)
+    like = a.new_empty(_shape(a, b, scale_b, gate, b_layout), dtype=torch.bfloat16)
     if out_granularity is None:
         return [like.to(out_dtype or like.dtype)]
     return quantize.fake(like, out_granularity, out_dtype or E4M3, out_scale)

@@ -13,6 +13,7 @@ from twofold.common.kernel.moe.arguments import (
     refuse_joined_halves,
 )
 from twofold.common.memory import overlap, overlaps_itself
+from twofold.common.packing.weight import PackedWeight
 from twofold.common.program import Program
 from twofold.hopper.kernel.moe.kernel import HopperMoe
 from twofold.ops.base import KernelMap
@@ -27,15 +28,15 @@ class MoeOp(TraceableOp):
         return {"moe": HopperMoe}
 
     def __call__(self, *args: Any, **options: Any) -> torch.Tensor:
-        return operator(self, MoeArguments(*args, **options), False)
+        return operator(self, MoeArguments(*args, **options).unwrapped(), False)
 
 
 def moe(
     x: torch.Tensor,
-    w_up: torch.Tensor,
-    w_down: torch.Tensor,
-    scale_up: torch.Tensor,
-    scale_down: torch.Tensor,
+    w_up: torch.Tensor | PackedWeight,
+    w_down: torch.Tensor | PackedWeight,
+    scale_up: torch.Tensor | None,
+    scale_down: torch.Tensor | None,
     topk_ids: torch.Tensor,
     topk_weights: torch.Tensor,
     *,
@@ -57,7 +58,8 @@ def moe(
 
     Args:
         x: (T, H), in bf16 or fp16. The result has the same shape and type.
-        w_up, w_down: FP8 (E, 2I, H) and (E, H, I). H and I are multiples of 16.
+        w_up, w_down: FP8 (E, 2I, H) and (E, H, I). H and I are multiples of 16. Either may
+            instead come from `pack`, and its scale is then None.
         scale_up, scale_down: For a weight (E, N, K): (E, N/128, K/128), (E, N, 1) or (E, 1, 1).
         topk_ids: (T, top-k), int32 or int64. An id that is no expert's adds exactly 0.
         topk_weights: (T, top-k), the router's weights.
@@ -79,17 +81,17 @@ def moe(
         activation, gate, limit, alpha, up_offset, bias_up, bias_down,
         input_scale_up, input_scale_down, granularity, expert_map, batch_invariant, out,
     )  # fmt: skip
-    return operator(None, args, False)
+    return operator(None, args.unwrapped(), False)
 
 
 def layer_moe(x: torch.Tensor, **arguments: Any) -> torch.Tensor:
     """`moe` for a layer's experts, whose gate and up are known to be quantised as one matrix."""
-    return operator(None, MoeArguments(x, **arguments), True)
+    return operator(None, MoeArguments(x, **arguments).unwrapped(), True)
 
 
 def programs(card: DeviceInfo, *args: Any, **options: Any) -> list[Program]:
     """All that `moe` may launch for such arguments, at any T and top-k. Meta tensors will do."""
-    return operator.programs(card, None, MoeArguments(*args, **options), True)
+    return operator.programs(card, None, MoeArguments(*args, **options).unwrapped(), True)
 
 
 def _run(op: MoeOp, args: MoeArguments, one_matrix: bool) -> torch.Tensor:

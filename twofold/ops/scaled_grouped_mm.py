@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from twofold.common.gemm.epilogue_ops import EpilogueOp
+from twofold.common.packing.weight import PackedWeight
 from twofold.hopper.kernel.grouped_gemm.kernel import HopperGroupedGemm
 from twofold.ops.base import KernelMap, Op, shared_op
-from twofold.ops.gemm import k_grouped
+from twofold.ops.gemm import k_grouped, packed
 from twofold.ops.gemm.dense import Arguments, Call
 from twofold.ops.gemm.epilogue import name_of
 from twofold.ops.gemm.grouped import describe, result_of
@@ -18,9 +19,9 @@ from twofold.ops.schema import Scale
 
 def scaled_grouped_mm(
     a: torch.Tensor,
-    b: torch.Tensor,
+    b: torch.Tensor | PackedWeight,
     scale_a: Scale,
-    scale_b: Scale,
+    scale_b: Scale | None,
     offs: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     *,
@@ -41,16 +42,19 @@ def scaled_grouped_mm(
     Args:
         a: (M, K) with `offs`, or (G, M, K) without.
         scale_a, scale_b: As in `scaled_mm`, with G as the batch. torch's row scales, (G, M) and
-            (G, N), are taken too.
+            (G, N), are taken too. With a packed b, scale_b is None.
         offs: int32 (G,) on the GPU: the row at which each group ends. Groups may have any size.
         bias: (G, N).
         live_rows: int32 (G,) on the GPU: how many of each group's M rows to compute.
         batch_invariant: A row's bits never depend on the groups' sizes, so this costs nothing.
         activation, activation_inputs, residual: As in `scaled_mm`.
     """
+    layout = None
+    if isinstance(b, PackedWeight):
+        b, scale_b, layout = packed.unwrapped(a, b, scale_b)
     args = Arguments(
         a, b, scale_a, scale_b, bias, out_dtype, out, batch_invariant,
-        name_of(activation), activation_inputs, residual, offs, live_rows,
+        name_of(activation), activation_inputs, residual, offs, live_rows, b_layout=layout,
     )  # fmt: skip
     return operator(_op, args) if out is None else operator.into(_op, args)
 

@@ -7,8 +7,10 @@ import torch
 from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
 from twofold.common.device import BLACKWELL, HOPPER
 from twofold.common.gemm.epilogue_ops import EpilogueOp
+from twofold.common.packing.weight import PackedWeight
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.ops.base import KernelMap, Op, target_arch
+from twofold.ops.gemm import packed
 from twofold.ops.gemm.dense import Arguments, Call, describe, result_of
 from twofold.ops.gemm.epilogue import name_of
 from twofold.ops.gemm.op import GemmOp, GemmOperator
@@ -18,9 +20,9 @@ from twofold.ops.schema import Scale
 
 def scaled_mm(
     a: torch.Tensor,
-    b: torch.Tensor,
+    b: torch.Tensor | PackedWeight,
     scale_a: Scale,
-    scale_b: Scale,
+    scale_b: Scale | None,
     bias: torch.Tensor | None = None,
     scale_result: Scale | None = None,
     out_dtype: torch.dtype | None = None,
@@ -39,7 +41,8 @@ def scaled_mm(
 
     Args:
         a, b: E4M3 or E5M2, with a leading batch dimension on a or on both. They are read in place
-            when K is contiguous, as in `x` and `weight.t()`.
+            when K is contiguous, as in `x` and `weight.t()`. On Hopper b may be `pack(...).mT`,
+            and scale_b is then None.
         scale_a, scale_b: A float, or a tensor oriented like its operand. Each of its dimensions is
             1, the operand's size (not along K), or that size over 128, rounded up. On Blackwell,
             both may instead be MXFP8's, as from `quantize(x, "mx")`.
@@ -56,11 +59,14 @@ def scaled_mm(
         activation_inputs: Tensors that broadcast to the result, for an `EpilogueOp` to read.
         residual: Of the result's shape. It is added in fp32, after the activation.
     """
+    layout = None
+    if isinstance(b, PackedWeight):
+        b, scale_b, layout = packed.unwrapped(a, b, scale_b)
     offs = live_rows = None  # Keywords would cost a twentieth of the call's host time.
     args = Arguments(
         a, b, scale_a, scale_b, bias, out_dtype, out, batch_invariant,
         name_of(activation), activation_inputs, residual, offs, live_rows,
-        scale_result, use_fast_accum, accumulate, promotion_interval,
+        scale_result, use_fast_accum, accumulate, promotion_interval, layout,
     )  # fmt: skip
     return operator(_op, args) if out is None else operator.into(_op, args)
 

@@ -26,10 +26,12 @@ from twofold.common.gemm.scales import (
     require_scale,
     scale_form,
 )
+from twofold.common.harness import require_choice
 from twofold.common.kernel.moe.problem import MoeOperands, MoeProblem, Projection
 from twofold.common.kernel.moe.routing import ID_TYPES
 from twofold.common.kernel.moe.sort import MAX_EXPERTS
 from twofold.common.memory import ALIGNMENT, addressable, aligned_copy
+from twofold.common.packing.weight import LAYOUTS, PackedWeight, shape_of_parts
 
 X_TYPES = torch.bfloat16, torch.float16
 GATES = "stacked", "interleaved", None
@@ -57,6 +59,36 @@ class MoeArguments(NamedTuple):
     expert_map: torch.Tensor | None = None
     batch_invariant: bool = False
     out: torch.Tensor | None = None
+    # Where a weight and its scale are the tensors of a `PackedWeight`.
+    layout_up: str | None = None
+    layout_down: str | None = None
+
+    def unwrapped(self) -> "MoeArguments":
+        """With each `PackedWeight` in its parts, as an operator takes it."""
+        if not (isinstance(self.w_up, PackedWeight) or isinstance(self.w_down, PackedWeight)):
+            return self
+        changes: dict[str, Any] = {}
+        up, down = (getattr(w, "shape", ()) for w in (self.w_up, self.w_down))
+        for name, w, scale in (
+            ("up", self.w_up, self.scale_up),
+            ("down", self.w_down, self.scale_down),
+        ):
+            if isinstance(w, PackedWeight):
+                if scale is not None:
+                    raise ValueError(
+                        f"packed w_{name} holds its scales, so scale_{name} must be None"
+                    )
+                changes |= {
+                    f"w_{name}": w.data,
+                    f"scale_{name}": w.scale,
+                    f"layout_{name}": w.layout,
+                }
+                if w.transposed or len(down) != 3 or up != _shape_of_up(down, self.gate):
+                    raise ValueError(
+                        f"w_up and w_down must be (E, 2I, H) and (E, H, I), as packed; got "
+                        f"{tuple(up)} and {tuple(down)} with gate={self.gate!r}"
+                    )
+        return self._replace(**changes)
 
 
 def meta_layer(
@@ -86,7 +118,7 @@ def describe(args: MoeArguments) -> MoeProblem:
     check_sizes(tokens * top_k, max(rows, hidden), max(hidden, inner), 1)
     up = _form("scale_up", args.scale_up, experts, rows, hidden)
     down = _form("scale_down", args.scale_down, experts, hidden, inner)
-    granularity = args.granularity or _granularity_for(up, down, args.batch_invariant)
+    granularity = args.granularity or _granularity_for(up, down, args)
     problem = MoeProblem(
         *(tokens, top_k, experts),
         _projection("up", args, up, (experts, rows, hidden), granularity),
@@ -140,8 +172,7 @@ def operands_of(args: MoeArguments) -> MoeOperands:
 def _check_options(args: MoeArguments) -> None:
     choices = {"activation": (*ACTIVATIONS,), "gate": GATES, "granularity": (*GRANULARITIES, None)}
     for name, allowed in choices.items():
-        if (value := getattr(args, name)) not in allowed:
-            raise ValueError(f"{name} must be one of {allowed}; got {value!r}")
+        require_choice(name, getattr(args, name), allowed)
     for name in ("alpha", "up_offset", *["limit"] * (args.limit is not None)):
         value, positive = getattr(args, name), name != "up_offset"
         if not isinstance(value, numbers.Real) or isinstance(value, bool):
@@ -154,17 +185,26 @@ def _check_options(args: MoeArguments) -> None:
 
 def _sizes(args: MoeArguments) -> tuple[int, int, int]:
     """The count of experts, H and I."""
-    kinds = {"x": (X_TYPES, "T, H"), "w_up": (FP8, "E, 2I, H"), "w_down": (FP8, "E, H, I")}
+    of_up, of_down = ((torch.uint8,) if x else FP8 for x in (args.layout_up, args.layout_down))
+    kinds = {"x": (X_TYPES, "T, H"), "w_up": (of_up, "E, 2I, H"), "w_down": (of_down, "E, H, I")}
     for name, (dtypes, dims) in kinds.items():
         require_tensor(name, x := getattr(args, name), dtypes)
         if x.dim() != len(dims.split()):
             raise ValueError(f"{name} must have shape ({dims}); got {tuple(x.shape)}")
-    experts, hidden, inner = map(int, args.w_down.shape)
+    up, down = tuple(args.w_up.shape), tuple(args.w_down.shape)
+    if args.layout_up:
+        up = shape_of_parts("w_up", args.w_up, args.scale_up, args.layout_up, args.x.shape[1])
+    if args.layout_down:
+        inner = up[1] // (2 if args.gate else 1)
+        down = shape_of_parts("w_down", args.w_down, args.scale_down, args.layout_down, inner)
+    experts, hidden, inner = map(int, down)
     source = f"as w_down is (E, H, I) = {(experts, hidden, inner)}"
     if args.x.shape[1] != hidden:
         raise ValueError(f"x must have shape (T, {hidden}), {source}; got {tuple(args.x.shape)}")
-    wanted = experts, inner * (2 if args.gate else 1), hidden
-    _require_shape("w_up", args.w_up, wanted, f", {source} and gate={args.gate!r}")
+    if up != (wanted := _shape_of_up((experts, hidden, inner), args.gate)):
+        raise ValueError(
+            f"w_up must have shape {wanted}, {source} and gate={args.gate!r}; got {up}"
+        )
     if not is_supported(experts, hidden, inner):
         raise ValueError(
             f"there must be 1 to {MAX_EXPERTS} experts, and H and I must be positive multiples of "
@@ -174,6 +214,11 @@ def _sizes(args: MoeArguments) -> tuple[int, int, int]:
         require_tensor("out", args.out, (args.x.dtype,))
         _require_shape("out", args.out, args.x.shape, ", like x")
     return experts, hidden, inner
+
+
+def _shape_of_up(down: Sequence[int], gate: str | None) -> tuple[int, int, int]:
+    experts, hidden, inner = down
+    return experts, inner * (2 if gate else 1), hidden
 
 
 def _routing_sizes(args: MoeArguments) -> tuple[int, int]:
@@ -224,11 +269,11 @@ def _form(name: str, scale: torch.Tensor, experts: int, n: int, k: int) -> Scale
     return scale_form(name, by_expert(scale), experts, n, k, k_first=False)
 
 
-def _granularity_for(up: ScaleForm, down: ScaleForm, batch_invariant: bool) -> str:
+def _granularity_for(up: ScaleForm, down: ScaleForm, args: MoeArguments) -> str:
     """That of the recipe whose weights have such scales."""
-    if any(form.blocks or form.per_band for form in (up, down)):
+    if args.layout_up or args.layout_down or any(x.blocks or x.per_band for x in (up, down)):
         return "1x128"
-    return "row" if up.per_row or down.per_row or batch_invariant else "tensor"
+    return "row" if up.per_row or down.per_row or args.batch_invariant else "tensor"
 
 
 def _projection(
@@ -248,9 +293,10 @@ def _projection(
     # Unless the up rows start a block of scales, a tile's columns cannot share one.
     straddles = gate == "stacked" and n // 2 % SCALE_BLOCK != 0
     by_column = form.per_row or (form.per_band and (straddles or not form.blocks))
+    dtype, layout = getattr(args, f"w_{name}").dtype, getattr(args, f"layout_{name}")
     variant = Variant(
         Format(E4M3, Granularity.of(True, granularity == Granularity.ROW_BLOCK)),
-        Format(getattr(args, f"w_{name}").dtype, Granularity.of(by_column, form.blocks)),
+        LAYOUTS[layout] if layout else Format(dtype, Granularity.of(by_column, form.blocks)),
         Format(args.x.dtype),
         bias_dtype=None if bias is None else bias.dtype,
         gemm_type=GemmType.M_GROUPED,

@@ -9,6 +9,10 @@ from twofold.common.dtypes import E4M3
 from twofold.common.formats import RECIPES, scale_shape
 from twofold.common.gemm.scales import spread
 from twofold.common.kernel.moe.arguments import MoeArguments, activation_of, by_expert, describe
+from twofold.common.kernel.moe.problem import Projection
+from twofold.common.packing.base import PackedFormat
+from twofold.common.packing.testing import random_weight
+from twofold.common.packing.weight import LAYOUTS, PackedWeight
 from twofold.common.reference import amax, saturate
 
 _LARGEST = torch.finfo(E4M3).max
@@ -24,15 +28,23 @@ def random_layer(
     device: str = "cuda",
     **options: Any,
 ) -> MoeArguments:
-    """With no tokens yet. Its scales all differ, and its activations are of about unit size."""
+    """With no tokens yet. Its scales all differ, and its activations are of about unit size.
+
+    `recipe` may also be the layout of packed weights, which then come in their parts.
+    """
+    if recipe in LAYOUTS:
+        options |= {"layout_up": recipe, "layout_down": recipe}
 
     def projection(n: int, k: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        bias = torch.randn(experts, n, dtype=dtype, device=device) if biased else None
+        if recipe in LAYOUTS:
+            packed = random_weight((experts, n, k), LAYOUTS[recipe], device, size=k**-0.5)
+            return packed.data, packed.scale, bias
         weight = torch.empty(experts, n, k, dtype=E4M3, device=device)
         for some in weight.split(max(1, (1 << 26) // (n * k))):
             some.copy_(saturate(100 * torch.randn(some.shape, device=device), E4M3))
         shape = scale_shape((n, k), RECIPES[recipe].weights) or (1, 1)
         scale = (0.5 + torch.rand(experts, *shape, device=device)) / (100 * k**0.5)
-        bias = torch.randn(experts, n, dtype=dtype, device=device) if biased else None
         return weight, scale, bias
 
     rows = inner * (2 if options.get("gate", "stacked") else 1)
@@ -57,6 +69,7 @@ def exact_moe(args: MoeArguments, rounds: tuple[torch.dtype, ...] = ()) -> torch
     With FP8 in `rounds`, both GEMMs' inputs are quantised as the kernels do it. With x's type too,
     the second one's is first rounded to that, as when it is quantised by a pass of its own.
     """
+    args = args.unwrapped()
     p, ids, x = describe(args), args.topk_ids.long(), args.x.double()
     if args.expert_map is not None:
         table = torch.cat([args.expert_map.long(), ids.new_full((1,), -1)])
@@ -65,24 +78,32 @@ def exact_moe(args: MoeArguments, rounds: tuple[torch.dtype, ...] = ()) -> torch
     experts = ids[tokens, choices]
     if E4M3 in rounds:
         x = _quantized(x, p.up.granularity, args.input_scale_up)
-    h = _project(x[tokens], experts, args.w_up, args.scale_up, args.bias_up)
+    h = _project(x[tokens], experts, p.up, args.w_up, args.scale_up, args.bias_up)
     halves = {None: (h,), "stacked": h.chunk(2, 1), "interleaved": (h[:, ::2], h[:, 1::2])}
     h = activation_of(args).reference(*halves[args.gate])
     if args.x.dtype in rounds:
         h = h.to(args.x.dtype).double()
     if E4M3 in rounds and len(h):
         h = _quantized(h, p.down.granularity, args.input_scale_down)
-    y = _project(h, experts, args.w_down, args.scale_down, args.bias_down)
+    y = _project(h, experts, p.down, args.w_down, args.scale_down, args.bias_down)
     return torch.zeros_like(x).index_add_(0, tokens, y * args.topk_weights[tokens, choices, None])
 
 
 def _project(
-    x: torch.Tensor, experts: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, bias: Any
+    x: torch.Tensor,
+    experts: torch.Tensor,
+    p: Projection,
+    weight: torch.Tensor,
+    scale: torch.Tensor,
+    bias: Any,
 ) -> torch.Tensor:
-    y, scale = x.new_empty(len(x), weight.shape[1]), by_expert(scale).expand(len(weight), -1, -1)
+    y, scale = x.new_empty(len(x), p.n), by_expert(scale).expand(len(weight), -1, -1)
     order, (used, counts) = experts.argsort(), experts.unique(return_counts=True)
     for expert, rows in zip(used.tolist(), order.split(counts.tolist()), strict=False):
-        exact = weight[expert].double() * spread(scale[expert].double(), weight.shape[1:])
+        if isinstance(form := p.variant.b, PackedFormat):
+            exact = PackedWeight(weight[expert], scale[expert], form.name, p.k).dequantize(x.dtype)
+        else:
+            exact = weight[expert].double() * spread(scale[expert].double(), weight.shape[1:])
         y[rows] = x[rows] @ exact.T
     return y if bias is None else y + bias[experts]
 

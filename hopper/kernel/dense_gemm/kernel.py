@@ -5,6 +5,7 @@ from twofold.common.gemm.kernel import GemmKernel, Launcher
 from twofold.common.gemm.problem import Problem
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.launch import Plan, launcher
+from twofold.hopper.kernel.packed_gemm import heuristic as packed
 
 
 class HopperGemm(GemmKernel[Plan]):
@@ -12,13 +13,13 @@ class HopperGemm(GemmKernel[Plan]):
 
     supported_archs = [HOPPER]
     usual_card = CARDS["H100"]
-    recordable = supports_epilogues = supports_outputs = True
+    recordable = supports_epilogues = supports_outputs = supports_packed = True
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
-        return heuristic.choose(problem, card)
+        return (packed if problem.variant.packed else heuristic).choose(problem, card)
 
     def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
-        return heuristic.contenders(problem, card)
+        return (packed if problem.variant.packed else heuristic).contenders(problem, card)
 
     def launcher(self, problem: Problem, plan: Plan, device: int) -> Launcher:
         return launcher(problem, plan, device, self.fingerprint)

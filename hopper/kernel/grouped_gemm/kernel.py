@@ -7,6 +7,7 @@ from twofold.common.gemm.problem import GemmType, Problem, Variant
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.hopper.kernel.gemm.launch import Plan
 from twofold.hopper.kernel.grouped_gemm import heuristic
+from twofold.hopper.kernel.packed_gemm import heuristic as packed
 
 _MOST_TOKENS = 2**18  # in a group. More bring no new config.
 
@@ -20,10 +21,10 @@ class HopperGroupedGemm(HopperGemm):
     recordable = True
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
-        return heuristic.choose(problem, card)
+        return (packed if problem.variant.packed else heuristic).choose(problem, card)
 
     def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
-        return heuristic.contenders(problem, card)
+        return (packed if problem.variant.packed else heuristic).contenders(problem, card)
 
 
 class HopperKGroupedGemm(HopperGemm):

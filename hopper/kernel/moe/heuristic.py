@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import DeviceInfo
+from twofold.common.gemm.problem import Problem
 from twofold.common.kernel.moe.problem import MoeProblem, Projection
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.parts import fit
 from twofold.hopper.kernel.moe.plan import MoePlan, Step, can_quantize
+from twofold.hopper.kernel.packed_gemm import heuristic as packed
 
 SLOTS = [1 << power for power in range(19)]  # that plans are chosen for
 _UNSORTED_SHARE = 0.25  # Up to that many slots an expert, under an eighth of them meet another.
@@ -44,7 +46,8 @@ def _plan(p: MoeProblem, card: DeviceInfo) -> MoePlan:
     # Quantising in the first GEMM spares a rounding, so it changes a token's bits.
     quantizes = can_quantize(p) and (p.down.static or not p.batch_invariant)
     if rows <= _UNSORTED_SHARE and not p.mapped:
-        return _with_down(MoePlan(_THIN, _THIN, sorts=False, quantizes=p.down.static), p, card)
+        up = _packed_configs(p, p.up, card)[0] if p.up.variant.packed else _THIN
+        return _with_down(MoePlan(up, up, sorts=False, quantizes=p.down.static), p, card)
     gathers = rows <= 2 * _MANY or p.up.n < _WIDE_N
     choices = itertools.product(_up_configs(p, card), (quantizes, False), (gathers, False))
     plans = (MoePlan(up, up, True, *choice) for up, *choice in choices)
@@ -58,6 +61,8 @@ def _with_down(plan: MoePlan, p: MoeProblem, card: DeviceInfo) -> MoePlan:
 
 def _up_configs(p: MoeProblem, card: DeviceInfo) -> list[Config]:
     """The best first. Only tiles 256 wide can find 1x128 scales, but they must fill the card."""
+    if p.up.variant.packed:
+        return _packed_configs(p, p.up, card)
     rows = p.slots / p.experts
     if rows <= _FEW:
         wide, narrow = [Config((16, 256))], _THIN
@@ -71,6 +76,8 @@ def _up_configs(p: MoeProblem, card: DeviceInfo) -> list[Config]:
 
 def _down_configs(p: MoeProblem, card: DeviceInfo) -> list[Config]:
     """The best first."""
+    if p.down.variant.packed:
+        return _packed_configs(p, p.down, card)
     rows, long, large = p.slots / p.experts, p.down.k >= _LONG_K, Config((128, 256), (1, 2))
     if rows <= _SOME:
         configs = [_THIN if long and rows <= _FEW else _SMALL]
@@ -79,6 +86,12 @@ def _down_configs(p: MoeProblem, card: DeviceInfo) -> list[Config]:
     else:
         configs = [large] * (rows > _MANY and _waves(p, p.down, large, card) >= 4) + [_SQUARE]
     return [*configs, _LAST_RESORT]
+
+
+def _packed_configs(p: MoeProblem, projection: Projection, card: DeviceInfo) -> list[Config]:
+    problem = Problem.packed(p.slots, projection.n, projection.k, 1, projection.variant)
+    plans = packed.contenders(replace(problem, groups=p.experts, offsets=True), card)
+    return [plan.config for plan in plans if plan.config.cluster == (1, 1)]
 
 
 def _waves(p: MoeProblem, projection: Projection, config: Config, card: DeviceInfo) -> float:

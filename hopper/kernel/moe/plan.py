@@ -63,5 +63,10 @@ class MoePlan:
 
 
 def can_quantize(p: MoeProblem) -> bool:
-    """Whether a tile of the first GEMM sees all that the second one's input scales depend on."""
-    return p.down.static or p.down.granularity == Granularity.ROW_BLOCK
+    """Whether a tile of the first GEMM sees all that the second one's input scales depend on.
+
+    With a packed weight it does, but no one warp does.
+    """
+    return p.down.static or (
+        p.down.granularity == Granularity.ROW_BLOCK and not p.up.variant.packed
+    )

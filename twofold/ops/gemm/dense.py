@@ -25,6 +25,8 @@ from twofold.common.gemm.problem import (
 )
 from twofold.common.gemm.scales import ScaleForm, require_scale, scale_form
 from twofold.common.memory import ALIGNMENT, addressable, overlaps_itself
+from twofold.common.packing.base import UNIT_ROWS
+from twofold.common.packing.weight import LAYOUTS, shape_of_parts
 from twofold.ops.gemm import epilogue
 from twofold.ops.schema import Internal, Scale
 
@@ -57,6 +59,7 @@ class Arguments(NamedTuple):
     use_fast_accum: bool = False
     accumulate: bool = False
     promotion_interval: int = MMAS_PER_STAGE
+    b_layout: str | None = None  # if b and scale_b are the tensors of a `PackedWeight`
     gating: Internal[Gating | None] = None
     op_outputs: Internal[tuple[tuple[str, torch.Tensor], ...]] = ()  # as in `Extras`
 
@@ -75,7 +78,7 @@ class Call:
 def describe(args: Arguments) -> Call:
     """Checks the arguments, all but their devices. Scales are read with the strides they have."""
     shape, dtype = result_of(args)
-    (batches, m), (k, n) = (1, *shape)[-3:-1], args.b.shape[-2:]
+    (batches, m), (k, n) = (1, *shape)[-3:-1], shape_of_b(args)[-2:]
     check_sizes(m, n, k, batches)
     if args.bias is not None:
         require_tensor("bias", args.bias, FLOATS)
@@ -110,15 +113,15 @@ def assemble(
 ) -> Call:
     """The call, once the operands, their scales and the bias have been checked."""
     _check_options(args, shape)
-    a, b, out = args.a, args.b, args.out
-    (batches, m, width), (k, n) = (1, *shape)[-3:], b.shape[-2:]
+    a, b, out, layout = args.a, args.b, args.out, args.b_layout
+    (batches, m, width), (k, n) = (1, *shape)[-3:], shape_of_b(args)[-2:]
     interval = None if args.use_fast_accum else args.promotion_interval
     by_column = scale_b.per_row or (scale_b.per_band and not scale_b.blocks)
     variant = Variant(
         Format(a.dtype, Granularity.of(True, scale_a.blocks)),
-        Format(b.dtype, Granularity.of(by_column, scale_b.blocks)),
+        LAYOUTS[layout] if layout else Format(b.dtype, Granularity.of(by_column, scale_b.blocks)),
         Format(dtype),
-        MMAS_PER_STAGE if scale_a.blocks or scale_b.blocks else interval,
+        MMAS_PER_STAGE if scale_a.blocks or scale_b.blocks or layout else interval,
         bias_dtype=None if args.bias is None else args.bias.dtype,
         accumulate=bool(args.accumulate),
     )
@@ -127,7 +130,7 @@ def assemble(
     copy_a, copy_b = not addressable(a), not addressable(b)
     # TMA stores whole runs of 16 bytes, so a row of the output must end on one.
     copy_out = width * dtype.itemsize % ALIGNMENT != 0 or not (out is None or addressable(out))
-    b_strides = Strides.packed(n, k, b.dtype) if copy_b else Strides.of(b)
+    b_strides = Strides.packed(b.shape[-2], b.shape[-1], b.dtype) if copy_b else Strides.of(b)
     problem = Problem(
         *(m, n, k, batches),
         Strides.packed(m, k, a.dtype) if copy_a else Strides.of(a),
@@ -163,23 +166,35 @@ def k_major(b: torch.Tensor) -> torch.Tensor:
     return (b[0] if shared else b).mT
 
 
+def shape_of_b(args: Arguments) -> tuple[int, ...]:
+    """In elements, whether or not it is packed. Checks the types of a and b."""
+    a, b, scale = args.a, args.b, args.scale_b
+    require_tensor("a", a, FP8)
+    if args.b_layout is None or not a.dim():
+        require_tensor("b", b, FP8)
+        return tuple(b.shape)
+    data, scale = (x.mT if isinstance(x, torch.Tensor) and x.dim() > 1 else x for x in (b, scale))
+    *lead, n, k = shape_of_parts("b", data, scale, args.b_layout, a.shape[-1])
+    return *lead, k, n
+
+
 def result_of(args: Arguments) -> tuple[tuple[int, ...], torch.dtype]:
     """The result's shape and type."""
-    a, b = args.a, args.b
-    require_tensor("a", a, FP8)
-    require_tensor("b", b, FP8)
-    shapes = f"got a of shape {tuple(a.shape)} and b of shape {tuple(b.shape)}"
-    if not 2 <= b.dim() <= a.dim() <= 3:
+    a, b = args.a, shape_of_b(args)
+    shapes = f"got a of shape {tuple(a.shape)} and b of shape {b}"
+    if not 2 <= len(b) <= a.dim() <= 3:
         raise ValueError(
             f"a must be (M, K) and b (K, N), with a batch dimension on a or on both; {shapes}"
         )
-    if a.shape[-1] != b.shape[-2]:
+    if a.shape[-1] != b[-2]:
         raise ValueError(f"a (M, K) and b (K, N) must agree on K, so a weight needs .t(); {shapes}")
-    if b.dim() == 3 and b.shape[0] not in (1, a.shape[0]):
+    if len(b) == 3 and b[0] not in (1, a.shape[0]):
         raise ValueError(f"b's batch dimension must be 1 or a's; {shapes}")
-    if args.gating is not None and b.shape[-1] % 2:
+    if args.gating is not None and b[-1] % 2:
         raise ValueError(f"b must hold the gate's columns and as many of the up's; {shapes}")
-    width = b.shape[-1] if args.gating is None else b.shape[-1] // 2
+    if args.gating is not None and args.b_layout and b[-1] % (2 * UNIT_ROWS):
+        raise ValueError(f"each half of a packed b must be a multiple of {UNIT_ROWS}; {shapes}")
+    width = b[-1] if args.gating is None else b[-1] // 2
     return (*a.shape[:-1], width), output_type(args.out_dtype, args.out)
 
 

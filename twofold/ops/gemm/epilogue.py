@@ -99,11 +99,12 @@ def require_support(kernel: Kernel, variant: Variant) -> None:
     for needed, flag, job in (
         (variant.fused, "supports_epilogues", "apply an activation or a residual"),
         (variant.output_names, "supports_outputs", "write an op's outputs or row reductions"),
+        (variant.packed, "supports_packed", "decode packed weights, which need a Hopper GPU"),
     ):
         # A class that launches in its own way must say so itself.
         owners = (x for x in type(kernel).__mro__ if vars(x).keys() & {flag, "__call__", "bind"})
         if needed and not vars(next(owners)).get(flag):
             raise ValueError(
-                f"{type(kernel).__name__} does not {job}. If it does, set {flag} = True on it, "
-                "and take Extras after Operands"
+                f"{type(kernel).__name__} does not {job}. If it does, set {flag} = True on it"
+                + ", and take Extras after Operands" * variant.fused
             )

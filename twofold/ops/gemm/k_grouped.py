@@ -24,7 +24,8 @@ Tensor = torch.Tensor
 
 
 def cuts_k(args: Arguments) -> bool:
-    return all(isinstance(x, Tensor) and x.dim() == 2 for x in (args.a, args.b))
+    matrices = all(isinstance(x, Tensor) and x.dim() == 2 for x in (args.a, args.b))
+    return matrices and args.b_layout is None
 
 
 def result_of(args: Arguments) -> Result:
