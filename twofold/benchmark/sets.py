@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from twofold.benchmark import attention, decoder, generation, moe, paged, step, train
+from twofold.benchmark import attention, decoder, four_bit, generation, moe, paged, step, train
 from twofold.benchmark.contenders import contenders, grouped_contenders
 from twofold.benchmark.layers import Settings
 from twofold.benchmark.race import race
@@ -22,6 +22,7 @@ class LayerSet(NamedTuple):
 LAYER_SETS = {
     "layer": LayerSet(decoder.STEPS, decoder.race),
     "experts": LayerSet(moe.CASES, moe.race),
+    "four-bit": LayerSet(four_bit.CASES, four_bit.race),
     "model": LayerSet(generation.CASES, generation.race, needs_transformers=True),
     "attention": LayerSet(attention.CASES, attention.race),
     "paged": LayerSet(paged.CASES, paged.race),
