@@ -51,7 +51,7 @@ def race(case: str, settings: layers.Settings) -> list[Row]:
 
     def ours(recipe: str) -> layers.Ready:
         first, *_ = every = routings(recipe)
-        calls = [partial(moe, **args._asdict()) for args in every]
+        calls = [partial(moe, **args.keywords()) for args in every]
         stored = sum(x.nbytes for x in (first.w_up, first.w_down, first.scale_up, first.scale_down))
         return layers.Ready(calls, _error(calls[0](), first), stored)
 

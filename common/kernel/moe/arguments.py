@@ -68,27 +68,28 @@ class MoeArguments(NamedTuple):
         if not (isinstance(self.w_up, PackedWeight) or isinstance(self.w_down, PackedWeight)):
             return self
         changes: dict[str, Any] = {}
-        up, down = (getattr(w, "shape", ()) for w in (self.w_up, self.w_down))
-        for name, w, scale in (
-            ("up", self.w_up, self.scale_up),
-            ("down", self.w_down, self.scale_down),
-        ):
-            if isinstance(w, PackedWeight):
-                if scale is not None:
-                    raise ValueError(
-                        f"packed w_{name} holds its scales, so scale_{name} must be None"
-                    )
-                changes |= {
-                    f"w_{name}": w.data,
-                    f"scale_{name}": w.scale,
-                    f"layout_{name}": w.layout,
-                }
+        up, down = (tuple(getattr(w, "shape", ())) for w in (self.w_up, self.w_down))
+        for name in ("up", "down"):
+            if isinstance(w := getattr(self, f"w_{name}"), PackedWeight):
+                if getattr(self, f"scale_{name}") is not None:
+                    raise ValueError(f"w_{name} holds its scales, so scale_{name} must be None")
                 if w.transposed or len(down) != 3 or up != _shape_of_up(down, self.gate):
                     raise ValueError(
-                        f"w_up and w_down must be (E, 2I, H) and (E, H, I), as packed; got "
-                        f"{tuple(up)} and {tuple(down)} with gate={self.gate!r}"
+                        f"w_up and w_down must be (E, 2I, H) and (E, H, I), as packed; got {up} "
+                        f"and {down} with gate={self.gate!r}"
                     )
+                changes[f"w_{name}"], changes[f"scale_{name}"] = w.data, w.scale
+                changes[f"layout_{name}"] = w.layout
         return self._replace(**changes)
+
+    def keywords(self) -> dict[str, Any]:
+        """As `twofold.moe` takes them, with each `PackedWeight` whole again."""
+        given = self._asdict()
+        for name, size in (("up", 1), ("down", 2)):
+            if layout := given.pop(f"layout_{name}"):
+                parts = given[f"w_{name}"], given[f"scale_{name}"], layout, _sizes(self)[size]
+                given[f"w_{name}"], given[f"scale_{name}"] = PackedWeight(*parts), None
+        return given
 
 
 def meta_layer(

@@ -20,7 +20,7 @@ from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.epilogue_ops import EpilogueOp
 from twofold.common.gemm.schedulers.base import WorkTile
 from twofold.common.kernel.quantize.prologues import CERTAINTY
-from twofold.hopper.kernel.gemm.op_outputs import QUAD
+from twofold.hopper.kernel.gemm.fragments import QUAD
 from twofold.hopper.kernel.gemm.quantizing import QuantizingEpilogue
 
 

@@ -45,7 +45,7 @@ def layer(name="block", device="cuda"):
 
 
 def moe(args, **changes):
-    return twofold.moe(**args._replace(**changes)._asdict())
+    return twofold.moe(**args._replace(**changes).keywords())
 
 
 def assert_right(result, args):

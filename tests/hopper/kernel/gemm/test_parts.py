@@ -193,7 +193,7 @@ def test_a_parts_shared_memory_is_paid_for_in_stages():
         (Config((128, 128)), SWIGLU | QUANTISED, "output must be a multiple of 128"),
         (Config((128, 144)), SWIGLU, "a multiple of 32"),
         (Config((128, 128), (1, 2)), EXPERTS, "cannot share them"),
-        (Config((144, 128), swap_ab=True), SWIGLU, "no groups or gate"),
+        (Config((144, 128), swap_ab=True), SWIGLU, "no thread has both gate and up"),
     ],
 )
 def test_each_part_refuses_what_it_cannot_do(config, options, words):
