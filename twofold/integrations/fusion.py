@@ -36,8 +36,11 @@ def fuse(model: torch.nn.Module, *, head: bool = True) -> Fusion:
         remove_override(module)
     report = fuse_each(model, partial(inference_pass, float_dtype(model)))
     if any(isinstance(x, Fp8Module) or hasattr(x, "base_layer") for x in modules):
-        fused, skipped = fuse_each(model, training_pass)
-        report = Fusion(report.fused + fused, report.skipped | skipped)
+        finders = [training_pass]
+        if "peft" in sys.modules:
+            finders.append(importlib.import_module("twofold.integrations.peft_fusion").lora_pass)
+        for fused, skipped in (fuse_each(model, finder) for finder in finders):
+            report = Fusion(report.fused + fused, report.skipped | skipped)
         _fuse_heads(model, head, report)
     return report
 

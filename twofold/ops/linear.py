@@ -14,6 +14,7 @@ from twofold.ops.linear_backward import (
     bias_gradient,
     input_gradient,
     no_gradient,
+    refuse_changed,
     refuse_double_backward,
 )
 from twofold.ops.operator import Operator
@@ -103,10 +104,7 @@ class _Frozen(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         refuse_double_backward()
         weight, scale, input_scale, offs = ctx.weight, ctx.scale, ctx.input_scale, ctx.offs
-        if ctx.version is not None and ctx.version != weight._version:
-            raise RuntimeError(
-                "an FP8 layer's weight was changed in place between its forward and backward passes"
-            )
+        refuse_changed(weight, ctx.version)
         for_x, *for_frozen, for_bias, _, _, _ = ctx.needs_input_grad
         frozen = {"weight": weight, "weight_scale": scale, "input_scale": input_scale}
         refusals = [

@@ -24,6 +24,14 @@ def refuse_double_backward() -> None:
         )
 
 
+def refuse_changed(weight: Tensor, version: int | None) -> None:
+    """`version` is the weight's in the forward pass, if that is known."""
+    if version is not None and version != weight._version:
+        raise RuntimeError(
+            "an FP8 layer's weight was changed in place between its forward and backward passes"
+        )
+
+
 def input_gradient(dy: Tensor, weight: Tensor, scale: Tensor, offs: Tensor | None) -> Tensor:
     """dy (M, N) times the FP8 weight (..., N, K), whose transpose lives only for this call."""
     dtype = dy.dtype

@@ -95,11 +95,38 @@ def test_experts_keep_their_auxiliary_loss(place):
     assert_alike(*pair(place, "qwen3_moe", **changes)[::-1], place)
 
 
-def test_lora_gets_the_norms_and_the_head(place):
-    plain, fused = pair(place, lora=True)
-    assert_alike(fused, plain, place)
-    assert twofold.fuse(fused).fused == [f"base_model.model.{x}" for x in (*NORMS, "lm_head")]
-    assert gemms(fused, place) == 2  # those of a frozen head
+@pytest.mark.parametrize(("kind", "recipe"), [("llama", "block"), ("qwen2", "row")])
+def test_lora_adds_in_the_epilogue_and_gets_the_norms_and_the_head(place, kind, recipe):
+    plain, fused = pair(place, kind, recipe, lora=True)
+    names = [x.removeprefix("base_model.model.") for x in twofold.fuse(fused).fused]
+    assert (names[:3], names[-1], len(names)) == (NORMS, "lm_head", 3 + 7 + 1)
+    with torch.autocast(torch.device(place).type, torch.bfloat16):  # The adapters are fp32.
+        assert_alike(fused, plain, place)
+        assert gemms(fused, place) == 7 + 2  # and the frozen head has no third
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.enable_adapters(False),
+        lambda x: x.set_scale("default", 3),
+        lambda x: x.lora_B.default.register_forward_pre_hook(lambda _, y: y[0].tanh()),
+        lambda x: x.base_layer.register_forward_hook(lambda *y: 2 * y[2]),
+        lambda x: x.base_layer.bias.requires_grad_(),
+        lambda x: x.lora_dropout.update({"default": torch.nn.Dropout()}),
+        lambda x: x.lora_A.double() and x.lora_B.double(),
+    ],
+)
+def test_a_fused_adapter_follows_its_settings(place, change):
+    found = []
+    for model in pair(place, "qwen2", lora=True):
+        layer = model.get_submodule(f"base_model.model.{ATTENTION}.v_proj").float()
+        layer.scaling["default"] = 2.0
+        change(layer)
+        torch.manual_seed(0)
+        (y := layer(x := torch.randn(2, 9, 256, device=place, requires_grad=True))).sum().backward()
+        found.append([y, x.grad, *(each.grad for each in layer.parameters())])
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
 
 
 def test_the_report_and_a_head_in_float(place):
@@ -212,8 +239,9 @@ def test_it_can_be_served_afterwards(place):
     assert twofold.fuse(models[1]) == ([LAYER, ATTENTION, MLP], {})
 
 
-def test_it_compiles_as_one_graph(place):
-    plain, fused = pair(place, "gemma3_text", final_logit_softcapping=2.0)
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.wide)])
+def test_it_compiles_as_one_graph(place, lora):
+    plain, fused = pair(place, "gemma3_text", lora=lora, final_logit_softcapping=2.0)
     torch.compiler.reset()
     backend = "aot_eager" if place == "cpu" else "inductor"
     fused.compile(fullgraph=True, backend=backend)
