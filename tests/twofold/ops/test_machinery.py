@@ -83,8 +83,14 @@ def test_a_traced_call_follows_its_input(name, tracer, device):
     assert same_bits(traced(other), call(other)) and not same_bits(call(x), call(other))
 
 
-@pytest.mark.parametrize("tracer", ["make_fx", "jit.trace"])
-@pytest.mark.parametrize("convert", [twofold.convert, twofold.convert_for_training])
+@pytest.mark.parametrize(
+    ("convert", "tracer"),
+    [
+        (twofold.convert, "make_fx"),
+        (twofold.convert, "jit.trace"),  # which a training layer refuses
+        (twofold.convert_for_training, "make_fx"),
+    ],
+)
 @torch.no_grad()
 def test_a_traced_model_follows_its_input(convert, tracer, device):
     convert(model := torch.nn.Sequential(torch.nn.Linear(K, N)).to(device).bfloat16())
