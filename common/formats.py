@@ -52,13 +52,21 @@ RECIPES = {
 
 
 class QuantizedWeight(NamedTuple):
-    """An FP8 layer's tensors, or those of a stack of experts."""
+    """An FP8 or packed layer's tensors, or those of a stack of experts."""
 
     recipe: str  # one of RECIPES. The weight's scale may be coarser than the recipe's.
     weight: torch.Tensor  # (N, K), or (G, N, K) for experts
     scale: torch.Tensor  # fp32, oriented like the weight
     bias: torch.Tensor | None = None
     input_scale: torch.Tensor | None = None  # one fp32 value, if activation scales are static
+    # If `weight` and `scale` are the tensors of a `PackedWeight`: its layout and its K.
+    layout: str | None = None
+    k: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In elements, whether or not it is packed."""
+        return tuple(self.weight.shape) if self.k is None else (*self.scale.shape[:-1], self.k)
 
     @property
     def input_granularity(self) -> str:

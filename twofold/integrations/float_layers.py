@@ -17,7 +17,7 @@ def _load(original: Any, layer: Any, state_dict: Any, prefix: str, *args: Any, *
     if (
         f"{prefix}weight_scale" in state_dict
         and prefix + FORMAT in state_dict
-        and getattr(state_dict.get(f"{prefix}weight"), "dtype", None) in FP8
+        and getattr(state_dict.get(f"{prefix}weight"), "dtype", None) in (*FP8, torch.uint8)
         and getattr(layer._parameters.get("weight"), "dtype", None) in FLOATS
     ):
         (args[-1] if args else kw["error_msgs"]).append(  # torch raises these together.

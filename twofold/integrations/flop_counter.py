@@ -35,14 +35,20 @@ def _product(a: Tensor, b: Tensor) -> int:
     return 2 * a.numel() * b.shape[-1]
 
 
+def _gemm(a: Tensor, b: Tensor, scale_b: Tensor, b_layout: str | None) -> int:
+    """A packed b has a scale for each of its N columns."""
+    return _product(a, b if b_layout is None else scale_b)
+
+
 def _layers(x: Tensor, *layers: Any) -> int:
     """Of each row of x, or of what it has become, with each layer's weight."""
-    return sum(2 * x.shape[:-1].numel() * each.weight.shape[-2:].numel() for each in layers)
+    return sum(2 * x.shape[:-1].numel() * math.prod(each.shape[-2:]) for each in layers)
 
 
 def _moe(args: Any) -> int:
-    weights = args.w_up.shape[1:].numel() + args.w_down.shape[1:].numel()
-    return int(2 * args.topk_ids.numel() * weights)
+    rows = (args.scale_up if args.layout_up else args.w_up).shape[1]  # of the gate and up
+    inner = rows // (2 if args.gate else 1)
+    return int(2 * args.topk_ids.numel() * args.x.shape[1] * (rows + inner))
 
 
 def _paged_attention(query: Tensor, cache: Any, requests: Any) -> int:
@@ -52,9 +58,9 @@ def _paged_attention(query: Tensor, cache: Any, requests: Any) -> int:
 
 # Each takes the operator's arguments that it names.
 _FORMULAS: dict[Operator[Any], Callable[..., int]] = {
-    scaled_mm.operator: lambda args: _product(args.a, args.b),
-    scaled_grouped_mm.operator: lambda args: _product(args.a, args.b),
-    gated_mm.operator: _product,
+    scaled_mm.operator: lambda args: _gemm(args.a, args.b, args.scale_b, args.b_layout),
+    scaled_grouped_mm.operator: lambda args: _gemm(args.a, args.b, args.scale_b, args.b_layout),
+    gated_mm.operator: _gemm,
     linear.operator: lambda input, layer: _layers(input, layer),
     fused.norm_linear: lambda x, layers: _layers(x, *layers),
     fused.gated_mlp: lambda x, up, down: _layers(x, *up, *down),

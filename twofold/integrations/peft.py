@@ -57,7 +57,7 @@ class _StandIn(torch.nn.Module):
         vars(self)["held"] = held  # and not as a submodule, which peft would find
         for name, layer in layers.items():
             nan = torch.full((), torch.nan, dtype=dtype, device=layer.weight.device)
-            self.register_parameter(name, torch.nn.Parameter(nan.expand(layer.weight.shape), False))
+            self.register_parameter(name, torch.nn.Parameter(nan.expand(layer.weight_shape), False))
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         raise ValueError(

@@ -123,7 +123,7 @@ class Experts(torch.nn.Module):
             super().__setattr__(name, value)
 
     def _recognise(self) -> None:
-        rest, (experts, hidden, inner) = self.rest, self.down.weight.shape
+        rest, (experts, hidden, inner) = self.rest, self.down.weight_shape
         fits = is_supported(experts, hidden, inner) and not is_batched(rest)
         fits &= not getattr(rest, "has_post_expert_norm", False)
         self._gating = None
@@ -162,6 +162,8 @@ class Experts(torch.nn.Module):
             "input_scale_down": down._buffers["input_scale"],
             "granularity": RECIPES[up.recipe][0],
             "batch_invariant": up.batch_invariant,
+            "layout_up": up.layout,
+            "layout_down": down.layout,
         }
 
     def forward(

@@ -2,17 +2,19 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from twofold.common.dtypes import FLOATS, FP8, require_tensor
 from twofold.common.formats import QuantizedWeight
+from twofold.common.packing.weight import LAYOUTS, PackedWeight
 from twofold.nn.weights import require_invariance
 from twofold.ops.linear import linear
 
-VERSION = 1  # of the state_dict
+# Of the state_dict. Version 2 adds a packed weight's K and layout, so only such layers have it.
+VERSION, PACKED_VERSION = 1, 2
 _STORED_RECIPES = ("tensor", "row", "block")  # A state_dict holds a place in this, so only append.
 FORMAT = "_extra_state"  # torch's key for `get_extra_state`
 # For the FORMAT tensor of each live state_dict, a weak reference to the layer that gave it.
@@ -24,6 +26,9 @@ class Layer(torch.nn.Module):
     bias: torch.nn.Parameter | None
     weight_scale: torch.Tensor
     input_scale: torch.Tensor | None
+    # If `weight` and `weight_scale` are the tensors of a `PackedWeight`: its layout and its K.
+    layout: str | None = None
+    _packed_k: int | None = None
     # The static scale of a layer that has since become dynamic. A CUDA graph may still read it.
     _last_input_scale: torch.Tensor | None = None
     _is_hf_initialized = True  # or transformers draws new weights when it wraps the model
@@ -32,7 +37,8 @@ class Layer(torch.nn.Module):
         torch.nn.Module.__init__(self)  # `Linear` has a second base, which would make weights.
         self.recipe, self.batch_invariant = weights.recipe, bool(batch_invariant)
         require_invariance(self.recipe, weights.input_scale is not None, batch_invariant)
-        self.out_features, self.in_features = weights.weight.shape[-2:]
+        self.out_features, self.in_features = weights.shape[-2:]
+        self.layout, self._packed_k = weights.layout, weights.k
         for name, x in (("weight", weights.weight), ("bias", weights.bias)):
             frozen = None if x is None else torch.nn.Parameter(x.detach(), requires_grad=False)
             self.register_parameter(name, frozen)
@@ -56,11 +62,25 @@ class Layer(torch.nn.Module):
         if torch.is_autocast_enabled(device := "cpu" if weight.is_cpu else "cuda"):
             require_tensor("the input", input, FLOATS)
             input = input.to(torch.get_autocast_dtype(device))
-        layer = QuantizedWeight(self.recipe, weight, scale, bias, static)
+        layer = QuantizedWeight(
+            self.recipe, weight, scale, bias, static, self.layout, self._packed_k
+        )
         return linear(input, layer, offs, self.batch_invariant)
 
+    @property
+    def weight_shape(self) -> torch.Size:
+        """(N, K) or (E, N, K), even if `weight` is packed."""
+        return torch.Size((*self.weight.shape[:-2], self.out_features, self.in_features))
+
+    def packed_weight(self) -> PackedWeight | None:
+        """The weight as `twofold.pack` gave it, with no copy. None if it is plain FP8."""
+        if self.layout is None:
+            return None
+        return PackedWeight(self.weight.detach(), self.weight_scale, self.layout, self.in_features)
+
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
-        if name == "weight" and param is not None and param.dtype not in FP8:
+        allowed = FP8 if self.layout is None else (torch.uint8,)
+        if name == "weight" and param is not None and param.dtype not in allowed:
             raise ValueError(
                 f"an FP8 layer cannot take a {param.dtype} weight, as tie_weights would give a "
                 "converted head: tie the weights first, or leave this layer out of twofold.convert"
@@ -72,7 +92,7 @@ class Layer(torch.nn.Module):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, recipe={self.recipe!r}, "
             f"static={self.input_scale is not None}"
-        )
+        ) + (f", layout={self.layout!r}" if self.layout else "")
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Implements `.to()`, `.half()` and the like. All tensors move; only the bias is cast."""
@@ -86,8 +106,10 @@ class Layer(torch.nn.Module):
         return self
 
     def get_extra_state(self) -> torch.Tensor:
-        """The format's version and the recipe. safetensors keeps nothing but tensors."""
-        numbers = VERSION, _STORED_RECIPES.index(self.recipe)
+        """The format's version and the `Form`. safetensors keeps nothing but tensors."""
+        numbers = [VERSION, _STORED_RECIPES.index(self.recipe)]
+        if self.layout is not None:
+            numbers = [PACKED_VERSION, numbers[-1], self.in_features, *self.layout.encode()]
         return torch.tensor(numbers, dtype=torch.int32, device="cpu")
 
     def set_extra_state(self, state: torch.Tensor) -> None:
@@ -126,11 +148,17 @@ class Layer(torch.nn.Module):
                 f"{FORMAT} is missing, so this is not the state of a twofold layer: load a float "
                 "state before twofold.convert, and an FP8 checkpoint with twofold.from_pretrained"
             )
-        version, *recipe = state[FORMAT].flatten().tolist() or [None]
-        if version != VERSION:
-            return f"{FORMAT} gives format version {version}; this twofold reads {VERSION}"
-        if (saved := stored_recipe(state[FORMAT]) or recipe) != self.recipe:
-            return f"{FORMAT} gives the recipe {saved!r}, but the layer has {self.recipe!r}"
+        version, *numbers = state[FORMAT].flatten().tolist() or [None]
+        if version not in (VERSION, PACKED_VERSION):
+            readable = f"{VERSION} and {PACKED_VERSION}"
+            return f"{FORMAT} gives format version {version}; this twofold reads {readable}"
+        saved, own = stored_form(state[FORMAT]), Form(self.recipe, self.layout, self._packed_k)
+        if saved is None:
+            return f"{FORMAT} holds {numbers}, which is no recipe or layout that twofold knows"
+        if saved.kind != own.kind:
+            return f"weight is {saved.kind}, but the layer's is {own.kind}"
+        if saved.recipe != own.recipe:
+            return f"{FORMAT} gives the recipe {saved.recipe!r}, but the layer has {self.recipe!r}"
         wanted = {"weight": self.weight, "weight_scale": self.weight_scale}
         if "input_scale" in state:
             wanted["input_scale"] = self.weight_scale.new_empty(())
@@ -149,10 +177,29 @@ class Layer(torch.nn.Module):
         return None
 
 
-def stored_recipe(extra_state: torch.Tensor) -> str | None:
-    """The recipe that a layer's FORMAT tensor gives, if this twofold can read it."""
-    numbers = extra_state.flatten().tolist()
-    return next((name for i, name in enumerate(_STORED_RECIPES) if numbers == [VERSION, i]), None)
+class Form(NamedTuple):
+    """What a state_dict says of a layer beside its tensors. The fields are `QuantizedWeight`'s."""
+
+    recipe: str
+    layout: str | None = None
+    k: int | None = None
+
+    @property
+    def kind(self) -> str:
+        return "FP8" if self.layout is None else f"packed as {self.layout} with K={self.k}"
+
+
+def stored_form(extra_state: torch.Tensor) -> Form | None:
+    """The form that a layer's FORMAT tensor gives, if this twofold can read it."""
+    match extra_state.flatten().tolist():
+        case [version, recipe, *packing] if recipe in range(len(_STORED_RECIPES)):
+            if version == VERSION and not packing:
+                return Form(_STORED_RECIPES[int(recipe)])
+            for layout in LAYOUTS if version == PACKED_VERSION and packing else ():
+                k, *letters = packing
+                if letters == list(layout.encode()):
+                    return Form(_STORED_RECIPES[int(recipe)], layout, int(k))
+    return None
 
 
 def add_input_scale(state: Any, prefix: str) -> None:

@@ -1,16 +1,17 @@
 """The FP8 counterpart of `torch.nn.Linear`."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from twofold.common.dtypes import E4M3, FLOATS, FP8, require_tensor
 from twofold.common.formats import QuantizedWeight
 from twofold.common.gemm.scales import require_scale
+from twofold.common.packing.weight import PackedWeight
 from twofold.nn.layer import Layer
 from twofold.nn.shards import require_whole_blocks
-from twofold.nn.weights import quantized, scale_shape
+from twofold.nn.weights import of_packed, quantized, scale_shape
 
 
 class Linear(Layer, torch.nn.Linear):  # type: ignore[misc]
@@ -63,8 +64,8 @@ class Linear(Layer, torch.nn.Linear):  # type: ignore[misc]
     @classmethod
     def from_quantized(
         cls,
-        weight: torch.Tensor,
-        scale: torch.Tensor | float,
+        weight: torch.Tensor | PackedWeight,
+        scale: torch.Tensor | float | None = None,
         bias: torch.Tensor | None = None,
         *,
         input_scale: torch.Tensor | float | None = None,
@@ -73,24 +74,35 @@ class Linear(Layer, torch.nn.Linear):  # type: ignore[misc]
         """Wraps tensors with no copy, except that a scale in another type than fp32 is widened.
 
         Args:
-            weight: FP8 (N, K). It may be a view.
+            weight: FP8 (N, K). It may be a view. Or else it comes from `twofold.pack`, takes no
+                scale, and gives the activations 1x128 scales.
             scale: Multiplies the weight, and its shape gives the recipe. One number is "tensor";
                 (N,) or (N, 1) is "row"; (N/128, K/128) or (N, K/128), rounded up, is "block".
             input_scale: One number, to use for every input in place of a dynamic scale.
         """
-        require_tensor("weight", weight, FP8)
-        if weight.dim() != 2:
-            raise ValueError(f"weight must be (N, K); got shape {tuple(weight.shape)}")
-        recipe, oriented = _recipe_of(weight, _fp32("scale", scale, weight))
-        if recipe == "block" and isinstance(scale, torch.Tensor):
-            require_whole_blocks(weight, scale)
+        if isinstance(weight, PackedWeight):
+            if scale is not None or weight.transposed or len(weight.shape) != 2:
+                raise ValueError(
+                    "a packed weight must be (N, K) as pack() returns it, and takes no scale"
+                )
+            weights = of_packed(weight, bias)
+        else:
+            require_tensor("weight", weight, FP8)
+            if weight.dim() != 2:
+                raise ValueError(f"weight must be (N, K); got shape {tuple(weight.shape)}")
+            recipe, oriented = _recipe_of(weight, _fp32("scale", scale, weight))
+            if recipe == "block" and isinstance(scale, torch.Tensor):
+                require_whole_blocks(weight, scale)
+            weights = QuantizedWeight(recipe, weight, oriented, bias)
         if bias is not None:
             require_tensor("bias", bias, FLOATS)
-            _require_beside("bias", bias, weight)
+            _require_beside("bias", bias, weights.weight)
             if bias.shape != weight.shape[:1]:
-                raise ValueError(f"bias must have shape ({len(weight)},); got {tuple(bias.shape)}")
-        weights = QuantizedWeight(recipe, weight, oriented, bias, _input_scale(input_scale, weight))
-        return cls._holding(weights, batch_invariant)
+                raise ValueError(
+                    f"bias must have shape ({weight.shape[0]},); got {tuple(bias.shape)}"
+                )
+        static = _input_scale(input_scale, weights.weight)
+        return cls._holding(weights._replace(input_scale=static), batch_invariant)
 
     @classmethod
     def _holding(cls, weights: QuantizedWeight, batch_invariant: bool) -> Self:
@@ -134,7 +146,7 @@ def _input_scale(given: torch.Tensor | float | None, weight: torch.Tensor) -> to
     return scale.view(())
 
 
-def _fp32(name: str, scale: torch.Tensor | float, weight: torch.Tensor) -> torch.Tensor:
+def _fp32(name: str, scale: Any, weight: torch.Tensor) -> torch.Tensor:
     require_scale(name, scale)
     if not isinstance(scale, torch.Tensor):
         return weight.new_full((), scale, dtype=torch.float32)

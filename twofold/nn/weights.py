@@ -9,6 +9,7 @@ from twofold.common import formats
 from twofold.common.device import require_cuda
 from twofold.common.dtypes import E4M3, FLOATS
 from twofold.common.formats import RECIPES, QuantizedWeight
+from twofold.common.packing.weight import PackedWeight
 from twofold.functional import quantize
 
 
@@ -56,6 +57,15 @@ def quantized(
     static = None if input_scale is None else input_scale.to(home)
     return QuantizedWeight(
         recipe, data.view(weight.shape).to(home), scale.view(shape).to(home), bias, static
+    )
+
+
+def of_packed(
+    weight: PackedWeight, bias: torch.Tensor | None, input_scale: torch.Tensor | None = None
+) -> QuantizedWeight:
+    """Its activations get 1x128 scales, as under "block"."""
+    return QuantizedWeight(
+        "block", weight.data, weight.scale, bias, input_scale, weight.layout, weight.k
     )
 
 

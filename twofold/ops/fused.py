@@ -66,9 +66,9 @@ def _by_row(scale: Tensor, rows: int) -> Tensor:
 
 def _joined_scale(layers: Projection) -> Tensor:
     """Tensor scales, and blocks that do not end with their weight, are repeated by row."""
-    if len(layers) == 1 or all(x.scale.shape[0] * SCALE_BLOCK == x.weight.shape[0] for x in layers):
+    if len(layers) == 1 or all(x.scale.shape[0] * SCALE_BLOCK == x.shape[0] for x in layers):
         return joined([x.scale for x in layers])
-    return joined([_by_row(x.scale, x.weight.shape[0]) for x in layers])
+    return joined([_by_row(x.scale, x.shape[0]) for x in layers])
 
 
 def _gemm(a: Tensor, scale_a: Tensor, layers: Projection, batch_invariant: bool) -> Arguments:
@@ -78,11 +78,12 @@ def _gemm(a: Tensor, scale_a: Tensor, layers: Projection, batch_invariant: bool)
         warnings.warn(message, stacklevel=1)
     biases = [x.bias for x in layers if x.bias is not None]
     b, scale_b, bias = joined(weights), _joined_scale(layers), joined(biases) if biases else None
-    return Arguments(a, b.mT, scale_a, scale_b.mT, bias, batch_invariant=batch_invariant)
+    args = Arguments(a, b.mT, scale_a, scale_b.mT, bias, batch_invariant=batch_invariant)
+    return args._replace(b_layout=layers[0].layout)
 
 
 def _shape(x: Tensor, layers: Projection) -> tuple[int, ...]:
-    return *x.shape[:-1], sum(layer.weight.shape[0] for layer in layers)
+    return *x.shape[:-1], sum(layer.shape[0] for layer in layers)
 
 
 def _normalized(x: Tensor, norm: Norm, layers: Projection) -> tuple[Tensor, Tensor, Tensor]:

@@ -29,7 +29,7 @@ def linear(x: Tensor, layer: QuantizedWeight, offs: Tensor | None, batch_invaria
     if not isinstance(x, Tensor):
         require_tensor("the input", x, FLOATS)
     if torch.is_grad_enabled():
-        recipe, weight, scale, bias, input_scale = layer
+        recipe, weight, scale, bias, input_scale, layout, k = layer
         if (
             x.requires_grad or weight.requires_grad or scale.requires_grad
             or (bias is not None and bias.requires_grad)
@@ -38,41 +38,42 @@ def linear(x: Tensor, layer: QuantizedWeight, offs: Tensor | None, batch_invaria
             if not torch.compiler.is_dynamo_compiling():  # torch's own errors would blame _Frozen.
                 checks.refuse_transforms("linear", {"input": x})
             with_gradient: Callable[..., Tensor] = _Frozen.apply
-            return with_gradient(x, weight, scale, input_scale, bias, recipe, offs, batch_invariant)
+            form = recipe, layout, k
+            return with_gradient(x, weight, scale, input_scale, bias, form, offs, batch_invariant)
     return operator(None, x, layer, offs, batch_invariant)
 
 
 def _run(
     _: None, input: Tensor, layer: QuantizedWeight, offs: Tensor | None, batch_invariant: bool
 ) -> Tensor:
-    shape = _result_shape(input, layer.weight)
+    shape = _result_shape(input, layer)
     if not input.is_meta:  # which serves to list the launches
         checks.common_device({"the input": input, "the layer's weight": layer.weight})
     rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
     a, scale_a = quantize.run(None, rows, layer.input_granularity, E4M3, layer.input_scale)
     args = Arguments(
         a, layer.weight.mT, scale_a, layer.scale.mT, layer.bias,
-        out_dtype=input.dtype, batch_invariant=batch_invariant, offs=offs,
+        out_dtype=input.dtype, batch_invariant=batch_invariant, offs=offs, b_layout=layer.layout,
     )  # fmt: skip
     gemm = shared_op(ScaledMmOp if offs is None else ScaledGroupedMmOp, input)
     return gemm.multiply(args).view(shape)
 
 
-def _result_shape(x: Tensor, weight: Tensor) -> tuple[int, ...]:
+def _result_shape(x: Tensor, layer: QuantizedWeight) -> tuple[int, ...]:
     require_tensor("the input", x, FLOATS)
-    if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
+    *_, n, k = layer.shape
+    if x.dim() == 0 or x.shape[-1] != k:
         raise ValueError(
-            f"the input's last dimension must be in_features={weight.shape[-1]}; "
-            f"got shape {tuple(x.shape)}"
+            f"the input's last dimension must be in_features={k}; got shape {tuple(x.shape)}"
         )
-    return *x.shape[:-1], weight.shape[-2]
+    return *x.shape[:-1], n
 
 
 operator = Operator(
     "linear",
     None,
     _run,
-    lambda input, layer: input.new_empty(_result_shape(input, layer.weight)),
+    lambda input, layer: input.new_empty(_result_shape(input, layer)),
     weights=("layer",),
     tags=[torch.Tag.flexible_layout],  # or Inductor writes a copy of x for each of q, k and v
 )
@@ -89,7 +90,7 @@ class _Frozen(torch.autograd.Function):
         scale: Tensor,
         input_scale: Tensor | None,
         bias: Tensor | None,
-        recipe: str,
+        form: tuple[str, str | None, int | None],
         offs: Tensor | None,
         batch_invariant: bool,
     ) -> Tensor:
@@ -97,7 +98,8 @@ class _Frozen(torch.autograd.Function):
         ctx.weight, ctx.scale, ctx.input_scale, ctx.offs = weight, scale, input_scale, offs
         ctx.version = None if torch.compiler.is_compiling() else checks.version_of(weight)
         ctx.bias_dtype = None if bias is None else bias.dtype
-        layer = QuantizedWeight(recipe, weight, scale, bias, input_scale)
+        recipe, layout, ctx.packed_k = form
+        layer = QuantizedWeight(recipe, weight, scale, bias, input_scale, layout, ctx.packed_k)
         return operator(None, x, layer, offs, batch_invariant)
 
     @staticmethod
@@ -112,7 +114,9 @@ class _Frozen(torch.autograd.Function):
             for (name, x), wanted in zip(frozen.items(), for_frozen, strict=True)
         ]
         rows, dx, dbias = dy.reshape(dy.shape[:-1].numel(), dy.shape[-1]), None, None
-        if for_x:
+        if for_x and ctx.packed_k is not None:
+            dx = no_gradient(None, dy, dy.new_empty((*dy.shape[:-1], ctx.packed_k)), "input")
+        elif for_x:
             dx = input_gradient(rows, weight, scale, offs).view(*dy.shape[:-1], weight.shape[-1])
         if for_bias:
             dbias = bias_gradient(rows, offs).to(ctx.bias_dtype)

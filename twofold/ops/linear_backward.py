@@ -85,6 +85,11 @@ operator = Operator(
 
 
 def _refuse(_: None, dy: Tensor, x: Tensor, name: str) -> Tensor:
+    if name == "input":
+        raise RuntimeError(
+            "a layer with 4-bit or MX weights has no backward pass, as its weight is packed for "
+            "the forward pass alone: train a model with FP8 or float weights"
+        )
     raise RuntimeError(
         f"an FP8 layer's {name} requires a gradient, but it is frozen and can have none. Set its "
         "requires_grad to False, or train float weights with twofold.convert_for_training"

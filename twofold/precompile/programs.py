@@ -165,11 +165,11 @@ def rehearse(module: Any, calls: Rehearsal) -> None:
 
 @rehearse.register
 def _(layer: Layer, calls: Rehearsal) -> None:
-    twin, (*experts, _, k) = on_meta(layer), layer.weight.shape
+    twin, (*experts, _, k) = on_meta(layer), layer.weight_shape
     offs = calls.empty(*experts, dtype=torch.int32) if experts else None
     for x in (calls.empty(2, k), calls.empty(2, k + 1)[:, 1:]):  # A slice's rows start anywhere.
         Layer.forward(twin, x, offs)
-    if calls.backward:
+    if calls.backward and layer.layout is None:
         train_step(functools.partial(Layer.forward, twin), calls.empty(2, k).requires_grad_(), offs)
 
 

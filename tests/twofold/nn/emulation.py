@@ -6,6 +6,7 @@ Run as a module, it gives each recipe's perplexity under this emulation:
 """
 
 import copy
+import itertools
 import sys
 from functools import partial
 from pathlib import Path
@@ -68,6 +69,19 @@ def emulated(model, names, recipe, scales=None):
     return model
 
 
+def with_int4_weights(model, names, group, fp8_inputs):
+    """A copy whose linear layers have their weights rounded to the nearest symmetric INT4."""
+    model = copy.deepcopy(model)
+    for layer in map(model.get_submodule, names):
+        groups = layer.weight.float().unflatten(1, (-1, group))
+        scale = (groups.abs().amax(2, keepdim=True) / 7.5).bfloat16()
+        weight = ((groups / scale).round().clamp(-8, 7) * scale).flatten(1)
+        layer.weight.data = weight  # in fp32, which holds the products exactly
+        if fp8_inputs:
+            layer.forward = partial(linear, weight=weight, bias=layer.bias, recipe="block")
+    return model
+
+
 def _summed_in_fp32(layer, x):
     """As a bf16 GEMM does it, but many times faster on a CPU that lacks one."""
     bias = None if layer.bias is None else layer.bias.float()
@@ -94,6 +108,10 @@ def perplexities(name, text, windows=8, length=512):
         for kind, scales in (("dynamic", None), ("static", static)):
             found = perplexity(emulated(model, names, recipe, scales))
             print(f"{recipe}, {kind}, emulated on the CPU: {found:.3f}", flush=True)
+    for group, fp8_inputs in itertools.product((32, 64), (False, True)):
+        found = perplexity(with_int4_weights(model, names, group, fp8_inputs))
+        inputs = "1x128 FP8 inputs, emulated" if fp8_inputs else "bf16 inputs"
+        print(f"INT4 in groups of {group}, {inputs}: {found:.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -164,7 +164,7 @@ def test_a_version_1_state_opens_whole():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"_extra_state": torch.tensor([2, 2])}, "format version 2"),
+        ({"_extra_state": torch.tensor([3, 2])}, "format version 3"),
         ({"_extra_state": torch.tensor([1, 1])}, "the recipe 'row', but the layer has 'block'"),
         ({"_extra_state": None}, "not the state of a twofold layer"),
         ({"weight": torch.ones(2, 256)}, "weight must be torch.float8_e4m3fn"),

@@ -123,7 +123,8 @@ def mlp_form(mlp: torch.nn.Module, training: bool, is_fp8: Test) -> tuple[MlpFor
     vars(constants).update({k: x for k, x in vars(mlp).items() if isinstance(x, int | float)})
     for *inputs, down in itertools.permutations(layers):
         hidden, width = layers[down].out_features, 2 * layers[down].in_features
-        if all(layers[name].weight.shape == (width // len(inputs), hidden) for name in inputs):
+        sizes = {(layers[name].out_features, layers[name].in_features) for name in inputs}
+        if sizes == {(width // len(inputs), hidden)}:
             function = partial(_between, mlp, training, inputs, down, hidden)
             gating = recognise(function, constants, width)
             if gating and gating.gate == "stacked" and gating.activation != "relu2":

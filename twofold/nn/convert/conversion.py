@@ -76,7 +76,7 @@ def _warn_if_most_are_left(model: torch.nn.Module, skipped: dict[str, str]) -> N
         why = skipped.get(name, f"twofold has no FP8 form of a {type(module).__name__}")
         expected = why == HEAD or why.endswith(" in skip") or isinstance(module, torch.nn.Embedding)
         for x in module.parameters(recurse=False):
-            if x.dtype in FP8:
+            if x.dtype in (*FP8, torch.uint8):
                 in_fp8 += x.numel()
             elif x.dim() > 1 and not expected:
                 left[why] += x.numel()

@@ -12,10 +12,11 @@ import torch
 
 from twofold.common.dtypes import FLOATS, FP8
 from twofold.common.formats import QuantizedWeight
+from twofold.common.packing.weight import PackedWeight
 from twofold.functional import dequantize
 from twofold.nn.convert.selection import select
 from twofold.nn.convert.swapping import float_class, projections, replace, swap
-from twofold.nn.layer import FORMAT, Layer, stored_recipe
+from twofold.nn.layer import FORMAT, Layer, stored_form
 from twofold.nn.weights import shallow_copy
 
 
@@ -83,7 +84,8 @@ class Restorer:
             device = each.parameter.device
             weight, scale = (torch.empty_like(x, device=device) for x in (part.weight, part.scale))
             static = None if part.input_scale is None else scale.new_empty(())
-            empty.append(QuantizedWeight(part.recipe, weight, scale, each.bias, static))
+            form = part.layout, part.k
+            empty.append(QuantizedWeight(part.recipe, weight, scale, each.bias, static, *form))
         self.remember(model, names)
         swap(model, names, empty, self.batch_invariant)
 
@@ -106,12 +108,14 @@ def _saved_in_fp8(module: torch.nn.Module, state: Any, prefix: str) -> list[Quan
     parts = []
     for each, at in zip(projections(module), _layer_prefixes(module, prefix), strict=False):
         weight, scale, extra = (state.get(at + key) for key in ("weight", "weight_scale", FORMAT))
-        if weight is None or scale is None or extra is None or not (recipe := stored_recipe(extra)):
-            return []
-        if weight.dtype not in FP8 or weight.shape != each.weight.shape:
+        if weight is None or scale is None or extra is None or not (form := stored_form(extra)):
             return []
         bias, static = state.get(f"{at}bias"), state.get(f"{at}input_scale")
-        parts.append(QuantizedWeight(recipe, weight, scale, bias, static))
+        part = QuantizedWeight(form.recipe, weight, scale, bias, static, form.layout, form.k)
+        allowed = FP8 if form.layout is None else (torch.uint8,)
+        if weight.dtype not in allowed or part.shape != each.weight.shape:
+            return []
+        parts.append(part)
     return parts
 
 
@@ -124,7 +128,11 @@ def _dequantize(
     ):
         for key in ("weight", "weight_scale", "bias", "input_scale", FORMAT):
             state.pop(at + key, None)
-        weight = dequantize(part.weight, part.scale, each.parameter.dtype)
+        if part.layout is None:
+            weight = dequantize(part.weight, part.scale, each.parameter.dtype)
+        else:
+            packed = PackedWeight(part.weight, part.scale, part.layout, part.shape[-1])
+            weight = packed.dequantize(each.parameter.dtype)
         state[prefix + each.name] = weight.mT.contiguous() if each.transposed else weight
         if part.bias is not None:
             state[prefix + ("bias" if len(parts) == 1 else f"{each.name}_bias")] = part.bias

@@ -225,7 +225,7 @@ def difference(layers: Sequence[Linear]) -> str | None:
     traits: dict[str, Callable[[Any], object]] = {
         "device": lambda x: x.weight.device,
         "input width": lambda x: x.in_features,
-        "FP8 type": lambda x: x.weight.dtype,
+        "FP8 type": lambda x: (x.weight.dtype, x.layout),
         "recipe": lambda x: (x.recipe, x.weight_scale.shape[-1], x.batch_invariant),
         "bias": lambda x: x.bias is not None and x.bias.dtype,
         "static scale": lambda x: x.input_scale is not None,
@@ -239,5 +239,6 @@ def _projection(layers: Sequence[Any], shared_scale: Tensor | None = None) -> li
     found = []
     for x in layers:
         held, scale = x._parameters, x._buffers["weight_scale"]
-        found.append(QuantizedWeight(x.recipe, held["weight"], scale, held["bias"], static))
+        weight, bias = held["weight"], held["bias"]
+        found.append(QuantizedWeight(x.recipe, weight, scale, bias, static, x.layout, x._packed_k))
     return found
