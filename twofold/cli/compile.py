@@ -68,7 +68,7 @@ def compile_ahead(
         str | None,
         typer.Option(
             help="A model's name or folder: all that it needs after twofold.convert or, if it "
-            "is an FP8 checkpoint, after twofold.from_pretrained."
+            "is a quantised checkpoint, after twofold.from_pretrained."
         ),
     ] = None,
     experts: Annotated[

@@ -9,7 +9,7 @@ from typing import Any
 def from_pretrained(
     name_or_folder: str | os.PathLike[str], *, batch_invariant: bool = False, **kwargs: Any
 ) -> Any:
-    """Loads an FP8 checkpoint onto twofold's layers, with the bits that it has.
+    """Loads an FP8 or 4-bit checkpoint onto twofold's layers, with the bits that it has.
 
     It may be a model of transformers, or a model or pipeline of diffusers, and the keywords are
     those of that library's `from_pretrained`. docs/checkpoints.md lists the formats. Loading needs

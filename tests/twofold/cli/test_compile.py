@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import twofold
 from tests.support import operands, python
+from tests.twofold.integrations.checkpoints.packed_writers import write
 from tests.twofold.integrations.checkpoints.published import publish
 from tests.twofold.nn.emulation import emulated_kernels
 from tests.twofold.nn.models import small
@@ -110,6 +111,15 @@ def test_a_model_gets_what_it_will_train_with(tmp_path, monkeypatch):
     monkeypatch.setattr("twofold.cli.compile.missing", lambda found, _: asked.update(found) or [])
     assert compile_ahead(f"--gpu H100 --model {tmp_path} --recipe row --training").exit_code == 0
     assert asked == set(model_programs(model, CARDS["H100"], torch.bfloat16))
+
+
+def test_a_4_bit_checkpoint_gets_its_packed_gemms(tmp_path, monkeypatch):
+    write(small("gpt_oss", num_hidden_layers=1), tmp_path, "gpt-oss")
+    model, asked = twofold.from_pretrained(tmp_path), set()
+    monkeypatch.setattr("twofold.cli.compile.missing", lambda found, _: asked.update(found) or [])
+    assert compile_ahead(f"--gpu H100 --model {tmp_path}").exit_code == 0
+    assert asked == set(model_programs(model, CARDS["H100"], torch.bfloat16))
+    assert {x.traits.variant.b.name for x in asked if hasattr(x, "traits")} == {"mxfp4"}
 
 
 def test_modelopts_own_file_gives_the_recipe(tmp_path, monkeypatch):

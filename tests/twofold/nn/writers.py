@@ -11,7 +11,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 from tests.support import largest
 
-_LINEAR = ("_proj", "w1", "w2", "w3")
+LINEAR = ("_proj", "w1", "w2", "w3")
 
 
 def as_with_a_gpu():
@@ -39,7 +39,7 @@ def fine_grained_by_expert(model, folder):
     """As DeepSeek's and Qwen's are published: each expert's scales lie beside its weights."""
     model.save_pretrained(folder)
     config, state = FineGrainedFP8Config(), load_file(folder / "model.safetensors")
-    weights = {key: x for key, x in state.items() if key.split(".")[-2].endswith(_LINEAR)}
+    weights = {key: x for key, x in state.items() if key.split(".")[-2].endswith(LINEAR)}
     state |= Fp8Quantize(FineGrainedFP8HfQuantizer(config)).convert(weights)
     save_file(state, folder / "model.safetensors")
     model.config.quantization_config = config.to_dict()
@@ -58,7 +58,7 @@ def compressed(model, folder, preset):
     from compressed_tensors.quantization.utils import calculate_qparams
 
     model.save_pretrained(folder)
-    tree = _as_linear_layers(load_file(folder / "model.safetensors"))
+    tree = as_linear_layers(load_file(folder / "model.safetensors"))
     config = library.quantization.QuantizationConfig(
         config_groups={preset: ["Linear"]}, ignore=["lm_head"]
     )
@@ -87,7 +87,7 @@ def compressed(model, folder, preset):
     return type(model).from_pretrained(folder / "float").state_dict()
 
 
-def _as_linear_layers(state):
+def as_linear_layers(state):
     """The library knows only nn.Linear, so each expert becomes one, as in published checkpoints."""
     tree = torch.nn.Module()
     for key, x in state.items():
@@ -95,7 +95,7 @@ def _as_linear_layers(state):
         parent = tree
         for part in path:
             if not hasattr(parent, part):
-                is_linear = part.endswith(_LINEAR)
+                is_linear = part.endswith(LINEAR)
                 weight = state.get(".".join([*path, "weight"]))
                 parent.add_module(
                     part,

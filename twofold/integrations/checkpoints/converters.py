@@ -6,7 +6,7 @@ each row, it is run on tensors of row numbers.
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -64,50 +64,57 @@ def follow(
     """The weights that the converter makes of `runs`, which are listed by source pattern."""
     parts = [part for run in runs.values() for part in run]
     first = _common(parts)
-    for step in converter.operations:
-        if type(step).__name__ not in _MOVES:
-            raise _cannot_follow(first, step)
-    sizes = [math.prod(part.scale.shape[:-1]) for part in parts]
-    numbers = iter(torch.arange(sum(sizes)).split(sizes))
+    shapes = {pattern: {x.key: x.shape for x in run} for pattern, run in runs.items()}
     table = torch.cat([part.scale.flatten(0, -2) for part in parts])
-
-    def scale_numbers(part: Stored) -> torch.Tensor:
-        return by_row(next(numbers).view(*part.scale.shape[:-1], 1), part.shape).contiguous()
-
-    try:
-        moved = _run(converter, target, runs, scale_numbers, model)
-    except (RuntimeError, ValueError) as error:
-        raise ValueError(
-            f"the FP8 tensors for {target}, from {first.key} on, do not fit together ({error}): "
-            "a tensor may be missing"
-        ) from None
+    numbers = torch.arange(len(table)).split([math.prod(x.scale.shape[:-1]) for x in parts])
+    scale_numbers = torch.cat(
+        [
+            by_row(own.view(*part.scale.shape[:-1], 1), part.shape).flatten()
+            for part, own in zip(parts, numbers, strict=True)
+        ]
+    )
     transposed = isinstance(converter.operations[-1], Transpose)
     found = {}
-    for name, sources in moved.items():
-        sources = sources.mT if transposed else sources
-        if sources.shape[-1] != 1:  # Columns have moved.
-            raise _cannot_follow(first, converter.operations[-1])
-        shape = *sources.shape[:-1], first.shape[-1]
-        scale = table[coarsest(sources, first.recipe).squeeze(-1)]
+    for name, rows in moved_rows(converter, target, shapes, model).items():
+        shape = *rows.shape, first.shape[-1]
+        scale = table[coarsest(scale_numbers[rows, None], first.recipe).squeeze(-1)]
         if scale.shape[-2] == shape[-2]:
             scale = coarsest(scale, first.recipe)
         found[name] = first._replace(shape=shape, scale=scale, transposed=transposed)
     return found
 
 
-def _run(
-    converter: Any,
-    target: str,
-    runs: Mapping[str, list[Stored]],
-    stand_in: Callable[[Stored], torch.Tensor],
-    model: Any,
+def moved_rows(
+    converter: Any, target: str, runs: Mapping[str, Mapping[str, tuple[int, ...]]], model: Any
 ) -> dict[str, torch.Tensor]:
+    """For each weight (..., N, K) that the converter makes, where its rows come from.
+
+    `runs` has the sources' shapes, by pattern and then by key. Their rows are numbered in turn.
+    """
+    first, start = next(key for run in runs.values() for key in run), 0
+    for step in converter.operations:
+        if type(step).__name__ not in _MOVES:
+            raise _cannot_follow(first, step)
     converter = copy.deepcopy(converter)
     for pattern, run in runs.items():
-        for part in run:
-            converter.add_tensor(target, part.key, pattern, stand_in(part))
-    made = converter.convert(target, model=model, config=model.config)
-    return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
+        for key, (*rows, _) in run.items():
+            numbers = torch.arange(start, start := start + math.prod(rows))
+            converter.add_tensor(target, key, pattern, numbers.view(*rows, 1))
+    try:
+        made = converter.convert(target, model=model, config=model.config)
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(
+            f"the quantised tensors for {target}, from {first} on, do not fit together ({error}): "
+            "a tensor may be missing"
+        ) from None
+    found, last = {}, converter.operations[-1]
+    for name, x in made.items():
+        x = x[0] if isinstance(x, list) else x
+        x = x.mT if isinstance(last, Transpose) else x
+        if x.shape[-1] != 1:  # Columns have moved.
+            raise _cannot_follow(first, last)
+        found[name] = x.squeeze(-1)
+    return found
 
 
 def _common(parts: list[Stored]) -> Stored:
@@ -126,8 +133,8 @@ def _common(parts: list[Stored]) -> Stored:
     return parts[0]._replace(input_scale=torch.stack(static).max() if static else None)
 
 
-def _cannot_follow(part: Stored, step: Any) -> ValueError:
+def _cannot_follow(key: str, step: Any) -> ValueError:
     return ValueError(
-        f"{part.key} is FP8, and its scales cannot follow the {type(step).__name__} that "
+        f"{key} is quantised, and its scales cannot follow the {type(step).__name__} that "
         "transformers applies to it"
     )

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,13 +23,14 @@ from twofold.nn.weights import scale_shape
 
 _PACKED = (torch.int8, torch.uint8, torch.int32, torch.float4_e2m1fn_x2)
 _SHORT_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
-# Tensors that only other formats have, by the end of their key.
+# Tensors that are of other formats than FP8, by the end of their key.
 _FOREIGN = {
     "weight_packed": "packed integers or FP4",
     "qweight": "GPTQ or AWQ",
     "_proj_blocks": "MXFP4",
-    "weight_scale_2": "NVFP4",
-    "pre_quant_scale": "smoothed activations",
+    **dict.fromkeys(("weight_scale_2", "weight_global_scale"), "NVFP4"),
+    "weight_chan_scale": "INT4 with two levels of scales",
+    **dict.fromkeys(("pre_quant_scale", ".act.scales"), "smoothed activations"),
 }
 
 
@@ -48,9 +49,7 @@ class Stored(NamedTuple):
 class Files:
     def __init__(self, tensors: Mapping[str, torch.Tensor], scheme: Scheme) -> None:
         self.tensors, self._scheme = tensors, scheme
-        for end, kind in _FOREIGN.items():
-            if key := next((key for key in self.tensors if key.endswith(end)), None):
-                raise ValueError(f"{key} belongs to a format that twofold does not read: {kind}")
+        refuse_foreign(tensors)
 
     def shape(self, key: str) -> tuple[int, ...] | None:
         return tuple(self.tensors[key].shape) if key in self.tensors else None
@@ -73,7 +72,7 @@ class Files:
         kind = "missing" if dtype is None else _SHORT_NAMES.get(dtype, dtype)
         if dtype in _PACKED:
             raise ValueError(
-                f"{key} is {kind}: integers or FP4, formats that twofold does not read"
+                f"{key} is {kind}: integers or FP4, which quantization_config does not describe"
             )
         if dtype is None or dtype not in FP8:
             raise ValueError(f"{key} is {kind}, but its scale needs an E4M3 or E5M2 weight")
@@ -94,13 +93,18 @@ class Files:
     def _with_scales(
         self, key: str, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool, linear: bool
     ) -> Stored:
-        scale_key = self._one_of(_beside(key, self._scheme.scale_names))
+        scale_key = self._one_of(beside(key, self._scheme.scale_names))
         if scale_key not in self.tensors:
             raise ValueError(f"{key} is FP8, but {scale_key} is missing from the checkpoint")
         scale = given = self._scale(scale_key)
         if not linear:
             return Stored(key, shape, dtype, "row", self._spreadable(scale_key, scale, shape), None)
-        input_key = self._one_of(_beside(key, self._scheme.input_scale_names))
+        if not self._scheme.forms:
+            raise ValueError(
+                f"{key} is FP8 with a scale of shape {tuple(scale.shape)}, and quantization_config "
+                "describes no such layer"
+            )
+        input_key = self._one_of(beside(key, self._scheme.input_scale_names))
         if transposed:
             shape = *shape[:-2], shape[-1], shape[-2]
             scale = scale.mT if scale.dim() == len(shape) else scale
@@ -117,7 +121,7 @@ class Files:
             """A small weight's scale can fit several forms."""
             return (
                 form.static != (input_key in self.tensors),
-                not _targets(form, key.removesuffix(".weight")),
+                not is_target(form.targets, key.removesuffix(".weight")),
                 "Linear" not in form.targets,
                 (form.weights == "tensor") != (given.dim() < len(shape)),
             )
@@ -198,7 +202,16 @@ class Files:
         return scale
 
 
-def _beside(key: str, names: Sequence[str]) -> list[str]:
+def refuse_foreign(keys: Collection[str]) -> None:
+    for end, kind in _FOREIGN.items():
+        if key := next((key for key in keys if key.endswith(end)), None):
+            raise ValueError(
+                f"{key} belongs to a format that quantization_config does not describe, or that "
+                f"twofold does not read: {kind}"
+            )
+
+
+def beside(key: str, names: Sequence[str]) -> list[str]:
     """The keys of a weight's companions. A stack of experts is no module, so it is a prefix."""
     if key.endswith(".weight"):
         return [key.removesuffix("weight") + name for name in names]
@@ -210,6 +223,6 @@ def _fits(scale: torch.Tensor, grid: tuple[int, ...]) -> bool:
     return scale.squeeze().shape == tuple(size for size in grid if size != 1)
 
 
-def _targets(form: Form, name: str) -> bool:
-    patterns = (target.removeprefix("re:") for target in form.targets if target.startswith("re:"))
-    return name in form.targets or any(re.match(pattern, name) for pattern in patterns)
+def is_target(targets: Sequence[str], name: str) -> bool:
+    patterns = (target.removeprefix("re:") for target in targets if target.startswith("re:"))
+    return name in targets or any(re.match(pattern, name) for pattern in patterns)

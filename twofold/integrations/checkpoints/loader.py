@@ -1,13 +1,14 @@
 """A quantiser for transformers, which lets it load FP8 weights as they are.
 
 transformers finds the files, places the modules and reads the weights. We check and read the
-scales beforehand, and swap the layers afterwards.
+scales beforehand, and swap the layers afterwards. We also read packed weights, in packed/.
 """
 
 import contextlib
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from twofold.common.dtypes import FP8
 from twofold.common.formats import QuantizedWeight
+from twofold.common.packing.base import UNIT_ROWS
 from twofold.integrations.checkpoints import folders, widened
 from twofold.integrations.checkpoints.converters import expert_converters
 from twofold.integrations.checkpoints.damage import read_tensors
@@ -29,14 +31,15 @@ from twofold.integrations.checkpoints.matching import (
     own_name,
     require_one_version,
 )
+from twofold.integrations.checkpoints.packed import loading, reading
 from twofold.integrations.checkpoints.scales import dequantized
-from twofold.integrations.checkpoints.schemes import require_fp8_experts, scheme_of
+from twofold.integrations.checkpoints.schemes import scheme_of, with_expert_dtype
 from twofold.integrations.checkpoints.source import Source
 from twofold.nn.convert.restoring import follow_states
 from twofold.nn.convert.selection import select
-from twofold.nn.convert.swapping import projections, swap
+from twofold.nn.convert.swapping import Projection, projections, swap
 from twofold.nn.layer import Layer
-from twofold.nn.weights import require_invariance
+from twofold.nn.weights import of_packed, require_invariance
 
 log = logging.getLogger("twofold")
 
@@ -57,7 +60,7 @@ def load(name: Any, batch_invariant: bool, keywords: dict[str, Any]) -> Any:
             f"{name} has no quantization_config, so it is not an FP8 checkpoint: "
             "load it with transformers, and then call twofold.convert"
         )
-    require_fp8_experts(source.config)
+    settings = with_expert_dtype(settings, source.config)
     scheme_of(settings)  # Refused here, no weight is downloaded.
     if (entry := source.weights.entry).name.endswith((".bin", ".bin.index.json")):
         raise ValueError(f"{entry} is not a safetensors file, and twofold reads no other")
@@ -102,6 +105,7 @@ class Loader(HfQuantizer):
         super().__init__(quantization_config, pre_quantized=False)
         self._stored: dict[str, Stored] = {}  # by parameter
         self._widened: dict[str, Stored] = {}  # those of them that are float on disk
+        self._packed: dict[str, loading.Source] = {}  # by parameter
         self._float: dict[str, str] = {}  # modules that must be dequantised, and why
         self._before: dict[str, torch.Tensor] = {}  # the float model's parameters, on "meta"
 
@@ -137,16 +141,20 @@ class Loader(HfQuantizer):
         model._keep_in_fp32_modules = self._in_fp32
         request = self.quantization_config
         tensors = {key: x for path in self._paths for key, x in read_tensors(Path(path)).items()}
-        files = Files(tensors, scheme_of(request.settings))
+        matrices, taken = reading.find(tensors, scheme := scheme_of(request.settings))
+        files = Files({key: x for key, x in tensors.items() if key not in taken}, scheme)
         weight_conversions = [*weight_conversions, *expert_converters(model)]
         require_one_version(model, tensors, weight_conversions)
         self._stored = match(model, files, weight_conversions) | self._widened
-        if not self._stored:
-            raise ValueError("quantization_config says FP8, but no weight of the model is")
+        self._packed = loading.match(model, matrices, weight_conversions)
+        if not (quantized := self._stored | self._packed):
+            raise ValueError(
+                "quantization_config says FP8 or 4 bits, but no weight of the model is"
+            )
         for target, tied_to in list(model.all_tied_weights_keys.items()):
-            if target in self._stored and tied_to not in self._stored:  # An FP8 head is its own.
+            if target in quantized and tied_to not in quantized:  # An FP8 head is its own.
                 del model.all_tied_weights_keys[target]
-        self._float = _must_be_float(model, self._stored)
+        self._float = _must_be_float(model, quantized)
         for target, stored in self._stored.items():
             if target.rpartition(".")[0] not in self._float:
                 static = stored.input_scale is not None
@@ -161,6 +169,8 @@ class Loader(HfQuantizer):
             )
         others = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*others, _CACHE_SCALE, _WEIGHT_SCALE}
+        for target, source in self._packed.items():
+            loading.hide(model, target, source, target.rpartition(".")[0] in self._float)
         return weight_conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
@@ -179,8 +189,14 @@ class Loader(HfQuantizer):
         for name, x in model.named_parameters():  # With a quantiser, some releases do not check.
             if x.shape != (wanted := self._before.get(name, x).shape):
                 raise ValueError(f"{name} must have shape {tuple(wanted)}; got {tuple(x.shape)}")
-        self._swap_layers(model)
-        self._dequantize_others(model)
+        devices = {x: loading.reveal(model, x, self._before[x]) for x in self._packed}
+        self._swap_layers(model, devices)
+        self._dequantize_others(model, devices)
+        if self._packed:
+            log.warning(
+                "The 4-bit or MX weights keep their values, but their layers' activations are "
+                "quantised to FP8 with 1x128 scales, where other readers may keep 16 bits."
+            )
         if self._float:
             name, why = next(iter(self._float.items()))
             log.warning(
@@ -190,30 +206,40 @@ class Loader(HfQuantizer):
             for layer in (module for module in model.modules() if isinstance(module, Layer)):
                 layer.register_forward_pre_hook(AmaxLimit(limit))
         follow_states(model, request.batch_invariant)
-        self._stored, self._widened, self._before = {}, {}, {}
+        self._stored, self._widened, self._packed, self._before = {}, {}, {}, {}
         # The config may be saved or reused, so it gets the checkpoint's settings back.
         model.config.quantization_config = object.__new__(QuantizationConfigMixin)
         vars(model.config.quantization_config).update(request.settings)
         model.is_quantized = False  # or transformers refuses `.half()`, which our layers can take
 
-    def _swap_layers(self, model: Any) -> None:
+    def _swap_layers(self, model: Any, devices: dict[str, torch.device]) -> None:
+        def weights_of(target: str, each: Projection) -> QuantizedWeight:
+            if target in self._packed:
+                return of_packed(self._packed[target].load(devices[target]), each.bias)
+            return _weights(each.parameter, each.bias, self._stored[target])
+
         names, holders = defaultdict(list), defaultdict(set)
         for name, module in model.named_modules(remove_duplicate=False):
             names[id(module)].append(name)
             for x in module.parameters(recurse=False):
                 holders[id(x)].add(id(module))
-        for name in dict.fromkeys(target.rpartition(".")[0] for target in self._stored):
+        for name in dict.fromkeys(
+            target.rpartition(".")[0] for target in (*self._stored, *devices)
+        ):
             found = projections(module := model.get_submodule(name))
             if any(len(holders[id(each.parameter)]) > 1 for each in found):
                 self._float.setdefault(name, "its weight is tied to another")
             if found and name not in self._float:
-                stored = [self._stored[f"{name}.{each.name}"] for each in found]
-                weights = [
-                    _weights(x.parameter, x.bias, y) for x, y in zip(found, stored, strict=True)
-                ]
+                weights = [weights_of(f"{name}.{each.name}", each) for each in found]
                 swap(model, names[id(module)], weights, self.quantization_config.batch_invariant)
 
-    def _dequantize_others(self, model: Any) -> None:
+    def _dequantize_others(self, model: Any, devices: dict[str, torch.device]) -> None:
+        for target, source in self._packed.items():
+            module, _, name = target.rpartition(".")
+            if module in self._float:
+                wide = source.dequantized(self._before[target].dtype, devices[target])
+                wide = wide.mT.contiguous() if is_transposed(model, target) else wide
+                setattr(model.get_submodule(module), name, torch.nn.Parameter(wide))
         targets = {
             model.get_parameter(target): target
             for target in self._stored
@@ -240,8 +266,8 @@ class _Narrow(ConversionOps):
         return loaded
 
 
-def _must_be_float(model: Any, stored: dict[str, Stored]) -> dict[str, str]:
-    """The modules with FP8 weights that cannot run as twofold's layers, and the reason for each."""
+def _must_be_float(model: Any, stored: Mapping[str, Stored | loading.Source]) -> dict[str, str]:
+    """The modules with quantised weights that cannot run as twofold's layers, and why."""
     _, reasons = select(model, skip=(), include="*")
     found = {}
     for target, first in stored.items():
@@ -251,9 +277,11 @@ def _must_be_float(model: Any, stored: dict[str, Stored]) -> dict[str, str]:
         if target not in wanted:
             found[name] = f"twofold has no layer for a {type(module).__name__}"
         elif lacking := wanted - stored.keys():
-            raise ValueError(f"{first.key} is FP8, so {min(lacking)} must be too")
+            raise ValueError(f"{first.key} is quantised, so {min(lacking)} must be too")
         elif name in reasons:
             found[name] = reasons[name]
+        elif isinstance(first, loading.Source) and first.shape[-2] % UNIT_ROWS:
+            found[name] = f"its output features are no multiple of {UNIT_ROWS}"
     return found
 
 

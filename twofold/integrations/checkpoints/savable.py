@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from twofold.common.dtypes import FP8
+from twofold.common.packing.weight import shape_of_parts
 from twofold.integrations.checkpoints.scales import require_finite, require_positive
 from twofold.nn.layer import Layer
 from twofold.nn.weights import scale_shape
@@ -33,6 +34,9 @@ def require_scales(model: torch.nn.Module) -> None:
         if not isinstance(layer, Layer):
             continue
         weight, scale = layer.weight, layer.weight_scale
+        if layer.layout is not None:
+            shape_of_parts(f"{name}.weight", weight, scale, layer.layout, layer.in_features)
+            continue
         if weight.dtype not in FP8 or scale.dtype != torch.float32:
             raise ValueError(
                 f"{name} must have an FP8 weight and an fp32 scale; got {weight.dtype} and "

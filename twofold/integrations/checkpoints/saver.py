@@ -26,15 +26,18 @@ from transformers.core_model_loading import (
 )
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from twofold.common.dtypes import E4M3
+from twofold.common.dtypes import E5M2, E8M0
 from twofold.common.formats import SCALE_BLOCK
+from twofold.common.packing.weight import LAYOUTS
 from twofold.integrations.checkpoints import folders, widened, writing
 from twofold.integrations.checkpoints.converters import expert_converters
 from twofold.integrations.checkpoints.damage import blaming_config
 from twofold.integrations.checkpoints.loader import AmaxLimit
+from twofold.integrations.checkpoints.packed import writing as packed_writing
+from twofold.integrations.checkpoints.packed.writing import Written
 from twofold.integrations.checkpoints.savable import require_described, require_values
 from twofold.integrations.checkpoints.scales import by_row, merged
-from twofold.integrations.checkpoints.schemes import require_fp8_experts, scheme_of
+from twofold.integrations.checkpoints.schemes import scheme_of
 from twofold.integrations.checkpoints.weight_files import same_values
 from twofold.nn.convert.swapping import projections
 from twofold.nn.experts import Experts, is_batched
@@ -65,11 +68,13 @@ def save(plain: Callable[..., Any], call: inspect.BoundArguments) -> None:
     model, options = call.args[0], call.arguments
     extra = options.get("kwargs", {}).pop(EXTRA_TENSORS, {})
     require_values(model)
-    require_fp8_experts(model.config)
     _require_own_state(model, options.get("state_dict"))
     skeleton = _skeleton(model)
     entries = list(_entries(model, skeleton))
     _require_described(model, skeleton, entries)
+    of_experts = getattr(model.config, "expert_dtype", None)  # as DeepSeek-V4 has it
+    if of_experts not in (None, "fp8") and not any(x.layer.layout for x in entries):
+        raise ValueError(f"the config's expert_dtype is {of_experts!r}, but the experts are FP8")
     state, settings, wide = _checkpoint(model, skeleton, entries, extra)
     scheme_of(settings)  # for its errors
     if wide:
@@ -106,9 +111,8 @@ def _require_own_state(model: Any, given: dict[str, torch.Tensor] | None) -> Non
 def _require_described(model: Any, skeleton: Any, entries: list[Entry]) -> None:
     shapes = {key: x.shape for key, x in _float_state(model, entries).items()}
     for entry in entries:
-        shapes[entry.key] = (
-            entry.layer.weight.mT if entry.transposed else entry.layer.weight
-        ).shape
+        *experts, n, k = entry.layer.weight_shape
+        shapes[entry.key] = torch.Size((*experts, *((k, n) if entry.transposed else (n, k))))
     patterns = skeleton._keys_to_ignore_on_load_missing or ()
     optional = {key for key in skeleton.state_dict() if any(re.search(x, key) for x in patterns)}
     require_described(shapes, skeleton, optional | skeleton.all_tied_weights_keys.keys())
@@ -143,8 +147,8 @@ def _entries(model: Any, skeleton: Any) -> Iterator[Entry]:
         each = found[module != name and leaf == "down"]
         key = f"{module}.{each.name}"
         upright = not each.transposed or is_batched(original)
-        readable = upright and layer.weight.dtype == E4M3 and key not in tied
-        places = _places(skeleton, original, key, layer.weight.shape) if readable else {}
+        readable = upright and layer.weight.dtype != E5M2 and key not in tied
+        places = _places(skeleton, original, key, layer.weight_shape) if readable else {}
         yield Entry(layer, name, module, key, original, each.transposed, places)
 
 
@@ -187,8 +191,10 @@ def _renamed(skeleton: Any, key: str) -> str:
 
 def _choose_format(
     skeleton: Any, entries: list[Entry], fine: bool
-) -> tuple[Callable[..., writing.Written], list[Entry]]:
+) -> tuple[Callable[..., Written], list[Entry]]:
     """A writer, and the entries that it can hold so that transformers reads them right."""
+    if any(entry.layer.layout for entry in entries):
+        return _choose_packed_format(skeleton, entries)
     entries = [entry for entry in entries if entry.places]
     layers = [entry.layer for entry in entries]
     dense = [entry for entry in entries if not entry.is_stack]
@@ -210,6 +216,50 @@ def _choose_format(
     misread = {entry.module for entry in entries if not _fits_compressed_tensors(entry)}
     write = partial(writing.compressed_tensors, aliases=partial(_aliases, skeleton))
     return write, [x for x in entries if x.module not in misread]
+
+
+def _choose_packed_format(
+    skeleton: Any, entries: list[Entry]
+) -> tuple[Callable[..., Written], list[Entry]]:
+    """Likewise for a model with packed layers. Those cannot be widened, so it holds them all."""
+    packed = [x for x in entries if x.layer.layout]
+    kinds = {(x.is_stack, LAYOUTS[str(x.layer.layout)].family) for x in packed}
+    is_gpt_oss = skeleton.config.model_type == "gpt_oss" and kinds == {(True, "mxfp4")}
+    pieces = []
+    for x in packed:
+        if x.layer.input_scale is not None or not (x.places or is_gpt_oss):
+            raise ValueError(
+                f"no format that transformers reads can hold {x.name}, which is packed and has a "
+                "static scale, or is tied, transposed or fused on disk: store the state_dict"
+            )
+        pieces += packed_writing.pieces_of(x.layer, x.key, None if is_gpt_oss else x.places)
+    if is_gpt_oss:
+        return partial(packed_writing.gpt_oss, packed=pieces), packed
+    # transformers reads one form for all dense layers, and one for all experts.
+    dense, stacks = ({family for x, family in kinds if x == is_stack} for is_stack in (False, True))
+    if len(dense) > 1 or len(stacks) > 1 or (stacks == {"mxfp8"} and dense - stacks):
+        raise ValueError(
+            f"no format that transformers reads can hold this mixture of {sorted(dense | stacks)}: "
+            "store the state_dict"
+        )
+    fp8 = [] if dense else [x for x in entries if x.places and not (x.layer.layout or x.is_stack)]
+    given = dict(getattr(skeleton.config, "quantization_config", None) or {})
+    is_fp8 = str(given.get("quant_method")).lower() == "fp8"
+    if stacks == {"mxfp8"} or (is_fp8 and stacks <= {"mxfp4"} and dense <= {"mxfp8"}):
+        held = filter(_has_e8m0_blocks, fp8 if stacks == {"mxfp4"} else ())
+        method = "fp8" if is_fp8 else "mxfp8"
+        write = partial(packed_writing.power_of_two_scales, packed=pieces, method=method)
+        return write, [*packed, *held]
+    write = partial(writing.compressed_tensors, aliases=partial(_aliases, skeleton), packed=pieces)
+    return write, [*packed, *filter(_fits_compressed_tensors, fp8)]
+
+
+def _has_e8m0_blocks(entry: Entry) -> bool:
+    """Whether it is dynamic FP8 with powers of two for blocks that are all of one size."""
+    layer, scale = entry.layer, entry.layer.weight_scale
+    whole = scale.shape == tuple(max(size / SCALE_BLOCK, 1) for size in layer.weight_shape)
+    is_plain = layer.recipe == "block" and layer.input_scale is None
+    return is_plain and whole and torch.equal(scale.to(E8M0).float(), scale)
 
 
 def _fits_compressed_tensors(entry: Entry) -> bool:
@@ -245,7 +295,8 @@ def _checkpoint(
         held, (*ignored, *(skeleton._keep_in_fp32_modules or ())), state.keys() - floats.keys()
     ):
         return _checkpoint(model, skeleton, entries, extra, fine=False)
-    pieces = [x for each in held for x in writing.pieces_of(each.layer, each.module, each.places)]
+    fp8 = (each for each in held if not each.layer.layout)
+    pieces = [x for each in fp8 for x in writing.pieces_of(each.layer, each.module, each.places)]
     scales, settings = write(pieces, ignored)
     if write is writing.fine_grained:  # To run static experts, transformers wants these stacked.
         for entry in (x for x in held if x.is_stack):

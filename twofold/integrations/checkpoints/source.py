@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from twofold.integrations.checkpoints.damage import blaming_config, read_json
+from twofold.integrations.checkpoints.files import refuse_foreign
 from twofold.integrations.checkpoints.folders import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -71,7 +72,8 @@ class Source(Location):
         raise FileNotFoundError(f"{self.name} has no weights: none of {', '.join(names + bins)}")
 
     def require_float(self) -> None:
-        """Refuses FP8 weights of which the config says nothing."""
+        """Refuses quantised weights of which the config says nothing."""
+        refuse_foreign(self.weights.tensors)
         for key, x in self.weights.tensors.items():
             if x.is_floating_point() and x.element_size() == 1:
                 raise ValueError(

@@ -8,8 +8,23 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.common.formats import SCALE_BLOCK
+from twofold.integrations.checkpoints.packed.writing import (
+    PackedPiece,
+    Written,
+    compressed_tensors_group,
+    compressed_tensors_of,
+    made_alike,
+)
 from twofold.integrations.checkpoints.scales import by_row, merged
-from twofold.integrations.checkpoints.schemes import INPUT_STRATEGIES, WEIGHT_STRATEGIES, Form
+from twofold.integrations.checkpoints.schemes import (
+    INPUT_STRATEGIES,
+    WEIGHT_STRATEGIES,
+    Form,
+    Packing,
+)
+
+_FLOAT = "float-quantized"  # compressed-tensors' format for FP8
+_EXPERTS = r"re:.*\.experts\.\d+\."  # transformers knows the experts' group by such a target.
 
 
 class Piece(NamedTuple):
@@ -31,9 +46,6 @@ class Piece(NamedTuple):
         """Fused weights may have had a tensor scale each, and are then saved by row."""
         by_rows = self.recipe == "tensor" and self.scale_for(len(self.scale)) is None
         return Form("row" if by_rows else self.recipe, self.recipe, self.input_scale is not None)
-
-
-Written = tuple[dict[str, torch.Tensor], dict[str, Any]]  # scales by key, and quantization_config
 
 
 def fine_grained(pieces: Sequence[Piece], ignored: list[str]) -> Written:
@@ -75,11 +87,17 @@ def _block_size(pieces: Sequence[Piece]) -> tuple[int, int]:
 
 
 def compressed_tensors(
-    pieces: Sequence[Piece], ignored: list[str], aliases: Callable[[str], Iterable[str]]
+    pieces: Sequence[Piece],
+    ignored: list[str],
+    aliases: Callable[[str], Iterable[str]],
+    packed: Sequence[PackedPiece] = (),
 ) -> Written:
-    """Any mixture of recipes, with a group for each that lists its modules by all their names."""
-    scales = {}
-    targets: dict[Form, list[str]] = defaultdict(list)
+    """Any mixture of forms, with a group for each that lists its modules by all their names."""
+    scales: dict[str, torch.Tensor] = {}
+    targets: dict[Form | Packing, list[str]] = defaultdict(list)
+    for each in made_alike(packed):
+        scales |= compressed_tensors_of(each)
+        targets[each.packing] += [each.name, *aliases(each.module), *[_EXPERTS] * each.is_expert]
     for piece in pieces:
         form = piece.form
         rows = {"tensor": len(piece.scale), "row": 1, "block": SCALE_BLOCK}[form.weights]
@@ -91,15 +109,20 @@ def compressed_tensors(
             scales[f"{piece.name}.input_scale"] = piece.input_scale.view(1)
         targets[form] += [piece.name, *aliases(piece.module)]
     ragged = any(piece.weight.shape[1] % SCALE_BLOCK for piece in pieces)
-    groups = [
-        _group(form, ["Linear"] if len(targets) == 1 else list(dict.fromkeys(names)), ragged)
-        for form, names in targets.items()
-    ]
-    if len(groups) == 1 and any(piece.module == "lm_head" for piece in pieces):
+    groups = []
+    for kind, names in targets.items():
+        names = ["Linear"] if len(targets) == 1 else list(dict.fromkeys(names))
+        if isinstance(kind, Packing):
+            groups.append(compressed_tensors_group(kind, names))
+        else:
+            groups.append(_group(kind, names, ragged) | ({"format": _FLOAT} if packed else {}))
+    formats = {group.get("format", _FLOAT) for group in groups} or {_FLOAT}
+    modules = [x.module for x in pieces] + [x.module for x in packed]
+    if len(groups) == 1 and "lm_head" in modules:
         groups[0]["targets"].append("lm_head")  # To vLLM, a head is no "Linear".
     return scales, {
         "quant_method": "compressed-tensors",
-        "format": "float-quantized",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {
             f"group_{i}": group

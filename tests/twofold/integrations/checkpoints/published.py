@@ -194,7 +194,10 @@ def float_state(model, like):
     """The state that the float model `like` would have with this one's values."""
     found = {key.replace(".rest.", "."): x for key, x in model.state_dict().items()}
     for name, layer in layers_of(model).items():
-        weight = twofold.dequantize(layer.weight, layer.weight_scale, like.dtype)
+        if packed := layer.packed_weight():
+            weight = packed.dequantize(like.dtype)
+        else:
+            weight = twofold.dequantize(layer.weight, layer.weight_scale, like.dtype)
         if weight.dim() == 2:
             is_conv1d = type(like.get_submodule(name)).__name__ == "Conv1D"
             found[f"{name}.weight"] = weight.mT if is_conv1d else weight

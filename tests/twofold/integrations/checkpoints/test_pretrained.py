@@ -182,7 +182,7 @@ def group(settings):
 @pytest.mark.parametrize(
     ("preset", "change", "words"),
     [
-        ("fine", lambda s: s.update(quant_method="awq"), "quant_method is 'awq'"),
+        ("fine", lambda s: s.update(quant_method="hqq"), "quant_method is 'hqq'"),
         ("fine", lambda s: s.update(weight_block_size=[1, 32]), "weight_scale_inv has shape"),
         ("fine", lambda s: s.update(activation_scheme="static"), "activation_scale is missing"),
         ("fine", lambda s: s.update(weight_block_size=None), "weight_scale_inv has shape"),
