@@ -16,7 +16,6 @@ from twofold.hopper.kernel.cross_entropy.kernel import (
     RefineTask,
     softmax_variant,
 )
-from twofold.ops.base import KernelMap
 from twofold.ops.gemm.dense import Arguments, describe
 from twofold.ops.operator import Operator, TraceableOp, launch
 
@@ -36,9 +35,7 @@ class HeadOperands(NamedTuple):
 
 
 class BlockSoftmaxOp(TraceableOp):
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"gemm": HopperSoftmaxGemm, "refine": Refine}
+    default_kernel_map = {"gemm": HopperSoftmaxGemm, "refine": Refine}
 
 
 def _run(

@@ -14,9 +14,9 @@ from twofold.common.kernel.quantize import empty_scale
 from twofold.common.packing.weight import PackedWeight
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.ops import quantize
-from twofold.ops.base import KernelMap, Op
+from twofold.ops.base import Op
 from twofold.ops.gemm import epilogue, packed
-from twofold.ops.gemm.dense import Arguments, Call, Gating, describe, result_of
+from twofold.ops.gemm.dense import Arguments, Gating, result_of
 from twofold.ops.gemm.op import GemmOp
 from twofold.ops.operator import Operator, as_tensor, method_of
 from twofold.ops.schema import Scale
@@ -97,12 +97,7 @@ def gated_mm(
 class GatedMmOp(GemmOp):
     """Called like `twofold.gated_mm`. Its one role is "gemm"."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"gemm": HopperGemm}
-
-    def describe(self, args: Arguments) -> Call:
-        return describe(args)
+    default_kernel_map = {"gemm": HopperGemm}
 
     __call__ = method_of(gated_mm)
 

@@ -16,16 +16,13 @@ from twofold.common.memory import overlap, overlaps_itself
 from twofold.common.packing.weight import PackedWeight
 from twofold.common.program import Program
 from twofold.hopper.kernel.moe.kernel import HopperMoe
-from twofold.ops.base import KernelMap
 from twofold.ops.operator import Operator, TraceableOp, launch
 
 
 class MoeOp(TraceableOp):
     """Called like `twofold.moe`. Its one role is "moe"."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"moe": HopperMoe}
+    default_kernel_map = {"moe": HopperMoe}
 
     def __call__(self, *args: Any, **options: Any) -> torch.Tensor:
         return operator(self, MoeArguments(*args, **options).unwrapped(), False)

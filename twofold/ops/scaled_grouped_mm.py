@@ -7,7 +7,7 @@ import torch
 from twofold.common.gemm.epilogue_ops import EpilogueOp
 from twofold.common.packing.weight import PackedWeight
 from twofold.hopper.kernel.grouped_gemm.kernel import HopperGroupedGemm
-from twofold.ops.base import KernelMap, Op, shared_op
+from twofold.ops.base import Op, shared_op
 from twofold.ops.gemm import k_grouped, packed
 from twofold.ops.gemm.dense import Arguments, Call
 from twofold.ops.gemm.epilogue import name_of
@@ -62,9 +62,7 @@ def scaled_grouped_mm(
 class ScaledGroupedMmOp(GemmOp):
     """Called like `twofold.scaled_grouped_mm`. Its one role is "gemm"."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"gemm": HopperGroupedGemm}
+    default_kernel_map = {"gemm": HopperGroupedGemm}
 
     def describe(self, args: Arguments) -> Call:
         return describe(args)

@@ -11,7 +11,7 @@ from twofold.common.packing.weight import PackedWeight
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.ops.base import KernelMap, Op, target_arch
 from twofold.ops.gemm import packed
-from twofold.ops.gemm.dense import Arguments, Call, describe, result_of
+from twofold.ops.gemm.dense import Arguments, result_of
 from twofold.ops.gemm.epilogue import name_of
 from twofold.ops.gemm.op import GemmOp, GemmOperator
 from twofold.ops.operator import method_of
@@ -77,9 +77,6 @@ class ScaledMmOp(GemmOp):
     @property
     def default_kernel_map(self) -> KernelMap:
         return {"gemm": HopperGemm if (target_arch() or HOPPER) < BLACKWELL else BlackwellGemm}
-
-    def describe(self, args: Arguments) -> Call:
-        return describe(args)
 
     __call__ = method_of(scaled_mm)
 

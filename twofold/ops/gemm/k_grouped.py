@@ -51,9 +51,7 @@ def result_of(args: Arguments) -> Result:
 class KGroupedMmOp(GemmOp):
     """Its `multiply` takes groups that start on multiples of 128."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"gemm": HopperKGroupedGemm, "pad": PadKGroups, "fill": FillKGroups}
+    default_kernel_map = {"gemm": HopperKGroupedGemm, "pad": PadKGroups, "fill": FillKGroups}
 
     def describe(self, args: Arguments) -> Call:
         shape, dtype = result_of(args)

@@ -1,7 +1,6 @@
 """What the FP8 GEMM ops share: the way from a user's tensors to a kernel's operands."""
 
 import copy
-from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from twofold.common.kernel_base import target_card
 from twofold.common.memory import ALIGNMENT, aligned_copy, new_aligned, overlap, same_view
 from twofold.ops.base import Op
 from twofold.ops.gemm import epilogue
-from twofold.ops.gemm.dense import Arguments, Call, k_major
+from twofold.ops.gemm.dense import Arguments, Call, describe, k_major
 from twofold.ops.operator import Operator, TraceableOp, launch
 
 Result = tuple[tuple[int, ...], torch.dtype]  # its shape and type
@@ -25,9 +24,9 @@ _SCALES = ("scale_a", "scale_b", "scale_result")
 class GemmOp(TraceableOp):
     """Its one role is "gemm"."""
 
-    @abstractmethod
     def describe(self, args: Arguments) -> Call:
-        """Checks the arguments, all but their devices."""
+        """Checks the arguments, all but their devices. By default, as those of a dense GEMM."""
+        return describe(args)
 
     def multiply(self, args: Arguments) -> torch.Tensor:
         """Checks, copies what the kernel cannot read in place, and launches. Operators call it."""
