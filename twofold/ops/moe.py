@@ -74,7 +74,7 @@ def moe(
         out: Where to put the result. It may overlap x, and no other input.
     """
     args = MoeArguments(
-        x, w_up, w_down, scale_up, scale_down, topk_ids, topk_weights,
+        x, w_up, w_down, scale_up, scale_down, topk_ids, topk_weights,  # type: ignore[arg-type]
         activation, gate, limit, alpha, up_offset, bias_up, bias_down,
         input_scale_up, input_scale_down, granularity, expert_map, batch_invariant, out,
     )  # fmt: skip

@@ -53,7 +53,7 @@ def scaled_grouped_mm(
     if isinstance(b, PackedWeight):
         b, scale_b, layout = packed.unwrapped(a, b, scale_b)
     args = Arguments(
-        a, b, scale_a, scale_b, bias, out_dtype, out, batch_invariant,
+        a, b, scale_a, scale_b, bias, out_dtype, out, batch_invariant,  # type: ignore[arg-type]
         name_of(activation), activation_inputs, residual, offs, live_rows, b_layout=layout,
     )  # fmt: skip
     return operator(_op, args) if out is None else operator.into(_op, args)

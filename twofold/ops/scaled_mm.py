@@ -64,7 +64,7 @@ def scaled_mm(
         b, scale_b, layout = packed.unwrapped(a, b, scale_b)
     offs = live_rows = None  # Keywords would cost a twentieth of the call's host time.
     args = Arguments(
-        a, b, scale_a, scale_b, bias, out_dtype, out, batch_invariant,
+        a, b, scale_a, scale_b, bias, out_dtype, out, batch_invariant,  # type: ignore[arg-type]
         name_of(activation), activation_inputs, residual, offs, live_rows,
         scale_result, use_fast_accum, accumulate, promotion_interval, layout,
     )  # fmt: skip
