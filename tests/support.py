@@ -190,3 +190,9 @@ def label(value):
     if isinstance(value, tuple):
         return "x".join(map(str, value))
     return getattr(value, "__name__", None) or str(value).removeprefix("torch.").replace(" ", "")
+
+
+def on_the_gpu_if_wide(test):
+    """For a test with `place` whose shapes would compile many kernels of their own."""
+    places = ["cpu", pytest.param("cuda", marks=[pytest.mark.L1, pytest.mark.wide])]
+    return pytest.mark.parametrize("place", places, indirect=True)(test)

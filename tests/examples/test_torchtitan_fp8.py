@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from examples.torchtitan_fp8 import in_fp8
+from tests.support import on_the_gpu_if_wide
 from twofold.common.reference import relative_error
 from twofold.training.modules import LINEAR_MIXINS, Fp8Module
 
@@ -63,6 +64,7 @@ def _integration(monkeypatch):
 
 
 @pytest.mark.usefixtures("_integration")
+@on_the_gpu_if_wide
 def test_its_layers_keep_their_forward_and_multiply_in_fp8(place):
     models = [config.build().to(place) for config in (in_fp8(Config(width=256)), Config(width=256))]
     assert [isinstance(layer, Fp8Module) for layer in models[0]] == [True, True, False]

@@ -6,6 +6,7 @@ operator that they reach lists its own.
 
 import functools
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -226,9 +227,10 @@ def _(module: Fp8Module, calls: Rehearsal) -> None:
 
 @rehearse.register
 def _(fused: Joining, calls: Rehearsal) -> None:
-    twin = on_meta(fused)
-    twin.joined = tuple(map(on_meta, fused.joined))
-    first = twin.joined[0]
+    if not all(fused.joined):  # They have been converted since.
+        return
+    twin, layers = on_meta(fused), list(map(on_meta, fused.joined))
+    twin.references, first = list(map(weakref.ref, layers)), layers[0]
     first._options = lambda x: fused.joined[0]._options(x)._replace(dtype=calls.dtype)
     for dtype, tokens in itertools.product({calls.dtype, first.weight.dtype}, (2, 2 * SCALE_BLOCK)):
         twin.run(x := calls.empty(tokens, first.in_features, dtype=dtype))

@@ -1,5 +1,6 @@
 """The fused passes of a model that trains: for attention's projections, gated MLPs and norms."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,11 +51,9 @@ def _mlp(module: Any) -> Override:
     _require_alike(module, form.inputs)
     if form.gating not in [Gating(name, "stacked") for name in SIGMOID_GATES]:
         raise Mismatch(f"only plain {' and '.join(SIGMOID_GATES)} gates have a fused backward pass")
-    if module._modules[form.down].in_features % VECTOR:
-        raise Mismatch(f"its inner width is not a multiple of {VECTOR}")
     fused = JoinedMlp(module, form, modes)
-    if not fused.is_uniform():
-        raise Mismatch("its layers have a bias, or differ in their recipe")
+    if why := fused.obstacle():
+        raise Mismatch(why)
     return fused
 
 
@@ -111,8 +110,21 @@ class Joining(Override):
         kept = {k: [x for x in each if x.name not in self.layer_names] for k, each in modes.items()}
         super().__init__(owner, kept)
         self.skipped = *self.layer_names, *self.skipped
-        self.joined = tuple(owner._modules[name] for name in self.layer_names)
+        # Weakly, or the float weights would outlive a later `convert`.
+        self.references = [weakref.ref(owner._modules[name]) for name in self.layer_names]
         self._settle()
+
+    @property
+    def joined(self) -> list[Any]:
+        """The layers, with None for any that is gone."""
+        return [reference() for reference in self.references]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"references": self.joined}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        layers = (torch.nn.Module() if x is None else x for x in state["references"])
+        super().__setstate__(state | {"references": list(map(weakref.ref, layers))})
 
     def applies(self, owner: Any, x: Any) -> bool:
         if not super().applies(owner, x):
@@ -138,7 +150,7 @@ class Joining(Override):
         return weights, options
 
     def _settle(self) -> None:
-        weights = [layer._parameters.get("weight") for layer in self.joined[: len(self.inputs)]]
+        weights = [x and x._parameters.get("weight") for x in self.joined[: len(self.inputs)]]
         if all(type(x) is torch.nn.Parameter and not is_placeholder(x) for x in weights):
             if len({(x.dtype, x.device, x.shape[1]) for x in weights}) == 1:
                 place_end_to_end(weights)
@@ -176,14 +188,18 @@ class JoinedMlp(Joining):
         super().__init__(owner, modes, form.inputs, form.down)
         self.activation = form.gating.activation
 
-    def is_uniform(self) -> bool:
-        first, down = self.joined[0], self.joined[-1]
-        alike = (first.recipe, first.batch_invariant) == (down.recipe, down.batch_invariant)
-        return alike and first.bias is None and down.bias is None
+    def obstacle(self) -> str | None:
+        *ups, down = self.joined
+        inner = down.weight.shape[1]
+        if inner % VECTOR or any(x.weight.shape[0] * len(ups) != 2 * inner for x in ups):
+            return f"its layers do not share an inner width that is a multiple of {VECTOR}"
+        if (ups[0].recipe, ups[0].batch_invariant) != (down.recipe, down.batch_invariant):
+            return "its layers differ in their recipe"
+        return None if ups[0].bias is None and down.bias is None else "its layers have a bias"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         owner: Any = self.owner()
-        if len(args) != 1 or kwargs or not (self.applies(owner, args[0]) and self.is_uniform()):
+        if len(args) != 1 or kwargs or not self.applies(owner, args[0]) or self.obstacle():
             return type(owner).forward(owner, *args, **kwargs)
         return self.run(args[0])
 

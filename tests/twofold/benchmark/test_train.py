@@ -17,6 +17,7 @@ def test_every_contender_is_checked_and_timed(make, monkeypatch):
 
 
 @pytest.mark.L1
+@pytest.mark.wide
 @pytest.mark.parametrize("case", step.CASES)
 def test_a_whole_step_is_checked_and_timed(case, monkeypatch):
     name, changes, rank = step.CASES[case]

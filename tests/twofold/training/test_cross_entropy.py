@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.support import CUDA, same_bits
+from tests.support import CUDA, on_the_gpu_if_wide, same_bits
 from twofold import linear_cross_entropy
 from twofold.common.reference import relative_error
 from twofold.training import cross_entropy
@@ -65,6 +65,7 @@ def test_it_is_the_cross_entropy_of_the_product(place, small_chunks, spread, sof
     ("tokens", "entries", "k", "dtype"),
     [(1, 2, 272, torch.bfloat16), (129, 129, 100, torch.float32), (40, 640, 256, torch.float16)],
 )
+@on_the_gpu_if_wide
 def test_any_size_and_type(place, tokens, entries, k, dtype):
     assert_close(*head(place, tokens, entries, k, dtype=dtype))
 
@@ -130,6 +131,7 @@ def test_a_target_out_of_range_gives_nan(place):
     assert dw.isnan().any()
 
 
+@on_the_gpu_if_wide
 def test_leading_dimensions_no_tokens_and_one_entry(place):
     x, weight, target = head(place)
     flat = linear_cross_entropy(x, weight, target, reduction="none")
@@ -157,6 +159,7 @@ def test_a_frozen_weight_costs_no_gemm_and_a_tied_one_adds(place):
 
 
 @pytest.mark.parametrize("softcap", [None, 6.0])
+@on_the_gpu_if_wide
 def test_it_compiles_as_one_graph(place, small_chunks, softcap):
     torch.compiler.reset()
     backend = "aot_eager" if place == "cpu" else "inductor"
@@ -186,6 +189,7 @@ def test_bad_arguments(change, error, words):
 
 
 @pytest.mark.L1
+@pytest.mark.wide
 def test_a_large_head_and_a_cuda_graph():
     x, weight, target = head(CUDA, 2000, 50257, 768, spread=3)
     eager, _ = assert_close(x, weight, target)

@@ -118,7 +118,10 @@ def _fused_model(rank, ranks, device):
             torch.testing.assert_close(gradient, shard(whole.grad) / ranks, atol=1e-6, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("ranks", "compare"), [(2, _layers), (3, _layers), (2, _fused_model)])
+@pytest.mark.parametrize(
+    ("ranks", "compare"),
+    [(2, _layers), (3, _layers), pytest.param(2, _fused_model, marks=pytest.mark.wide)],
+)
 @pytest.mark.parametrize(
     "device",
     [pytest.param("cpu", marks=pytest.mark.wide), pytest.param("cuda", marks=pytest.mark.L1)],

@@ -1,6 +1,7 @@
 """`fuse` on a model that trains, in full or with LoRA."""
 
 import copy
+import weakref
 from types import SimpleNamespace
 
 import peft
@@ -10,6 +11,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import twofold
+from tests.support import on_the_gpu_if_wide
 from tests.twofold.nn.fusion.test_fuse import ATTENTION, LAYER, MLP, build, pickled
 from tests.twofold.nn.models import tokens
 from twofold.common.reference import relative_error
@@ -79,6 +81,7 @@ def gemms(model, place):
         ("granite", "block", {"logits_scaling": 0.25}),
     ],
 )
+@on_the_gpu_if_wide
 def test_each_family_is_as_close_to_floats_as_it_was(place, kind, recipe, changes):
     plain, fused = pair(place, kind, recipe, **changes)
     _, exact = step(build(kind, place, vocab_size=VOCAB, **changes).float().train(), place)
@@ -90,12 +93,14 @@ def test_each_family_is_as_close_to_floats_as_it_was(place, kind, recipe, change
     assert gemms(fused, place) == 3 * 5  # q, k and v; o; gate and up; down; the head
 
 
+@on_the_gpu_if_wide
 def test_experts_keep_their_auxiliary_loss(place):
     changes = {"output_router_logits": True, "router_aux_loss_coef": 1.0, "num_experts": 2}
     assert_alike(*pair(place, "qwen3_moe", **changes)[::-1], place)
 
 
 @pytest.mark.parametrize(("kind", "recipe"), [("llama", "block"), ("qwen2", "row")])
+@on_the_gpu_if_wide
 def test_lora_adds_in_the_epilogue_and_gets_the_norms_and_the_head(place, kind, recipe):
     plain, fused = pair(place, kind, recipe, lora=True)
     names = [x.removeprefix("base_model.model.") for x in twofold.fuse(fused).fused]
@@ -117,6 +122,7 @@ def test_lora_adds_in_the_epilogue_and_gets_the_norms_and_the_head(place, kind, 
         lambda x: x.lora_A.double() and x.lora_B.double(),
     ],
 )
+@on_the_gpu_if_wide
 def test_a_fused_adapter_follows_its_settings(place, change):
     found = []
     for model in pair(place, "qwen2", lora=True):
@@ -149,6 +155,7 @@ def test_transformers_own_arguments_reach_the_loss(place, options):
     assert_alike(*pair(place)[::-1], place, **options)
 
 
+@on_the_gpu_if_wide
 def test_logits_are_right_or_refused(place):
     _, model = pair(place, "gemma3_text", final_logit_softcapping=2.0)
     ids = tokens(place)
@@ -208,6 +215,7 @@ def test_frozen_layers_get_no_gradient(place):
 
 @pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
 @pytest.mark.parametrize("reentrant", [False, True])
+@on_the_gpu_if_wide
 def test_autocast_and_checkpointing(place, reentrant):
     models = [model.float() for model in pair(place)]
     models[1].gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -229,10 +237,14 @@ def test_a_copy_is_fused_and_follows_its_own_weights(place, copied):
     assert_alike(model, plain, place)
 
 
+@on_the_gpu_if_wide
 def test_it_can_be_served_afterwards(place):
     models = pair(place)
+    weight = weakref.ref(models[1].get_submodule(MLP).up_proj.weight)
     for model in models:
         twofold.convert(model.eval(), "block")
+    assert weight() is None
+    models = models[0], pickled(models[1])
     with torch.no_grad():
         logits = [model(tokens(place)).logits.double() for model in models]
     assert relative_error(*logits) < 0.07
@@ -240,6 +252,7 @@ def test_it_can_be_served_afterwards(place):
 
 
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.wide)])
+@on_the_gpu_if_wide
 def test_it_compiles_as_one_graph(place, lora):
     plain, fused = pair(place, "gemma3_text", lora=lora, final_logit_softcapping=2.0)
     torch.compiler.reset()
@@ -248,6 +261,7 @@ def test_it_compiles_as_one_graph(place, lora):
     assert_alike(fused, plain, place, use_cache=False)
 
 
+@on_the_gpu_if_wide
 def test_trainer_accumulates_and_saves(place, tmp_path):
     losses = []
     for model in pair(place):
