@@ -11,9 +11,10 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import twofold
+from tests.emulation import emulated_kernels
 from tests.support import on_the_gpu_if_wide
 from tests.twofold.nn.fusion.test_fuse import ATTENTION, LAYER, MLP, build, pickled
-from tests.twofold.nn.models import tokens
+from tests.twofold.nn.models import small, tokens
 from twofold.common.reference import relative_error
 from twofold.ops.fused import end_to_end
 
@@ -276,3 +277,20 @@ def test_trainer_accumulates_and_saves(place, tmp_path):
     trainer.save_model()
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
     assert all(torch.equal(x.cpu(), saved[key]) for key, x in model.state_dict().items())
+
+
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.wide)])
+def test_layers_that_are_compiled_one_by_one_share_a_graph(lora):
+    with emulated_kernels():
+        model, graphs = small("llama", num_hidden_layers=3).train(), []
+        (twofold.convert if lora else twofold.convert_for_training)(model, "block")
+        if lora:
+            peft.get_peft_model(model, peft.LoraConfig(**LORA), autocast_adapter_dtype=False)
+        twofold.fuse(model)
+        model.enable_input_require_grads()
+        torch.compiler.reset()
+        options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
+        for layer in model.model.layers:
+            layer.compile(**options)
+        model.model(tokens("cpu"), use_cache=False)
+    assert len(graphs) == 1
