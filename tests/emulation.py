@@ -23,7 +23,9 @@ from twofold.common.jit.replay import defer
 from twofold.common.kernel.k_groups import FillKGroups, PadKGroups
 from twofold.common.kernel.moe.arguments import MoeArguments
 from twofold.common.kernel.moe.testing import exact_moe
+from twofold.common.kernel.norm_rope import NormRope
 from twofold.common.kernel.quantize import Quantize
+from twofold.common.kernel.quantize.layer_norm_program import LayerNormQuantize
 from twofold.common.kernel.quantize.rms_norm_program import RmsNormQuantize
 from twofold.common.kernel.quantize.transposing import QuantizeTransposing
 from twofold.common.kernel.repack import Repack
@@ -66,6 +68,8 @@ def emulated_kernels(note_launches=False):
             Quantize: _quantize,
             QuantizeTransposing: _transposing,
             RmsNormQuantize: _norm,
+            LayerNormQuantize: _layer_norm,
+            NormRope: _norm_rope,
             GemmKernel: _gemm,
             Refine: lambda _, task: refine_reference(task),
             PadKGroups: _pad,
@@ -191,6 +195,25 @@ def rotated(x, angles, weight, eps):
     a, b = y[..., first], y[..., second]
     y[..., first], y[..., second] = a * cos[0] - b * sin[0], b * cos[-1] + a * sin[-1]
     return y
+
+
+def _layer_norm(_, task, operands):
+    x, weight, bias, data, scale = operands
+    unit = functional.layer_norm(x.float(), x.shape[-1:], eps=task.eps)
+    y = (unit * (weight.float() + task.weight_offset) + bias).to(x.dtype).flatten(0, 1)
+    _cast(y, task.granularity, data.view(y.shape), scale, task.granularity == "tensor")
+
+
+def _norm_rope(_, task, operands):
+    x, weight, cos, sin, out = operands
+    y = x.float().unflatten(-1, (-1, len(weight)))
+    y = functional.rms_norm(y, weight.shape, weight.float(), task.eps).flatten(2)
+    if task.table_dtype:
+        even, odd = y.unflatten(-1, (-1, task.head_dim // 2, 2)).unbind(-1)
+        (c0, c1), (s0, s1) = (t[:, :, None].unflatten(-1, (-1, 2)).unbind(-1) for t in (cos, sin))
+        c1, s0 = (c0, s1) if task.by_pair else (c1, s0)
+        y = torch.stack([even * c0 - odd * s0, odd * c1 + even * s1], -1).flatten(2)
+    out.copy_(y)
 
 
 def _gemm(_, p, operands, extras=None):

@@ -131,6 +131,17 @@ class Glu(EpilogueOp):
 
 
 @dataclass(frozen=True)
+class Multiply(EpilogueOp):
+    """The product with a tensor, such as the gate on a diffusion block's branch."""
+
+    def __call__(self, acc: Float32, factor: Float32) -> Float32:
+        return acc * factor
+
+    def reference(self, acc: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+        return acc * factor
+
+
+@dataclass(frozen=True)
 class FrozenOp:
     """An op as a `Variant` holds it. Equal keys mean equal code, here and in the disk cache."""
 

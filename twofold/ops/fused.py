@@ -71,7 +71,7 @@ def _joined_scale(layers: Projection) -> Tensor:
     return joined([_by_row(x.scale, x.shape[0]) for x in layers])
 
 
-def _gemm(a: Tensor, scale_a: Tensor, layers: Projection, batch_invariant: bool) -> Arguments:
+def gemm_of(a: Tensor, scale_a: Tensor, layers: Projection, batch_invariant: bool) -> Arguments:
     weights = [x.weight for x in layers]
     if not end_to_end(weights):
         message = "fused weights were replaced, and each call now copies them: fuse again"
@@ -103,7 +103,7 @@ def _norm_linear(
 ) -> list[Tensor]:
     """[layers(norm(x + residual))] and, with a residual, x + residual after it."""
     a, scale, total = _normalized(x, norm, layers)
-    args = _gemm(a, scale, layers, batch_invariant)._replace(out_dtype=x.dtype)
+    args = gemm_of(a, scale, layers, batch_invariant)._replace(out_dtype=x.dtype)
     y = shared_op(ScaledMmOp, x).multiply(args).view(_shape(x, layers))
     return [y] if norm.residual is None else [y, total]
 
@@ -121,12 +121,12 @@ def _gated_mlp(
     """Likewise for a gated MLP. With `add`, the one result has x + residual added to it."""
     a, scale, total = _normalized(x, norm, up)
     args, how = (
-        _gemm(a, scale, up, batch_invariant),
+        gemm_of(a, scale, up, batch_invariant),
         (down[0].input_granularity, down[0].input_scale),
     )
     a, scale = gated_mm.run_quantized(shared_op(GatedMmOp, x), args, gate, *how)
     residual = total.reshape(a.shape[0], x.shape[-1]) if add else None
-    args = _gemm(a, scale, down, batch_invariant)._replace(out_dtype=x.dtype, residual=residual)
+    args = gemm_of(a, scale, down, batch_invariant)._replace(out_dtype=x.dtype, residual=residual)
     y = shared_op(ScaledMmOp, x).multiply(args).view(_shape(x, down))
     return [y] if add or norm.residual is None else [y, total]
 

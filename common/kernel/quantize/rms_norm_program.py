@@ -11,26 +11,21 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
-from twofold.common.arith import ceil_div
 from twofold.common.device import ARCHS
-from twofold.common.dsl.amax import MAX_WARPS, amax, amax_across, nan_max, warp_amax
-from twofold.common.dsl.cast import divide, divide_by_given, divide_fast, scale_for
+from twofold.common.dsl.amax import MAX_WARPS, amax, nan_max, warp_amax
+from twofold.common.dsl.cast import divide, scale_for
 from twofold.common.dsl.utils import (
     WARP_SIZE,
     float_at,
     pdl_wait_and_launch,
     prefetch_l2,
 )
-from twofold.common.dsl.vectors import copy_vector, widen
+from twofold.common.dsl.vectors import widen
 from twofold.common.dtypes import DSL_TYPE, E4M3
-from twofold.common.formats import SCALE_BLOCK, SCALE_BLOCK_SHIFT, Granularity
-from twofold.common.kernel.quantize.tile import VECTOR
+from twofold.common.formats import Granularity
+from twofold.common.kernel.quantize.row_tile import MAX_HELD, RowCast, RowTile, launch_rows
 from twofold.common.kernel_base import Kernel
-from twofold.common.program import Program, build
-
-_VECTORS = 4  # that a thread holds, in two pairs
-_WARP_COLUMNS = WARP_SIZE * _VECTORS * VECTOR
-_MAX_HELD = MAX_WARPS * _WARP_COLUMNS  # the widest row that is read only once
+from twofold.common.program import build
 
 
 class NormParams(NamedTuple):
@@ -51,43 +46,7 @@ class NormParams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RowTile:
-    """A thread's vectors in its CTA's row. `lanes` neighbours hold each run of paired vectors."""
-
-    lanes: Constexpr[int]
-    aligned: Constexpr[bool]
-    row: Int32
-    column: Int32  # of its first vector
-    width: Int32
-
-    def shifted(self, columns: Int32) -> "RowTile":
-        return RowTile(self.lanes, self.aligned, self.row, self.column + columns, self.width)
-
-    def offset(self, vector: int) -> int:
-        return int(vector // 2 * _WARP_COLUMNS // 2 + vector % 2 * self.lanes * VECTOR)
-
-    def load(self, dtype: torch.dtype, address: Int64, row_stride: Int64) -> cute.Tensor:
-        """(element, vector), with zeros past the row's end."""
-        values = cute.make_rmem_tensor((VECTOR, _VECTORS), DSL_TYPE[dtype])
-        cute.recast_tensor(values, Int32).fill(0)
-        start, left = self._start(dtype, address, row_stride), self.width - self.column
-        for i in range(_VECTORS):
-            copy_vector(start, values[None, i], True, left, self.aligned, self.offset(i))
-        return values
-
-    def store(self, values: cute.Tensor, dtype: torch.dtype, address: Int64) -> None:
-        """Into a packed matrix."""
-        start, left = self._start(dtype, address, Int64(self.width)), self.width - self.column
-        for i in range(_VECTORS):
-            vector, first = values[None, i], self.offset(i)
-            copy_vector(vector, start, True, left, self.aligned, first, may_branch=True)
-
-    def _start(self, dtype: torch.dtype, address: Int64, row_stride: Int64) -> Int64:
-        return address + (self.row * row_stride + self.column) * dtype.itemsize
-
-
-@dataclass(frozen=True)
-class RmsNormQuantizeProgram(Program):
+class RmsNormQuantizeProgram(RowCast):
     """The fields are `NormTask`'s."""
 
     granularity: Constexpr[str | None]
@@ -99,39 +58,24 @@ class RmsNormQuantizeProgram(Program):
     weight_offset: Constexpr[float]
     wide: Constexpr[bool]  # whether a row is too long to hold, and is read twice, in pieces
 
-    @property
-    def lanes(self) -> int:
-        return (
-            SCALE_BLOCK // (2 * VECTOR) if self.granularity == Granularity.ROW_BLOCK else WARP_SIZE
-        )
-
     @cute.jit
     def __call__(self, p: NormParams, stream: CUstream) -> None:
-        warps = cutlass.min(ceil_div(p.width, _WARP_COLUMNS), MAX_WARPS)
-        self.normalize(p, 1 / Float32(p.width)).launch(
-            grid=(p.rows, 1, 1),
-            block=(warps * WARP_SIZE, 1, 1),
-            max_number_threads=(MAX_WARPS * WARP_SIZE, 1, 1),
-            min_blocks_per_mp=1,
-            use_pdl=True,
-            stream=stream,
-        )
+        launch_rows(self.normalize(p, 1 / Float32(p.width)), p.rows, p.width, stream)
 
     @cute.kernel
     def normalize(self, p: NormParams, inverse_width: Float32) -> None:
-        thread, lanes = cute.arch.thread_idx()[0], self.lanes
+        thread = cute.arch.thread_idx()[0]
         warp, lane = thread >> 5, thread & (WARP_SIZE - 1)
-        column = warp * _WARP_COLUMNS + (lane + (lane & -lanes)) * VECTOR
-        tile = RowTile(lanes, self.aligned, cute.arch.block_idx()[0], column, p.width)
+        tile = RowTile.of_thread(self.lanes, self.aligned, cute.arch.block_idx()[0], p.width)
         if const_expr(self.aligned):
             if thread == 0:  # This keeps HBM busy while the previous kernel ends.
-                size = min(p.width, _MAX_HELD) * self.x_dtype.itemsize
+                size = min(p.width, MAX_HELD) * self.x_dtype.itemsize
                 prefetch_l2(p.x + tile.row * p.x_stride * self.x_dtype.itemsize, size)
         pdl_wait_and_launch()
 
         if const_expr(self.wide):
             squares, largest = Float32(0), Float32(0)
-            for start in cutlass.range(0, p.width, _MAX_HELD, unroll=1):
+            for start in cutlass.range(0, p.width, MAX_HELD, unroll=1):
                 piece, more = self._weighted(p, tile.shifted(start), keep=True)
                 squares, largest = squares + more, nan_max(largest, amax(piece))
         else:
@@ -151,7 +95,7 @@ class RmsNormQuantizeProgram(Program):
             scale = float_at(p.scale, 0)[0]
 
         if const_expr(self.wide):
-            for start in cutlass.range(0, p.width, _MAX_HELD, unroll=1):
+            for start in cutlass.range(0, p.width, MAX_HELD, unroll=1):
                 again, _ = self._weighted(p, tile.shifted(start), keep=False)  # now from L2
                 self._finish(p, tile.shifted(start), again, inverse_rms, scale)
         else:
@@ -196,42 +140,6 @@ class RmsNormQuantizeProgram(Program):
             largest = warp_amax(largest)
         return cute.arch.warp_reduction_sum(squares, threads_in_group=MAX_WARPS), largest
 
-    def _finish(
-        self,
-        p: NormParams,
-        tile: RowTile,
-        weighted: cute.Tensor,
-        inverse_rms: Float32,
-        scale: Float32,
-    ) -> None:
-        rounded = cute.make_rmem_tensor(weighted.shape, DSL_TYPE[self.x_dtype])
-        rounded.store((weighted.load() * inverse_rms).to(rounded.element_type))
-        if self.granularity is None:
-            return tile.store(rounded, self.x_dtype, p.data)
-        data = cute.make_rmem_tensor(weighted.shape, DSL_TYPE[self.dtype])
-        for i in range(2):
-            pair, target = (
-                cute.make_tensor(x.iterator + 2 * VECTOR * i, 2 * VECTOR) for x in (rounded, data)
-            )
-            if self.granularity == Granularity.ROW_BLOCK:
-                scale = self._block_scale(p, tile, pair, 2 * i)
-            # An exact division would make the kernel compute-bound.
-            division = divide_by_given if self.granularity == Granularity.TENSOR else divide_fast
-            target.store(division(widen(pair), scale).to(data.element_type))
-        tile.store(data, self.dtype, p.data)
-
-    @cute.jit
-    def _block_scale(
-        self, p: NormParams, tile: RowTile, pair: cute.Tensor, vector: Constexpr[int]
-    ) -> Float32:
-        """The scale that neighbours share. The first saves it, if the row reaches their block."""
-        scale = scale_for(amax_across(amax(pair), self.lanes), self.dtype, divide)
-        column, (per_row, per_block) = tile.column + tile.offset(vector), p.scale_strides
-        place = tile.row * per_row + (column >> SCALE_BLOCK_SHIFT) * per_block
-        if (column & (SCALE_BLOCK - 1) == 0) & (column < tile.width):
-            float_at(p.scale, place)[0] = scale
-        return scale
-
 
 class NormTask(NamedTuple):
     """A norm's sizes, types and options: everything but its tensors' addresses."""
@@ -268,7 +176,7 @@ class RmsNormQuantize(Kernel):
     def program(self, task: NormTask) -> RmsNormQuantizeProgram:
         built_in = task._asdict()
         del built_in["width"], built_in["eps"]
-        return RmsNormQuantizeProgram(**built_in, wide=task.width > _MAX_HELD)
+        return RmsNormQuantizeProgram(**built_in, wide=task.width > MAX_HELD)
 
     def compile(self, arch: int, task: NormTask = _TYPICAL) -> None:
         self.require_arch(arch)

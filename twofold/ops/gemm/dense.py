@@ -62,6 +62,9 @@ class Arguments(NamedTuple):
     b_layout: str | None = None  # if b and scale_b are the tensors of a `PackedWeight`
     gating: Internal[Gating | None] = None
     op_outputs: Internal[tuple[tuple[str, torch.Tensor], ...]] = ()  # as in `Extras`
+    # Without a gate, what `Gating` calls `granularity` and `scale_d`.
+    out_granularity: Internal[str | None] = None
+    scale_d: Internal[torch.Tensor | None] = None
 
 
 @dataclass(frozen=True)
@@ -152,6 +155,8 @@ def _with_epilogue(variant: Variant, args: Arguments, shape: tuple[int, ...]) ->
     if args.gating is not None:
         d = Format(variant.d.dtype, args.gating.granularity)
         return replace(variant, d=d, op=freeze(args.gating.op, 2), gate="stacked")
+    if args.out_granularity is not None:
+        variant = replace(variant, d=Format(variant.d.dtype, args.out_granularity))
     if args.activation is None:
         return variant
     # A sum may cancel, and would then show the error of a rough activation.

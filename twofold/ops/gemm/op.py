@@ -126,7 +126,7 @@ def _extras(args: Arguments, call: Call) -> Extras:
         return by_rows(x.expand(call.shape))
 
     residual = None if args.residual is None else like_d(args.residual)
-    scale_d = None if args.gating is None else args.gating.scale_d
+    scale_d = args.scale_d if args.gating is None else args.gating.scale_d
     if scale_d is not None:
         scale_d = by_rows(scale_d)
     outputs = tuple((name, by_rows(x)) for name, x in args.op_outputs)
