@@ -5,32 +5,27 @@ up. The others go to torch's attention, and the logger "twofold" gives each reas
 """
 
 import inspect
-import logging
 import re
 from typing import Any, cast
 
 import torch
 import transformers
-from torch.distributed.tensor import DTensor
-from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import twofold
 from twofold.hopper.kernel.attention.config import DTYPES, HEAD_DIMS
+from twofold.integrations.attention_fallback import MIN_TOKENS, log_once, obstacle_in
 from twofold.integrations.mask_spans import Span, attend_in_spans, spans_of
 from twofold.integrations.patches import extends
 from twofold.ops.attention import AttentionOp
 from twofold.precompile.programs import Rehearsal, rehearse
 
 NAME = "twofold"
-MIN_TOKENS = 2048  # With fewer queries or keys, quantising costs about what it saves.
 MIN_MASKED_QUERIES = 256  # torch's attention is much slower with a mask.
 _QUERIES_PER_SPAN = 64  # on average, at least, as each span is a call
 
-log = logging.getLogger("twofold")
-_logged: set[str] = set()
 # The masks that `_mask` made, which last for one forward pass. Once read, each has its spans.
 _masks: Any = WeakIdKeyDictionary()
 
@@ -48,7 +43,7 @@ def _attention(
 ) -> Any:
     """Takes (B, H, L, D), and returns (B, L, H, D) and no attention weights."""
     if obstacle := _obstacle(query, key, value, attention_mask, dropout, kwargs):
-        _log_once(obstacle)
+        log_once(f'attn_implementation="{NAME}"', obstacle)
         options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
         return sdpa_attention_forward(
             module, query, key, value, attention_mask, **options, **kwargs
@@ -72,19 +67,8 @@ def _obstacle(
     options: dict[str, Any],
 ) -> str | None:
     """Why this call goes to torch, if it does."""
-    tensors = query, key, value
-    if not _on_hopper(query):
-        return "tensors that are not on a Hopper GPU"
-    if query.dtype not in DTYPES or not query.dtype == key.dtype == value.dtype:
-        return "tensors that are not all bfloat16 or all float16"
-    if query.shape[-1] not in HEAD_DIMS or value.shape[-1] != query.shape[-1]:
-        return "head sizes other than 64, 128 and 256"
-    if query.shape[0] != key.shape[0] or key.shape != value.shape:
-        return "tensors that are broadcast"
-    if _sdpa_is_intercepted(tensors):
-        return "calls that other code intercepts, as context parallelism does"
-    if _may_be_recomputed() or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
-        return "calls that need gradients; for inference, use torch.no_grad()"
+    if obstacle := obstacle_in(query, key, value):
+        return obstacle
     if dropout or any(options.get(name) is not None for name in ("position_bias", "softcap")):
         return "dropout, position biases and soft caps"
     if (
@@ -110,41 +94,6 @@ def _spans(mask: torch.Tensor) -> list[Span] | None:
     if version not in known:
         known[version] = spans_of(mask[:, 0], mask[..., 0].numel() // _QUERIES_PER_SPAN)
     return cast(list[Span] | None, known[version])
-
-
-def _sdpa_is_intercepted(tensors: tuple[torch.Tensor, ...]) -> bool:
-    """Whether torch's function would do more than attend to these tensors, such as gather keys."""
-    if functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
-        return True
-    return any(isinstance(x, DTensor) for x in tensors) or _has_function_mode()
-
-
-@torch.compiler.assume_constant_result  # Dynamo guards on the stack of modes by itself.
-def _has_function_mode() -> bool:
-    """A mode that is not one of torch's own, which only set a default device or trace."""
-    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-    return any(not type(mode).__module__.startswith("torch.") for mode in modes)
-
-
-@torch.compiler.assume_constant_result
-def _may_be_recomputed() -> bool:
-    """Whether this is inside an autograd function's forward pass, as in reentrant checkpointing.
-
-    That pass runs without gradients, but its backward pass runs the same code with them, and the
-    two must agree. Only it and inference mode switch forward-mode AD off.
-    """
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def _on_hopper(x: torch.Tensor) -> bool:
-    return x.is_cuda and torch.cuda.get_device_capability(x.device) == (9, 0)
-
-
-@torch.compiler.assume_constant_result  # It then runs while tracing, and breaks no graph.
-def _log_once(obstacle: str) -> None:
-    if obstacle not in _logged:
-        _logged.add(obstacle)
-        log.warning('attn_implementation="twofold" uses torch\'s attention for %s', obstacle)
 
 
 def _mask(*, q_length: int, kv_length: int, **options: Any) -> Any:

@@ -12,6 +12,7 @@ import twofold
 from tests.twofold.nn.models import small, tokens, typical_error
 from twofold.common.device import HOPPER, DeviceInfo
 from twofold.hopper.kernel.attention.testing import exact_attention
+from twofold.integrations import attention_fallback
 from twofold.integrations import transformers as integration
 from twofold.integrations.mask_spans import spans_of
 from twofold.precompile.programs import model_programs
@@ -36,11 +37,11 @@ def calls(monkeypatch):
         return sdpa(q, *seen, is_causal=is_causal)
 
     monkeypatch.setattr(twofold, "attention", stand_in)
-    monkeypatch.setattr(integration, "_on_hopper", lambda x: True)
+    monkeypatch.setattr(attention_fallback, "_on_hopper", lambda x: True)
     monkeypatch.setattr(integration, "MIN_TOKENS", 16)
     monkeypatch.setattr(integration, "MIN_MASKED_QUERIES", 16)
     monkeypatch.setattr(integration, "_QUERIES_PER_SPAN", 4)
-    monkeypatch.setattr(integration, "_logged", set())
+    monkeypatch.setattr(attention_fallback, "_logged", set())
     return lengths
 
 
