@@ -12,7 +12,9 @@ load_after_import(
     {
         "accelerate.accelerator": "twofold.integrations.accelerate_saving",
         "diffusers.loaders.lora_pipeline": "twofold.integrations.diffusers_lora",
+        "diffusers.loaders.peft": "twofold.integrations.diffusers_merging",
         "diffusers.models.attention": "twofold.integrations.diffusers_layers",
+        "diffusers.models.attention_dispatch": "twofold.integrations.diffusers_blocks",
         "diffusers.models.modeling_utils": "twofold.integrations.diffusers_saving",
         "diffusers.pipelines.pipeline_utils": "twofold.integrations.diffusers_pipelines",
         "huggingface_hub.hub_mixin": "twofold.integrations.hub_saving",

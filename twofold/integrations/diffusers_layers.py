@@ -1,4 +1,4 @@
-"""Keeps diffusers' group offloading and `fuse_qkv_projections` right with FP8 layers."""
+"""Which layers of a diffusers model `convert` leaves, and `fuse_qkv_projections` of FP8 ones."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from diffusers.models.attention import AttentionModuleMixin
 from diffusers.models.attention_processor import Attention
 
 from twofold.integrations.patches import extends
-from twofold.nn.convert.selection import OBSTACLES
+from twofold.nn.convert.selection import OBSTACLES, SENSITIVE
 from twofold.nn.layer import Layer
 
 # The layers that `fuse_projections` may add, and those whose weights it concatenates for each.
@@ -31,12 +31,32 @@ def _offloaded(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
     return dict.fromkeys(model.modules(), why) if offloads else {}
 
 
+def _outside_blocks(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
+    """Embedders and the last projection. They do little of the work, and all else passes them."""
+    why = "it is an embedder or a last projection, to which the model is sensitive"
+    found: dict[torch.nn.Module, str] = {}
+    for part in model.modules():
+        if not hasattr(part, "_skip_layerwise_casting_patterns"):  # which each ModelMixin has
+            continue
+        others = [child for name, child in part.named_children() if not _is_trunk(name, child)]
+        if len(others) < len(list(part.children())):
+            found |= {module: why for child in others for module in child.modules()}
+    return found
+
+
+def _is_trunk(name: str, child: torch.nn.Module) -> bool:
+    """Whether a model's child holds its blocks. An embedder may have a few blocks of its own."""
+    kinds = (type(module).__name__.lower() for module in child.modules())
+    return "embed" not in name and any("attention" in kind or "attn" in kind for kind in kinds)
+
+
 class ConcatenatedProjections(torch.nn.Module):
     """Stands for a fused projection: it calls the separate layers, which keep their own scales."""
 
-    def __init__(self, layers: Sequence[torch.nn.Module]) -> None:
+    def __init__(self, layers: Sequence[Any]) -> None:
         super().__init__()
         self.layers = tuple(layers)  # In a tuple they are no children, so no state is held twice.
+        self.out_features = sum(layer.out_features for layer in layers)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.cat([layer(x) for layer in self.layers], -1)
@@ -83,6 +103,7 @@ def _on_subclass(kind: Any, /, **kwargs: Any) -> None:
 
 
 OBSTACLES.append(_offloaded)
+SENSITIVE.append(_outside_blocks)
 _extend(Attention)
 _extend(AttentionModuleMixin)
-AttentionModuleMixin.__init_subclass__ = classmethod(_on_subclass)  # type: ignore[method-assign,assignment]
+AttentionModuleMixin.__init_subclass__ = classmethod(_on_subclass)

@@ -9,6 +9,7 @@ import torch
 
 from twofold.nn.analysis.guards import Mismatch
 from twofold.nn.fusion import Fusion, fuse_each, inference_pass
+from twofold.nn.fusion.blocks import block_pass
 from twofold.nn.fusion.override import remove_override
 from twofold.nn.layer import Layer
 from twofold.nn.weights import float_dtype, require_model
@@ -34,7 +35,7 @@ def fuse(model: torch.nn.Module, *, head: bool = True) -> Fusion:
         )
     for module in modules:
         remove_override(module)
-    report = fuse_each(model, partial(inference_pass, float_dtype(model)))
+    report = _fuse_for_inference(model)
     if any(isinstance(x, Fp8Module) or hasattr(x, "base_layer") for x in modules):
         finders = [training_pass]
         if "peft" in sys.modules:
@@ -43,6 +44,18 @@ def fuse(model: torch.nn.Module, *, head: bool = True) -> Fusion:
             report = Fusion(report.fused + fused, report.skipped | skipped)
         _fuse_heads(model, head, report)
     return report
+
+
+def _fuse_for_inference(model: torch.nn.Module) -> Fusion:
+    """Diffusion blocks first, as each takes all that is inside it."""
+    dtype = float_dtype(model)
+    blocks = fuse_each(model, partial(block_pass, dtype))
+    taken = {x for name in blocks.fused for x in model.get_submodule(name).modules()}
+    fused, skipped = fuse_each(
+        model, lambda module, left: None if module in taken else inference_pass(dtype, module, left)
+    )
+    reasons = {name: why for name, why in blocks.skipped.items() if name not in fused}
+    return Fusion(blocks.fused + fused, skipped | reasons)
 
 
 def _fuse_heads(model: torch.nn.Module, wanted: bool, report: Fusion) -> None:

@@ -13,13 +13,14 @@ from twofold.common.dtypes import E4M3, FLOATS, FP8
 from twofold.common.formats import QuantizedWeight
 from twofold.functional import quantize, scaled_mm
 from twofold.nn.analysis.guards import is_plain, unchanged
+from twofold.nn.analysis.twins import on_meta
 from twofold.nn.fusion import require_own_forward
 from twofold.nn.fusion.override import Override
 from twofold.nn.linear import Linear
 from twofold.nn.transforms import refuse_transforms
 from twofold.ops.checks import version_of
 from twofold.ops.linear_backward import input_gradient, refuse_changed, refuse_double_backward
-from twofold.precompile.programs import Rehearsal, on_meta, rehearse
+from twofold.precompile.programs import Rehearsal, rehearse
 from twofold.training.fusion import has_backward_hooks
 from twofold.training.linear import unflatten_rows
 from twofold.training.operands import result_dtype

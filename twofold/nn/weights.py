@@ -1,7 +1,7 @@
 """The tensors of an FP8 layer, and how they are made from a float weight."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -84,4 +84,6 @@ def shallow_copy(module: torch.nn.Module) -> Any:
 
 def float_dtype(model: torch.nn.Module) -> torch.dtype:
     """The dtype that a model computes in: that of its first parameter that is not FP8, or bf16."""
+    if getattr(model, "_keep_in_fp32_modules", None) and getattr(model, "dtype", None) in FLOATS:
+        return cast(torch.dtype, model.dtype)  # Its first parameter may be one of those in fp32.
     return next((x.dtype for x in model.parameters() if x.dtype in FLOATS), torch.bfloat16)

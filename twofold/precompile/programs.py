@@ -22,7 +22,9 @@ from twofold.common.kernel.moe.routing import ID_TYPES
 from twofold.common.kernel.quantize import Quantize, Task
 from twofold.common.program import Program
 from twofold.functional import quantize, scaled_grouped_mm, scaled_mm
+from twofold.nn.analysis.twins import on_meta
 from twofold.nn.experts import BatchedExperts, Experts
+from twofold.nn.fusion.blocks import FusedBlock, example_calls
 from twofold.nn.fusion.modules import NO_NORM, FusedAttention, FusedLayer, FusedMlp
 from twofold.nn.fusion.override import NAME
 from twofold.nn.layer import Layer
@@ -208,6 +210,14 @@ def _(fused: FusedLayer, calls: Rehearsal) -> None:
 
 
 @rehearse.register
+def _(fused: FusedBlock, calls: Rehearsal) -> None:
+    twin = on_meta(fused.owner())  # type: ignore[arg-type]
+    for program, inputs in example_calls(twin, calls.dtype):
+        if program.run is not None:
+            program.run(None, twin, *inputs)
+
+
+@rehearse.register
 def _(module: Fp8Module, calls: Rehearsal) -> None:
     twin = on_meta(module)
     weight = getattr(twin, "weight" if isinstance(twin, Fp8Linear) else twin.parameter_names[0][0])
@@ -242,20 +252,3 @@ def _(fused: Joining, calls: Rehearsal) -> None:
 def train_step(forward: Any, *inputs: Any) -> None:
     if (y := forward(*inputs)).requires_grad:
         y.backward(torch.empty_like(y))
-
-
-def on_meta(module: torch.nn.Module) -> Any:
-    """A copy with meta tensors and no hooks, so that running it changes and gathers nothing."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module) | vars(torch.nn.Module()), training=module.training)
-    vars(twin).pop("forward", None)
-    for name in ("_parameters", "_buffers"):
-        vars(twin)[name] = {key: _meta_like(x) for key, x in getattr(module, name).items()}
-    twin._modules.update({name: x and on_meta(x) for name, x in module._modules.items()})
-    return twin
-
-
-def _meta_like(x: Tensor | None) -> Tensor | None:
-    if x is None:
-        return None
-    return torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)

@@ -4,11 +4,14 @@ import pytest
 import torch
 
 import twofold
+from tests.emulation import emulated_kernels
 from tests.support import same_bits
-from tests.twofold.nn.emulation import emulated_kernels
 from twofold.common.reference import relative_error
 
 diffusers = pytest.importorskip("diffusers")
+from tests.twofold.integrations.diffusion_models import tiny  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:convert left", "ignore:Already found a `peft")
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +73,6 @@ def run(model, inputs):
 
 @pytest.mark.parametrize("build", [flux, wan, unet])
 @pytest.mark.parametrize("skip", [(), "to_k"])
-@pytest.mark.filterwarnings("ignore:convert left")
 def test_fusing_qkv_keeps_the_scales(build, skip):
     model, inputs = build()
     exact = run(model, inputs).double()
@@ -90,7 +92,7 @@ def test_fusing_qkv_keeps_the_scales(build, skip):
 def test_offloading_to_disk(tmp_path, level, convert_first):
     model, inputs = flux()
     if convert_first:
-        twofold.convert(model)
+        prepare(model)
     before = run(model, inputs)
     model.enable_group_offload(
         torch.device("cpu"), offload_type=level, num_blocks_per_group=1,
@@ -131,16 +133,129 @@ def test_a_weight_that_a_processor_reads_is_left():
     assert list(twofold.convert(attention).skipped) == ["to_q"]
 
 
-@pytest.mark.parametrize("width", [16, 32])
-def test_an_adapter_may_not_widen_an_fp8_layer(width):
-    model, inputs = flux()
+def test_embedders_and_the_last_projection_stay_float_unless_included():
+    model, _ = flux()
+    converted, skipped = twofold.convert(model, include="proj_out")
+    assert {name.partition(".")[0] for name in converted} == {
+        "transformer_blocks", "single_transformer_blocks", "proj_out",
+    }  # fmt: skip
+    assert "is sensitive" in skipped["x_embedder"] and "norm_out.linear" in skipped
+
+
+DEPTHS = {
+    "flux": {"num_layers": 19, "num_single_layers": 38},
+    "qwen-image": {"num_layers": 60},
+    "wan": {"num_layers": 40},
+    "hunyuan-video": {"num_layers": 20, "num_single_layers": 40},
+}
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", DEPTHS)
+def test_the_layers_left_in_float_would_add_far_more_than_their_share_of_the_error(name):
+    """At each model's real depth, with random weights. With -s, it prints the docs' figures."""
+    shallow, inputs = tiny(name, torch.float32, head_dim=64, side=8)
+    source = type(shallow).from_config(shallow.config, **DEPTHS[name]).eval()
+    exact = source(**inputs).sample.double()
+    blocks = [child for child, _ in source.named_children() if child.endswith("blocks")]
+    counts, errors = [], []
+    for options in ({}, {"include": "*", "skip": blocks}, {"include": "*"}):
+        model = copy.deepcopy(source)
+        counts.append(len(twofold.convert(model, **options).converted))
+        errors.append(relative_error(model(**inputs).sample, exact))
+    print(f"{name}: the blocks, the rest and all have {counts} layers, and errors of {errors}")
+    assert errors[1] ** 2 / counts[1] > 10 * errors[0] ** 2 / counts[0]
+
+
+def lora(seed, shapes):
+    """For each layer, its (out, in) features."""
+    torch.manual_seed(seed)
+    state = {}
+    for name, (rows, columns) in shapes.items():
+        state[f"transformer.{name}.lora_A.weight"] = torch.randn(2, columns)
+        state[f"transformer.{name}.lora_B.weight"] = torch.randn(rows, 2) / 4
+    return state
+
+
+def pipeline_of(model):
+    return diffusers.FluxPipeline(*[None] * 6, model)
+
+
+def prepare(model, **options):
+    twofold.convert(model, **options)
+    assert twofold.fuse(model).fused
+
+
+TARGETS = {
+    "x_embedder": (32, 16),
+    "transformer_blocks.0.attn.to_v": (32, 32),
+    "single_transformer_blocks.0.proj_out": (32, 160),
+}
+
+
+@pytest.mark.parametrize("adapt_first", [False, True])
+def test_adapters_follow_the_float_model(adapt_first, caplog):
+    source, inputs = flux()
+    pipelines = pipeline_of(source), pipeline_of(model := copy.deepcopy(source))
+    if not adapt_first:
+        prepare(model)
+    for pipeline in pipelines:
+        for seed, name in enumerate("ab"):
+            pipeline.load_lora_weights(lora(seed, TARGETS), name)
+    if adapt_first:
+        prepare(model)
+    for change in (
+        lambda x: x.set_adapters(["a", "b"], [0.5, -1.0]),
+        lambda x: x.set_adapters("b"),
+        lambda x: x.disable_lora(),
+        lambda x: x.enable_lora(),
+        lambda x: x.unload_lora_weights(),
+    ):
+        before = run(source, inputs)
+        for pipeline in pipelines:
+            change(pipeline)
+        exact = run(source, inputs).double()
+        assert relative_error(run(model, inputs), exact) < 0.05 < relative_error(before, exact) / 4
+    assert "unfused" not in caplog.text
+
+
+def test_fuse_lora_is_refused_whole_or_comes_first():
+    source, inputs = flux()
+    pipelines = pipeline_of(source), pipeline_of(model := copy.deepcopy(source))
     twofold.convert(model)
-    before, pipeline = run(model, inputs), diffusers.FluxPipeline(*[None] * 6, model)
-    shapes = {"A": (2, width), "B": (32, 2)}
-    state = {f"transformer.x_embedder.lora_{k}.weight": torch.ones(x) for k, x in shapes.items()}
-    if width > 16:
-        with pytest.raises(ValueError, match="widens x_embedder"):
-            pipeline.load_lora_weights(state)
+    for pipeline in pipelines:
+        pipeline.load_lora_weights(lora(0, TARGETS))
+    before, exact = run(model, inputs), run(source, inputs).double()
+    with pytest.raises(ValueError, match="fuse_lora cannot merge"):
+        pipelines[1].fuse_lora(lora_scale=0.5)
+    assert same_bits(run(model, inputs), before)
+    pipelines[0].fuse_lora()
+    pipelines[0].unload_lora_weights()
+    prepare(source)
+    assert relative_error(run(source, inputs), exact) < 0.05
+
+
+@pytest.mark.parametrize("include", [(), "x_embedder"])
+def test_a_control_adapter_widens_a_layer(include):
+    source, inputs = flux()
+    prepare(model := copy.deepcopy(source), include=include)
+    for each in (source, model):
+        pipeline_of(each).load_lora_weights(lora(0, TARGETS | {"x_embedder": (32, 32)}))
+    inputs = torch.randn(1, 16, 32), *inputs[1:]
+    assert relative_error(run(model, inputs), run(source, inputs).double()) < 0.05
+
+
+@pytest.mark.parametrize("how", ["model", "block_level", "leaf_level"])
+def test_a_fused_model_is_offloaded(how, caplog):
+    model, inputs = flux()
+    prepare(model)
+    before = run(model, inputs)
+    if how.endswith("level"):
+        model.enable_group_offload(torch.device("cpu"), offload_type=how, num_blocks_per_group=1)
+        for x in model.parameters():  # as a move to the GPU would leave them
+            x.data = x.data.clone()
     else:
-        pipeline.load_lora_weights(state)
-    assert same_bits(run(model, inputs), before) == (width > 16)
+        pipeline_of(model).enable_model_cpu_offload(device="cpu")
+    for _ in range(2):
+        assert relative_error(run(model, inputs), before.double()) < 1e-3
+    assert how == "leaf_level" or "unfused" not in caplog.text

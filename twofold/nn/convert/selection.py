@@ -28,6 +28,8 @@ _READERS = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
 
 # Integrations add their own obstacles: functions from a model to a reason for each module.
 OBSTACLES: list[Callable[[torch.nn.Module], dict[torch.nn.Module, str]]] = []
+# Likewise for the layers that are better left in float, but which `include` may still name.
+SENSITIVE: list[Callable[[torch.nn.Module], dict[torch.nn.Module, str]]] = []
 
 
 def select(
@@ -45,6 +47,7 @@ def select(
     unwanted, wanted = _matches("skip", skip, every), _matches("include", include, every)
     tied, hooked = set(_tied(model)), any(hasattr(module, "_hf_hook") for module in names)
     outside = {module: why for find in OBSTACLES for module, why in find(model).items()}
+    sensitive = {module: why for find in SENSITIVE for module, why in find(model).items()}
     read, in_fp32 = _read(model), _kept_in_fp32(model)
 
     def reason(name: str, module: torch.nn.Module) -> str | None:
@@ -65,7 +68,7 @@ def select(
             return "it is a router"
         if any(_has_run(f"{name}.weight", pattern) for pattern in in_fp32):
             return "the model asks for it in fp32"
-        return "its weight is tied to another" if module in tied else None
+        return "its weight is tied to another" if module in tied else sensitive.get(module)
 
     chosen = []
     skipped: dict[str, str] = {}
