@@ -15,7 +15,7 @@ from twofold.functional import (
     scaled_mm,
 )
 from twofold.integrations.fusion import fuse
-from twofold.integrations.pretrained import from_pretrained
+from twofold.integrations.pretrained import from_pretrained, from_single_file
 from twofold.nn.convert.conversion import convert
 from twofold.ops.attention import attention
 from twofold.ops.kv_cache import write_kv_cache
@@ -31,6 +31,7 @@ __all__ = [
     "convert_for_training",
     "dequantize",
     "from_pretrained",
+    "from_single_file",
     "fuse",
     "gated_mm",
     "linear_cross_entropy",

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,31 @@ def from_pretrained(
         from twofold.integrations.checkpoints import loader
 
         return loader.load(name_or_folder, batch_invariant, kwargs)
+
+
+def from_single_file(
+    model_class: type,
+    path: str | os.PathLike[str],
+    *,
+    config: str | os.PathLike[str] | None = None,
+    include: str | Iterable[str] = (),
+    batch_invariant: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Loads an FP8 file in one of ComfyUI's forms as a model of diffusers, with the bits it has.
+
+    Args:
+        config: A folder, or a name on the Hub, with the model's config.json. By default diffusers
+            picks a name by the file's tensors.
+        include: As for `convert`. The layers that it would leave are dequantised.
+        kwargs: `dtype` (by default bf16), one device as `device_map`, and the config's `subfolder`
+            and Hub keywords.
+    """
+    if not importlib.util.find_spec("diffusers"):
+        raise ImportError("from_single_file needs diffusers: pip install 'twofold[diffusers]'")
+    from twofold.integrations.checkpoints import single_file
+
+    return single_file.load(model_class, Path(path), config, include, batch_invariant, kwargs)
 
 
 def require_transformers(feature: str) -> None:

@@ -43,9 +43,9 @@ def save(plain: Callable[..., Any], call: inspect.BoundArguments) -> None:
     require_values(model)
     state = model.state_dict()
     config = model._internal_dict
-    skeleton = _skeleton(type(model), dict(config), "the model's config", torch.float32)
-    _fill(skeleton, {k: x if k.endswith(FORMAT) else x.to("meta") for k, x in state.items()}, False)
-    loaded = dict(skeleton.named_modules(remove_duplicate=False))
+    empty = skeleton(type(model), dict(config), "the model's config", torch.float32)
+    _fill(empty, {k: x if k.endswith(FORMAT) else x.to("meta") for k, x in state.items()}, False)
+    loaded = dict(empty.named_modules(remove_duplicate=False))
     for name, module in model.named_modules():
         if isinstance(module, Layer) and not isinstance(loaded.get(name), Layer):
             raise ValueError(
@@ -69,30 +69,49 @@ def load(
         return _load_pipeline(location, read_json(index), batch_invariant, keywords, load_part)
     if unknown := keywords.keys() - {*_OWN_KEYWORDS, *location.hub_keywords}:
         raise ValueError(f"twofold.from_pretrained does not take {min(unknown)} for this model")
-    device = _device(keywords.get("device_map"))
+    device = device_for(keywords.get("device_map"))
     config = read_json(path := location.file(folders.CONFIG) or Path(folders.CONFIG))
     _require_ours(config.pop("quantization_config", None), path)
     names = _entry_names(keywords.get("variant"))
     if not (weights := find_weights(location.file, names)):
         raise FileNotFoundError(f"{location.name} has no weights: none of {', '.join(names)}")
     kind, state = _class_named(config.get("_class_name"), path), weights.tensors
-    dtype = _dtype(keywords, "default")
+    dtype = dtype_for(keywords, "default")
     usual = dtype or _stored_dtype(state)
-    model = _skeleton(kind, config, path, usual)
+    model = filled(
+        skeleton(kind, config, path, usual), state, dtype, usual, device, batch_invariant
+    )
+    model.register_to_config(_name_or_path=str(location.name))
+    return model
+
+
+def filled(
+    model: Any,
+    state: dict[str, torch.Tensor],
+    dtype: torch.dtype | None,
+    usual: torch.dtype,
+    device: torch.device,
+    batch_invariant: bool,
+) -> Any:
+    """Gives a skeleton its tensors. With no `dtype`, floats keep theirs and others get `usual`."""
     for key, x in state.items():
         module, _, leaf = key.rpartition(".")
         of_layer = f"{module}.{FORMAT}" in state and leaf != "bias"
         wanted = x.dtype
         # diffusers' layerwise casting leaves other weights in FP8, with no scale.
         if x.is_floating_point() and not of_layer and (dtype or x.dtype not in FLOATS):
-            in_fp32 = set(key.split(".")) & set(kind._keep_in_fp32_modules or ())
-            wanted = torch.float32 if in_fp32 else usual
+            wanted = torch.float32 if is_kept_in_fp32(model, key) else usual
         state[key] = x.to("cpu" if leaf == FORMAT else device, wanted, copy=True)
     if unused := _fill(model, state, batch_invariant):
-        log.warning("%s has no place for %d tensors, such as %s.", kind, len(unused), unused[0])
+        log.warning(
+            "%s has no place for %d tensors, such as %s.", type(model), len(unused), unused[0]
+        )
     require_scales(model)
-    model.register_to_config(_name_or_path=str(location.name))
     return model.to(device).eval()
+
+
+def is_kept_in_fp32(model: Any, key: str) -> bool:
+    return bool(set(key.split(".")) & set(model._keep_in_fp32_modules or ()))
 
 
 def _load_pipeline(
@@ -103,14 +122,14 @@ def _load_pipeline(
     load_part: Any,
 ) -> Any:
     """We load the FP8 parts, and diffusers the rest."""
-    parts, dtypes = {}, {"default": _dtype(keywords, "default") or torch.float32}
+    parts, dtypes = {}, {"default": dtype_for(keywords, "default") or torch.float32}
     for part in (x for x in index if isinstance(index[x], list) and x not in keywords):
         place = Location(location.name, keywords | {"subfolder": part})
         if not (config := place.file(folders.CONFIG)):
             continue
         variant = keywords.get("variant")  # As in diffusers, not every part need have it.
         variant = variant if any(map(place.file, _entry_names(variant))) else None
-        dtype = _dtype(keywords, part)
+        dtype = dtype_for(keywords, part)
         if folders.own_settings(config):
             own = {"subfolder": part, "variant": variant, "dtype": dtype, **place.hub_keywords}
             own |= {"device_map": keywords.get("device_map"), "batch_invariant": batch_invariant}
@@ -140,7 +159,7 @@ def _stored_dtype(state: dict[str, torch.Tensor]) -> torch.dtype:
     return min(found, key=lambda dtype: (dtype.itemsize, str(dtype)), default=torch.float32)
 
 
-def _dtype(keywords: dict[str, Any], part: str) -> torch.dtype | None:
+def dtype_for(keywords: dict[str, Any], part: str) -> torch.dtype | None:
     """A pipeline may be given a dtype for each part."""
     dtype = keywords.get("dtype") or keywords.get("torch_dtype")
     dtype = dtype.get(part, dtype.get("default")) if isinstance(dtype, dict) else dtype
@@ -149,7 +168,7 @@ def _dtype(keywords: dict[str, Any], part: str) -> torch.dtype | None:
     return dtype if isinstance(dtype, torch.dtype) else None
 
 
-def _device(device_map: Any) -> torch.device:
+def device_for(device_map: Any) -> torch.device:
     try:
         return torch.device("cpu" if device_map is None else device_map)
     except (RuntimeError, TypeError):
@@ -180,7 +199,7 @@ def _class_named(name: Any, path: Path) -> Any:
     raise ValueError(f"{path} names the class {name!r}, which diffusers lacks: import it first")
 
 
-def _skeleton(kind: Any, config: dict[str, Any], name: object, dtype: torch.dtype) -> Any:
+def skeleton(kind: Any, config: dict[str, Any], name: object, dtype: torch.dtype) -> Any:
     """The float model with its parameters on "meta". Its buffers are real, as not all are saved."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
@@ -191,11 +210,11 @@ def _skeleton(kind: Any, config: dict[str, Any], name: object, dtype: torch.dtyp
         torch.set_default_dtype(default)
 
 
-def _fill(skeleton: Any, state: dict[str, torch.Tensor], batch_invariant: bool) -> list[str]:
+def _fill(empty: Any, state: dict[str, torch.Tensor], batch_invariant: bool) -> list[str]:
     """Loads the state, whose FP8 layers replace float ones, and returns the keys left over."""
-    require_described({key: x.shape for key, x in state.items()}, skeleton, set())
-    follow_states(skeleton, batch_invariant)
+    require_described({key: x.shape for key, x in state.items()}, empty, set())
+    follow_states(empty, batch_invariant)
     try:
-        return list(skeleton.load_state_dict(state, strict=False, assign=True).unexpected_keys)
+        return list(empty.load_state_dict(state, strict=False, assign=True).unexpected_keys)
     except RuntimeError as error:
         raise ValueError(error) from None

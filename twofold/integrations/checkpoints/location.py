@@ -20,7 +20,10 @@ class Location:
     def __init__(self, name: Any, keywords: dict[str, Any]) -> None:
         self.name, self._subfolder = name, keywords.get("subfolder") or ""
         if Path(name).is_file():
-            raise NotADirectoryError(f"{name} is a file: give the folder that holds config.json")
+            raise NotADirectoryError(
+                f"{name} is a file: give the folder that holds config.json, or "
+                "load an image or video model with twofold.from_single_file"
+            )
         self.folder = Path(name, self._subfolder) if Path(name).is_dir() else None
         self.hub_keywords = {key: keywords[key] for key in _HUB_KEYWORDS if key in keywords}
 
