@@ -28,6 +28,8 @@ def test_the_readmes_five_lines():
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_examples_run(page):
     for code in examples(page):
+        if "diffusers" in code:
+            pytest.importorskip("diffusers")
         exec(code, {})
 
 

@@ -5,7 +5,17 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from twofold.benchmark import attention, decoder, four_bit, generation, moe, paged, step, train
+from twofold.benchmark import (
+    attention,
+    decoder,
+    diffusion,
+    four_bit,
+    generation,
+    moe,
+    paged,
+    step,
+    train,
+)
 from twofold.benchmark.contenders import contenders, grouped_contenders
 from twofold.benchmark.layers import Settings
 from twofold.benchmark.race import race
@@ -16,18 +26,19 @@ from twofold.benchmark.shapes import SETS, Shape
 class LayerSet(NamedTuple):
     cases: Collection[str]
     race: Callable[[str, Settings], list[Row]]
-    needs_transformers: bool = False
+    extra: str | None = None  # the optional package that it needs
 
 
 LAYER_SETS = {
     "layer": LayerSet(decoder.STEPS, decoder.race),
     "experts": LayerSet(moe.CASES, moe.race),
     "four-bit": LayerSet(four_bit.CASES, four_bit.race),
-    "model": LayerSet(generation.CASES, generation.race, needs_transformers=True),
+    "model": LayerSet(generation.CASES, generation.race, extra="transformers"),
     "attention": LayerSet(attention.CASES, attention.race),
     "paged": LayerSet(paged.CASES, paged.race),
     "train": LayerSet(train.CASES, train.race),
-    "step": LayerSet(step.CASES, step.race, needs_transformers=True),
+    "step": LayerSet(step.CASES, step.race, extra="transformers"),
+    "diffusion": LayerSet(diffusion.CASES, diffusion.race, extra="diffusers"),
 }
 GEMM_SETS = (*SETS, "drawn")
 NAMES = (*GEMM_SETS, *LAYER_SETS)
@@ -44,12 +55,10 @@ class Race(NamedTuple):
 
 def expand(names: Sequence[str]) -> list[str]:
     """Each set once. "all" stands for those that need no optional package."""
-    optional = {name for name, found in LAYER_SETS.items() if found.needs_transformers}
-    for name in optional.intersection(names):
-        if not importlib.util.find_spec("transformers"):
-            raise ValueError(
-                f"the set {name} needs transformers: pip install 'twofold[transformers]'"
-            )
+    optional = {name: found.extra for name, found in LAYER_SETS.items() if found.extra}
+    for name in names:
+        if (extra := optional.get(name)) and not importlib.util.find_spec(extra):
+            raise ValueError(f"the set {name} needs {extra}: pip install 'twofold[{extra}]'")
     everything = [name for name in NAMES if name not in optional]
     return [*{each: None for name in names for each in (everything if name == "all" else [name])}]
 
