@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import twofold
 from tests.packed import packed_and_exact
-from tests.support import same_bits
+from tests.support import on_the_gpu_if_wide, same_bits
 from tests.twofold.nn.models import small, tokens, typical_error
 from twofold.common.bench import timing
 from twofold.common.device import CARDS
@@ -46,6 +46,7 @@ def packed_pair(kind, layout, device):
 
 
 @pytest.mark.parametrize("layout", ["mxfp4", "mxfp8", INT4])
+@on_the_gpu_if_wide
 def test_only_the_input_is_rounded(layout, device):
     layer, exact = layer_of(layout, device)
     x = torch.randn(2, 5, K, device=device).bfloat16()
@@ -126,6 +127,7 @@ def test_a_float_layer_of_a_converted_model_takes_the_saved_form():
 
 
 @pytest.mark.parametrize(("kind", "layout"), [("qwen2", INT4), ("gpt_oss", "mxfp4")])
+@on_the_gpu_if_wide
 @torch.no_grad()
 def test_a_model_runs_fused_and_compiled(kind, layout, device):
     (model, plain), ids = packed_pair(kind, layout, device), tokens(device, 1, 8)
@@ -140,6 +142,7 @@ def test_a_model_runs_fused_and_compiled(kind, layout, device):
     assert same_bits(model(ids, use_cache=False).logits, fused)
 
 
+@on_the_gpu_if_wide
 @torch.no_grad()
 def test_experts_run_alike_step_by_step(device):
     experts = packed_pair("qwen3_moe", INT4, device)[0].model.layers[0].mlp.experts
@@ -151,6 +154,7 @@ def test_experts_run_alike_step_by_step(device):
     assert relative_error(experts(x, ids, weights), at_once.double()) < 0.03
 
 
+@on_the_gpu_if_wide
 @torch.no_grad()
 def test_it_has_the_flops_of_its_float_form(device):
     def flops(model):
@@ -163,6 +167,7 @@ def test_it_has_the_flops_of_its_float_form(device):
     assert flops(model) == flops(plain)
 
 
+@on_the_gpu_if_wide
 @torch.no_grad()
 def test_lora_adds_its_update(device):
     peft = pytest.importorskip("peft")

@@ -44,7 +44,8 @@ def test_nothing_compiles_after_warm_up(empty_cache, tmp_path, kind, recipe, sta
 
 
 @pytest.mark.L1
-@pytest.mark.parametrize("kind", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.wide)])
+@pytest.mark.wide
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_training_loads_nothing_after_warm_up(monkeypatch, kind):
     mlp = small(kind, "cuda", num_hidden_layers=1, hidden_size=256).model.layers[0].mlp.train()
     twofold.convert_for_training(mlp, "row")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import twofold
 from tests.emulation import emulated_kernels
 from tests.packed import drawn
-from tests.support import same_bits
+from tests.support import on_the_gpu_if_wide, same_bits
 from tests.twofold.integrations.checkpoints.packed_writers import write
 from tests.twofold.integrations.checkpoints.published import (
     assert_same,
@@ -88,6 +88,7 @@ def test_every_weight_keeps_its_value(original, name, kind, layouts, caplog):
 
 
 @pytest.mark.parametrize("name", ["gptq-zeros", "awq", "gpt-oss", "deepseek-v4.1"])
+@on_the_gpu_if_wide
 @torch.no_grad()
 def test_a_loaded_model_runs_as_its_float_form(original, name, device):
     folder, exact = original(name)
