@@ -19,13 +19,13 @@ from twofold.common.attention.params import PagedParams, int_at
 from twofold.common.attention.results import CHANNELS, NO_KEYS, ResultWriter, RowSums
 from twofold.common.attention.seqlens import WorkTile
 from twofold.common.dsl.math import choose, exp2
-from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch, unsigned_divmod
+from twofold.common.dsl.utils import WARP_SIZE, unsigned_divmod
 from twofold.common.dsl.vectors import Values, Vector
 from twofold.common.program import Program
 
 _WARPS = 8
 _WARP_ROWS = 16  # A slot has a warp for each such run of rows.
-_IN_FLIGHT = 4  # splits that a lane loads at once
+_IN_FLIGHT = 5  # splits that a lane loads at once
 
 Sums = tuple[Float32, Values]  # a reference; then in its units P's sum, and each channel's
 
@@ -51,7 +51,8 @@ class MergeSplits(Program):
         warp = cute.arch.make_warp_uniform(cute.arch.block_idx()[0] * _WARPS + cute.arch.warp_idx())
         slot_warps = ceil_div(partials.rows, _WARP_ROWS)
         slot, rank = unsigned_divmod(warp, slot_warps)
-        pdl_wait_and_launch()
+        cute.arch.griddepcontrol_launch_dependents()  # This kernel is too short to wait for.
+        cute.arch.griddepcontrol_wait()
         if slot < partials.slots:
             work = WorkTile.load(partials.work_tiles, slot)
             if work.splits > 1:

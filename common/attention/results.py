@@ -9,7 +9,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from twofold.common.attention.params import PagedParams
 from twofold.common.attention.seqlens import WorkTile
-from twofold.common.dsl.math import choose, exp2
+from twofold.common.dsl.math import choose, exp2, reciprocal
 from twofold.common.dsl.utils import float_at
 from twofold.common.dsl.vectors import Values, Vector
 
@@ -52,9 +52,8 @@ class ResultWriter:
         """The addresses of a row's `RowSums` in a slot, and of a channel's sum."""
         partials = self.params.partials
         index = Int64(slot) * partials.rows + row
-        return partials.statistics + 8 * index, partials.sums + 4 * (
-            index * self.head_dim + channel
-        )
+        sums = partials.sums + 4 * (index * self.head_dim + channel)
+        return partials.statistics + 8 * index, sums
 
     @cute.jit
     def finish(
@@ -67,9 +66,8 @@ class ResultWriter:
         reference = cute.arch.fmax(sums.reference, sink)
         weight = exp2(sums.reference - reference)
         total = sums.total * weight + exp2(sink - reference)
-        factor = choose(
-            total == 0, 0, weight * self.params.value_cache.scale.of(work.kv_head) / total
-        )
+        v_scale = self.params.value_cache.scale.of(work.kv_head)
+        factor = choose(total == 0, 0, weight * reciprocal(total)) * v_scale
         start = results.output.row(token, head) + 2 * channel
         for i in cutlass.range_constexpr(len(runs)):
             Vector(self.dtype, CHANNELS).store(start + 2 * 16 * i, [x * factor for x in runs[i]])

@@ -126,14 +126,17 @@ def paged_programs(card: DeviceInfo, dtype: torch.dtype, head_dim: int) -> list[
     """For `write_kv_cache`, and for `paged_attention` with any options."""
     if not PagedAttentionOp.serves(card):
         raise ValueError("twofold.paged_attention does not run on Blackwell")
-    with Rehearsal(card, dtype) as calls:
+    calls = Rehearsal(card, dtype)
+    with calls:
         x, scales = calls.empty(1, 1, head_dim), dict[str, Any](k_scale=1.0, v_scale=1.0)
         # Meta tensors all start at address 0, so slices keep these from seeming to overlap.
         _, k, v = calls.empty(3, 16, 1, head_dim, dtype=E4M3).chunk(3)
         table, starts, lengths = (calls.empty(*n, dtype=torch.int32) for n in ((1, 1), (2,), (1,)))
         for softcap, invariant in itertools.product((None, 1.0), (False, True)):
-            options = scales | {"softcap": softcap, "batch_invariant": invariant, "out": x}
-            paged_attention(x, k, v, table, starts, lengths, **options)
+            batch = table, starts, lengths
+            paged_attention(
+                x, k, v, *batch, **scales, softcap=softcap, out=x, batch_invariant=invariant
+            )
         for of_slots in (torch.int64, torch.int32):
             write_kv_cache(x, x, k, v, calls.empty(1, dtype=of_slots), **scales)
     return calls.programs()

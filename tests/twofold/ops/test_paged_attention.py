@@ -151,7 +151,7 @@ def test_the_listed_programs_cover_every_kind_of_call():
     programs = paged_programs(DeviceInfo(HOPPER, 132), torch.float16, 64)
     kinds = Counter(type(program).__name__ for program in programs)
     assert kinds == {
-        "PagedDecode": 4,
+        "PagedDecode": 6,
         "PagedPrefill": 2,
         "MergeSplits": 1,
         "WorkPlanner": 2,

@@ -45,7 +45,11 @@ from twofold.hopper.kernel.attention.paged.warp_matrix import (
 from twofold.hopper.kernel.attention.powers import inverse_power, power_at_least
 from twofold.hopper.kernel.attention.softmax import ROWS, Pair
 
-_COPY = f"cp.async.cg.shared.global.L2::cache_hint [{{$r0}}], [{{$r1}}], {CHUNK}, {{$r2}}, {{$r3}};"
+# 16 bytes to a target from a source, or zeros if a place is not below a count; with a cache policy.
+_COPY = """{ .reg .pred outside;
+setp.ge.u32 outside, {$r2}, {$r3};
+cp.async.cg.shared.global.L2::cache_hint [{$r0}], [{$r1}], 16, outside, {$r4}; }"""
+_LOOKED_UP_KEYS = WARP_SIZE * KEY_BLOCK  # whose pages a warp holds at once
 _FRAGMENT = Vector(torch.int32, 4)  # a lane's part of mma.sync's A
 
 
@@ -100,21 +104,20 @@ class DecodeWarp:
     def attend(self, work: WorkTile) -> None:
         keys, stages = self.tiling.keys, self.tiling.stages
         first_key = work.keys.first_key(keys)
-        first_pages = [self.pages_of(work, first_key + i * keys) for i in range(stages)]
-        query = self.rows.load_query(work)
+        pages, query = self.pages_from(work, first_key), self.rows.load_query(work)
         cute.arch.sync_warp()
         for i in cutlass.range_constexpr(stages - 1):
-            self.load(work, first_key + i * keys, first_pages[i], Int32(i))
+            self.load(work, Int32(i * keys), pages, Int32(i))
         scales = self.stage_query(work, query)
         accumulator, mask = self.rows.start(work)
 
-        # Page numbers are read a tile before the copies that need them.
-        pages, free = first_pages[-1], Int32(stages - 1)
+        free = Int32(stages - 1)
         for tile in cutlass.range(cute.arch.make_warp_uniform(work.keys.tiles(keys)), unroll=1):
-            key = first_key + tile * keys
+            key, ahead = first_key + tile * keys, (tile + stages - 1) * keys
+            if ahead & _LOOKED_UP_KEYS - 1 == 0:
+                pages = self.pages_from(work, first_key + ahead)
             cute.arch.sync_warp()
-            self.load(work, key + (stages - 1) * keys, pages, free)
-            pages = self.pages_of(work, key + stages * keys)
+            self.load(work, ahead, pages, free)
             free = Int32(cutlass.select_(free == stages - 1, Int32(0), free + 1))
             cute.arch.cp_async_wait_group(stages - 1)
             cute.arch.sync_warp()
@@ -128,18 +131,21 @@ class DecodeWarp:
     def tile_address(self, stage: Int32, operand: int) -> Int32:
         return self.ring + (2 * stage + operand) * self.tiling.tile_bytes
 
-    def pages_of(self, work: WorkTile, first_key: Int32) -> list[Int32]:
-        """The page of each block of a tile."""
-        table, request = self.rows.params.batch.table, work.seqlens.request
-        blocks = [first_key + i for i in range(0, self.tiling.keys, KEY_BLOCK)]
-        return [table.page_of(request, key, work.keys.meets_block(key)) for key in blocks]
+    def pages_from(self, work: WorkTile, first_key: Int32) -> Int32:
+        """A block's page for each lane. Loads return in order, so they are best kept rare."""
+        table, key = self.rows.params.batch.table, first_key + cute.arch.lane_idx() * KEY_BLOCK
+        return table.page_of(work.seqlens.request, key, work.keys.meets_block(key))
 
     @cute.jit
-    def load(self, work: WorkTile, first_key: Int32, pages: list[Int32], stage: Int32) -> None:
-        """Starts a tile's copies, as one group. Keys outside the work tile's range become zeros."""
+    def load(self, work: WorkTile, ahead: Int32, pages: Int32, stage: Int32) -> None:
+        """Starts the copies of the tile that many keys in. Keys out of range become zeros."""
+        first_key = work.keys.first_key(self.tiling.keys) + ahead
         if first_key < work.keys.end:
-            for block in cutlass.range_constexpr(len(pages)):
-                self.load_block(work, first_key, block * KEY_BLOCK, pages[block], stage)
+            for start in cutlass.range_constexpr(0, self.tiling.keys, KEY_BLOCK):
+                page = cute.arch.shuffle_sync(
+                    pages, unsigned_divmod(ahead + start, KEY_BLOCK)[0] & WARP_SIZE - 1
+                )
+                self.load_block(work, first_key, start, page, stage)
         cute.arch.cp_async_commit_group()
 
     def load_block(
@@ -150,13 +156,13 @@ class DecodeWarp:
         row, offset = start + lane // chunks, lane % chunks * CHUNK
         policy = evict_first_if(Boolean(True))  # Nothing reads them again soon.
         exists, key = table.holds(page), first_key + row
+        place, count = key - work.keys.begin, (work.keys.end - work.keys.begin) * Int32(exists)
         for operand, cache in enumerate((params.key_cache, params.value_cache)):
             source = cache.row(page * Int32(exists), table.token_of(key), work.kv_head) + offset
             target = self.tile_address(stage, operand) + row * pitch + offset
             for i in range(0, KEY_BLOCK, WARP_SIZE // chunks):
-                size = CHUNK * Int32(exists & work.keys.holds(key + i))
                 ends = target + i * pitch, source + i * cache.token_stride
-                cute.arch.inline_ptx(_COPY, read_only_args=[*ends, size, policy])
+                cute.arch.inline_ptx(_COPY, read_only_args=[*ends, place + i, count, policy])
 
     def stage_query(self, work: WorkTile, query: list[Words]) -> Pair:
         """Stores it as mma.sync's A. Returns what turns each row's scores into logits."""
@@ -203,6 +209,10 @@ class DecodeWarp:
         blocks = [p[i : i + 4] for i in range(0, len(p), 4)]
         start = sV + lane % KEY_BLOCK * pitch + lane // KEY_BLOCK * CHUNK
         for first in range(0, self.rows.config.chunks, 2):
+            if first * CHUNK == self.rows.config.panel_width:
+                # Adds 0, but makes the second panel wait for the first, as both would spill.
+                last = accumulator.acc[1, 1, 2 * first - 1].bitcast(Int32)
+                start += last & self.rows.params.batch.window >> 31
             sums = [[Float32(0)] * 4] * 4
             for block, a in enumerate(blocks):
                 # Each word has two channels of two keys, and wants two keys of each channel.

@@ -33,6 +33,7 @@ from twofold.hopper.kernel.attention.paged.decode import PagedDecode
 from twofold.hopper.kernel.attention.paged.prefill import PagedPrefill
 
 _MOST_DECODE_ROWS = 2 * DECODE_ROWS  # Each further tile of rows would read the keys again.
+_FEW_REQUESTS = 8
 _INVARIANT_SPLITS, _INVARIANT_SPLIT_KEYS = 16, 256
 _PREFILL_SPLITS_PER_SM, _PREFILL_SPLIT_TILES = 3, 16
 
@@ -61,16 +62,19 @@ class PagedPrograms(NamedTuple):
     merge: MergeSplits
     plan_prefill: WorkPlanner
     plan_decode: WorkPlanner | None
+    decode_few: PagedDecode | None
 
     @staticmethod
     def of(task: PagedTask) -> "PagedPrograms":
         config, tiling = task.config, DecodeTiling.of(task.config.head_dim)
+        for_few = DecodeTiling.of(config.head_dim, few_requests=True)
         return PagedPrograms(
             PagedDecode(config, tiling, task.batch_invariant),
             PagedPrefill(config),
             MergeSplits(config.dtype, config.head_dim),
             WorkPlanner(PREFILL_ROWS, TILE),
             WorkPlanner(DECODE_ROWS, tiling.keys) if task.batch_invariant else None,
+            None if task.batch_invariant else PagedDecode(config, for_few),
         )
 
 
@@ -121,7 +125,10 @@ class _Call:
         self.most_keys = apply(min, width << operands.cache.page_shift, LONGEST)
 
     def decode(self, most: int) -> None:
-        tiling, batch = self.programs.decode.tiling, self.batch(1, most)
+        program = self.programs.decode
+        if self.programs.decode_few and self.requests <= _FEW_REQUESTS:
+            program = self.programs.decode_few
+        tiling, batch = program.tiling, self.batch(1, most)
         warps = self.sms * tiling.warps
         if self.programs.plan_decode:
             splits = apply(min, ceil_div(self.most_keys, _INVARIANT_SPLIT_KEYS), _INVARIANT_SPLITS)
@@ -135,7 +142,7 @@ class _Call:
             listed, partials = self.workspace(0, warps, SLOTS_PER_WARP * warps, DECODE_ROWS)
             partials = partials._replace(first_split_shift=teams)
         params = self.params(batch, partials, self.task.zeroes_padding)
-        self.run(self.programs.decode, params, listed)
+        self.run(program, params, listed)
         self.run(self.programs.merge, params)
 
     def prefill(self, fewest: int) -> None:

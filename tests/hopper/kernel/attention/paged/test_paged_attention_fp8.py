@@ -63,13 +63,11 @@ def test_compiles_cleanly(head_dim, dtype, has_softcap, batch_invariant):
     programs = PagedPrograms.of(
         PagedTask(PagedConfig(dtype, head_dim, has_softcap), batch_invariant)
     )
-    for buffers in (programs.decode.tiling.buffers, programs.prefill.config.prefill_buffers):
-        assert total_bytes(buffers) <= MOST_SMEM
-    for program, instructions in [
-        (programs.decode, ("HMMA", "LDGSTS", "LDSM")),
-        (programs.prefill, ("QGMMA", "UTMALDG", "STSM")),
-    ]:
-        assert_compiles_cleanly(program, instructions=instructions)
+    for decode in filter(None, (programs.decode, programs.decode_few)):
+        assert total_bytes(decode.tiling.buffers) <= MOST_SMEM
+        assert_compiles_cleanly(decode, instructions=("HMMA", "LDGSTS", "LDSM"))
+    assert total_bytes(programs.prefill.config.prefill_buffers) <= MOST_SMEM
+    assert_compiles_cleanly(programs.prefill, instructions=("QGMMA", "UTMALDG", "STSM"))
 
 
 @pytest.mark.L0
