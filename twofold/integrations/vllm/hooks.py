@@ -1,4 +1,4 @@
-"""Where the plug-in enters vLLM: it sees each linear layer and each set of experts as it is built.
+"""Where the plug-in enters vLLM: it sees each linear layer, set of experts and attention layer.
 
 vLLM has no public way to put a kernel ahead of its own. So it builds each layer as usual, with
 whichever quantisation config applies, and twofold then swaps the kernel of the layer's method.
@@ -13,16 +13,27 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
 import twofold
-from twofold.integrations.vllm import SWITCH, experts, fingerprint, follow, linear, log, startup
+from twofold.integrations.vllm import (
+    SWITCH,
+    attention,
+    attention_choice,
+    experts,
+    fingerprint,
+    follow,
+    linear,
+    log,
+    startup,
+)
 from twofold.integrations.vllm.choice import LeftToVllm
 
 
 def install() -> None:
-    for ours in (linear.TwofoldLinearKernel, experts.TwofoldExperts):
+    for ours in (linear.TwofoldLinearKernel, experts.TwofoldExperts, *attention.CLASSES):
         if inspect.isabstract(ours):
             raise TypeError(f"{ours.__name__} must now define {sorted(ours.__abstractmethods__)}")
     follow(LinearBase, "__init__", _offer_linear_once_it_has_weights)
     follow(RoutedExperts, "__init__", lambda x: _offer(experts.take, x, x.layer_name))
+    attention_choice.install()
     # These are part of the key of vLLM's compile cache, so a graph that was traced with the switch
     # off is not used with it on. Ray also passes them to its workers.
     envs.environment_variables[SWITCH] = fingerprint

@@ -130,6 +130,7 @@ linear.register_linear_kernel(BlockKernel, PlatformEnum.CPU, "fp8_block")
 fbgemm_fp8.prepare_fp8_layer_for_marlin = lambda layer: None  # It is for GPUs with no FP8.
 _custom_ops.scaled_fp8_quant = scaled_fp8_quant
 CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _: True)
+CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda *_: True)  # to be built, not run
 batch_invariant.init_batch_invariance = lambda: None  # It puts Triton behind torch's own ops.
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 # On x86, the engine insists on Triton's CPU build. On any other processor it runs without.

@@ -49,14 +49,13 @@ def engine(folder, compiled=False, compilation=None, **options):
             enforce_eager=not compiled,
             max_model_len=64,
             max_num_seqs=2,
-            max_num_batched_tokens=64,
             max_logprobs=-1,
             allow_deprecated_quantization=True,  # such as fbgemm_fp8
             kv_cache_memory_bytes=1 << 23,
             compilation_config={"custom_ops": ["none"]} | (compilation or {}),
             kernel_config={"enable_jit_warmup": False},
             worker_extension_cls=f"{on_cpu.__name__}.Probe",
-            **options,
+            **{"max_num_batched_tokens": 64} | options,
         )
         stack.callback(llm.llm_engine.engine_core.shutdown)
         if compiled:  # On a GPU, vLLM makes such a run itself.
@@ -64,6 +63,23 @@ def engine(folder, compiled=False, compilation=None, **options):
                 {"prompt_token_ids": [1] * 60}, SamplingParams(temperature=0, max_tokens=1)
             )
         yield llm
+
+
+def only_create(folder, **options):
+    """Starts an engine, but stops before it loads a weight, and returns the model."""
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    from twofold.integrations.vllm import startup
+
+    def stop(_, model, __):
+        startup._finish()  # which logs the layers
+        raise InterruptedError(model)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError) as stopped:
+        patch.setattr(DefaultModelLoader, "load_weights", stop)
+        with engine(folder, **options):
+            pass
+    return stopped.value.args[0]
 
 
 def log_probabilities(llm):

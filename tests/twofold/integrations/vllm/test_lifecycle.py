@@ -13,6 +13,7 @@ from tests.twofold.integrations.vllm.engines import (
     engine,
     log_probabilities,
     needs_vllm,
+    only_create,
     published,
     smoke,
 )
@@ -23,20 +24,6 @@ pytestmark = needs_vllm
 def runner_of(llm):
     [model] = llm.apply_model(lambda model: model)
     return model.model.layers[0].mlp.experts
-
-
-def only_create(folder, **options):
-    """Starts an engine, but stops before it loads a weight, and returns the model."""
-    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-
-    def stop(_, model, __):
-        raise InterruptedError(model)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError) as stopped:
-        patch.setattr(DefaultModelLoader, "load_weights", stop)
-        with engine(folder, **options):
-            pass
-    return stopped.value.args[0]
 
 
 @pytest.mark.parametrize("layout", [smoke("fp8"), "channel-by-token", "modelopt"])
@@ -67,9 +54,7 @@ def test_elastic_expert_parallelism_can_rebuild_the_experts(tmp_path):
         assert any(line.startswith('["experts"') for line in assert_serves(llm, source))
 
 
-def test_layers_with_smaller_blocks_are_left(tmp_path, log, monkeypatch):
-    from twofold.integrations.vllm import startup
-
+def test_layers_with_smaller_blocks_are_left(tmp_path, log):
     published(tmp_path, "qwen3_moe", "block-by-group")
     config = json.loads((tmp_path / "config.json").read_text())
     group = config["quantization_config"]["config_groups"]["group_0"]
@@ -77,8 +62,6 @@ def test_layers_with_smaller_blocks_are_left(tmp_path, log, monkeypatch):
     group["input_activations"]["group_size"] = 64
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = only_create(tmp_path)
-    monkeypatch.setattr(startup, "get_tensor_model_parallel_rank", lambda: 0)
-    startup._finish()
     method = model.model.layers[0].mlp.experts.routed_experts.quant_method
     assert "Twofold" not in repr(method.experts_cls)
     [line] = (x for x in "\n".join(log).splitlines() if "experts (1)" in x)
