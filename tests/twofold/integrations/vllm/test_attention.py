@@ -73,13 +73,6 @@ def test_windows_soft_caps_and_sinks(tmp_path, log, kind, options):
     assert TAKEN in "".join(log)
 
 
-def test_a_compiled_model(tmp_path, log):
-    source = published(tmp_path, "llama", "channel-by-token")
-    with engine(tmp_path, compiled=True, kv_cache_dtype="fp8") as llm:
-        assert_serves(llm, source, times_prepared=4)
-    assert "Taken by twofold, with an FP8 KV cache" in "".join(log)
-
-
 @pytest.mark.parametrize(
     ("changes", "options", "reason"),
     [

@@ -1,6 +1,7 @@
 """The fusion pass, on the graphs of vLLM's own models, compiled by Inductor as on a GPU."""
 
 import pytest
+import torch
 
 import twofold
 from tests.twofold.integrations.vllm.engines import (
@@ -40,6 +41,23 @@ def test_a_model_is_fused(tmp_path, log, kind, layout, expected):
     with engine(tmp_path, compiled=True) as llm:
         assert fusions(log) == {QKV, f"add + {QKV}"} | expected
         assert_serves(llm, source, times_prepared=1 + len(fusions(log)))
+
+
+def test_a_graph_from_vllms_compile_cache_prepares_its_kernels(tmp_path, log, monkeypatch):
+    from tests.twofold.integrations.vllm import on_cpu  # isort: skip  # noqa: F401
+    from twofold.integrations.vllm.fusion import FusionPass
+
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "0")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    source = published(tmp_path, "qwen3", "fp8")
+    with engine(tmp_path, compiled=True, kv_cache_dtype="fp8"):
+        first = fusions(log)
+    log.clear()
+    torch.compiler.reset()
+    monkeypatch.setattr(FusionPass, "__call__", lambda *_: pytest.fail("the cache was not used"))
+    with engine(tmp_path, compiled=True, kv_cache_dtype="fp8") as llm:
+        assert fusions(log) == first and len(first) == 3
+        assert_serves(llm, source, times_prepared=4)
 
 
 def test_the_switch_is_in_the_key_of_vllms_compile_cache():
