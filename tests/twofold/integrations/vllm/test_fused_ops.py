@@ -22,9 +22,8 @@ def layer(n, k, recipe):
     return [QuantizedWeight(recipe, weight, scale)]
 
 
-@pytest.mark.parametrize(
-    "recipe", ["block", *(pytest.param(x, marks=pytest.mark.wide) for x in ("tensor", "row"))]
-)
+@pytest.mark.wide  # Each case compiles a whole menu of GEMMs.
+@pytest.mark.parametrize("recipe", ["tensor", "row", "block"])
 def test_only_a_sites_first_call_compiles(monkeypatch, recipe):
     torch.manual_seed(0)
     monkeypatch.setattr(fused_ops, "sites_seen", set())
