@@ -117,7 +117,11 @@ def test_flops_are_counted(name, device):
 
 @pytest.mark.parametrize("form", ["converted", "fused", "frozen", "training"])
 def test_a_model_has_the_flops_of_its_float_form(form, device):
-    plain, ids = small("llama", device, num_hidden_layers=1), torch.arange(8, device=device)[None]
+    # torch 2.11 cannot count the flops of its own attention with grouped heads.
+    plain = small(
+        "llama", device, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2
+    )
+    ids = torch.arange(8, device=device)[None]
     ours, learns = copy.deepcopy(plain), form in ("frozen", "training")
     (twofold.convert_for_training if form == "training" else twofold.convert)(ours)
     if form == "fused":

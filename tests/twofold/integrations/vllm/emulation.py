@@ -17,8 +17,8 @@ _ACTIVATIONS = {
 
 def linear(x, layer, offs, batch_invariant):
     assert offs is None
-    _, weight, scale, bias, input_scale = layer
-    return _project(x, weight, scale, input_scale, bias, layer.input_granularity).to(x.dtype)
+    tensors = layer.weight, layer.weight_scale, layer.input_scale, layer.bias
+    return _project(x, *tensors, layer.input_granularity).to(x.dtype)
 
 
 def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, batch_invariant):
