@@ -17,7 +17,7 @@ _ACTIVATIONS = {
 
 def linear(x, layer, offs, batch_invariant):
     assert offs is None
-    tensors = layer.weight, layer.weight_scale, layer.input_scale, layer.bias
+    tensors = layer.weight, layer.scale, layer.input_scale, layer.bias
     return _project(x, *tensors, layer.input_granularity).to(x.dtype)
 
 

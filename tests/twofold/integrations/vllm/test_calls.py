@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.emulation import emulated_kernels
 from tests.support import CUDA, same_bits
 from tests.twofold.integrations.vllm import emulation, recording
 from twofold import precompile
@@ -17,8 +18,8 @@ CASES = {name: [call for case, _, call in LINES if case == name] for name, _, _ 
 USUAL = [name for name in CASES if any(x in name for x in ("two_ranks", "invariant", "fbgemm"))]
 
 
-def filled(text, seed=0):
-    function, args = recording.rebuilt(text, CUDA)
+def filled(text, seed=0, device=CUDA):
+    function, args = recording.rebuilt(text, device)
     fill(function, args, seed)
     return function, args
 
@@ -61,6 +62,13 @@ def assert_right(result, function, args):
         expected = call(function, args).double()
     # Between the experts' GEMMs, a value near a tie may be rounded to the next FP8 number.
     assert relative_error(result, expected) < (3e-2 if function == "experts" else 4e-3)
+
+
+def test_a_dense_call_is_right_on_emulated_kernels():
+    text = next(x for x in CASES["test_batch_invariant_mode"] if x.startswith('["dense"'))
+    with emulated_kernels():
+        function, args = filled(text, device=torch.device("cpu"))
+        assert_right(call(function, args), function, args)
 
 
 @pytest.mark.L1
