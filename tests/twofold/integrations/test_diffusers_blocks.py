@@ -141,11 +141,38 @@ def test_repeated_blocks_compile_once_for_every_length(device, name):
     assert same_bits(step(model, cases[1]), expected[1]) and len(graphs) == count
 
 
-def test_a_modulation_for_each_token(emulated):
-    plain, fused, inputs = pair("wan", dtype=FP32)
-    inputs["timestep"] = torch.rand(2, 16) * 1000
+@pytest.mark.parametrize(
+    ("name", "config", "more"),
+    [
+        ("wan", {}, {"timestep": (2, 16)}),  # Wan 2.2 modulates each token.
+        (
+            "wan",
+            {"image_dim": 32, "added_kv_proj_dim": 64},
+            {"encoder_hidden_states": (2, 512, 32), "encoder_hidden_states_image": (2, 5, 32)},
+        ),
+        ("qwen-image", {"zero_cond_t": True}, {"hidden_states": (2, 20, 16)}),
+    ],
+    ids=["timestep-by-token", "image-to-video", "editing"],
+)
+def test_other_forms_of_a_call(emulated, name, config, more):
+    usual, inputs = tiny(name, FP32)
+    twofold.convert(plain := type(usual).from_config(usual.config, **config).eval())
+    twofold.fuse(fused := copy.deepcopy(plain))
+    inputs |= {key: torch.rand(shape) for key, shape in more.items()}
+    if "img_shapes" in inputs:
+        inputs["img_shapes"] = [[(1, 4, 4), (1, 2, 2)]] * 2
     assert_alike(fused, plain, inputs)
-    assert calls_in(fused, inputs)["layer_norm_quantize"] == 6
+    assert calls_in(fused, inputs)["layer_norm_quantize"] == CALLS[name][0]
+
+
+def test_diffusers_cache_of_the_first_block_wraps_a_fused_one(emulated):
+    plain, fused, inputs = pair("flux", dtype=FP32)
+    for model in (plain, fused):
+        model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.0))
+    with plain.cache_context("a"), fused.cache_context("a"):
+        assert_alike(fused, plain, inputs)
+        inputs["timestep"] /= 2
+        assert calls_in(fused, inputs)["norm_rope"] == 4
 
 
 class OwnProcessor(transformer_flux.FluxAttnProcessor):
