@@ -92,7 +92,13 @@ def test_every_weight_keeps_its_value(original, name, kind, layouts, caplog):
 @torch.no_grad()
 def test_a_loaded_model_runs_as_its_float_form(original, name, device):
     folder, exact = original(name)
-    model, ids = twofold.from_pretrained(folder, device_map=device), tokens("cpu", 1, 8)
+    # transformers 5.17 keeps DeepSeek-V4's norms in fp32, and so cannot run it in bf16 at all.
+    fp32_norms = "norm" in (exact._keep_in_fp32_modules_strict or ())
+    dtype = torch.float32 if fp32_norms else torch.bfloat16
+    model, ids = (
+        twofold.from_pretrained(folder, device_map=device, dtype=dtype),
+        tokens("cpu", 1, 8),
+    )
     assert typical_error(model(ids.to(device)).logits.cpu(), exact(ids).logits) < 0.1
 
 
