@@ -43,6 +43,7 @@ class PackedFormat(Format, ABC):
     group: int = MMA_K  # elements along K that share a scale
 
     family: ClassVar[str]  # as `pack` is given it
+    has_promotion_scales: ClassVar[bool] = True  # or else `decode` applies each group's scale
 
     @property
     def name(self) -> str:
@@ -106,7 +107,7 @@ class PackedFormat(Format, ABC):
         """A thread's 8 values of `dtype` for one row of an MMA."""
 
     @abstractmethod
-    def promotion_scale(self, side: Words, step: int) -> Float32 | None:
+    def promotion_scale(self, side: Words, step: int) -> Float32:
         """What `decode` has left out of those values, but for the row's scale."""
 
 
@@ -127,8 +128,8 @@ def add_signs(magnitudes: Int32, signs: Int32) -> Int32:
 
 def interleave_halves(codes: torch.Tensor) -> torch.Tensor:
     """Orders 8 codes so that a word's low nibbles hold the first four, and its high the rest."""
-    return codes.unflatten(-1, (2, 4)).mT.flatten(-2)
+    return torch.unflatten(codes, -1, (2, 4)).mT.flatten(-2)
 
 
 def separate_halves(codes: torch.Tensor) -> torch.Tensor:
-    return codes.unflatten(-1, (4, 2)).mT.flatten(-2)
+    return torch.unflatten(codes, -1, (4, 2)).mT.flatten(-2)

@@ -42,10 +42,9 @@ class _Mx(PackedFormat):
     def from_side(self, side: list[torch.Tensor], row_scale: torch.Tensor) -> Scales:
         return Scales(side[0])
 
-    def promotion_scale(self, side: Words, step: int) -> Float32 | None:
-        return cutlass.max(byte_of(side, step) << 23, 1 << 22).bitcast(
-            Float32
-        )  # 2^-127 is subnormal.
+    def promotion_scale(self, side: Words, step: int) -> Float32:
+        # The least scale, 2^-127, is subnormal in fp32.
+        return cutlass.max(byte_of(side, step) << 23, 1 << 22).bitcast(Float32)
 
 
 @dataclass(frozen=True)
@@ -111,6 +110,7 @@ class Mxfp4(WideMxfp4):
 
     name = "mxfp4"
     promoted_k = UNIT_K
+    has_promotion_scales = False
 
     @staticmethod
     def can_fold(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -129,9 +129,6 @@ class Mxfp4(WideMxfp4):
     def from_side(self, side: list[torch.Tensor], row_scale: torch.Tensor) -> Scales:
         base = (row_scale.view(torch.int32) >> 23) - _NEUTRAL_OFFSET
         return Scales((side[0] + base).remainder(256).to(torch.uint8))
-
-    def promotion_scale(self, side: Words, step: int) -> Float32 | None:
-        return None
 
     def _offset(self, side: Words, step: int) -> cutlass.Int32 | int:
         return byte_of(side, step)

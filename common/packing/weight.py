@@ -73,11 +73,9 @@ class PackedWeight:
         scale = self.data.new_empty(shape, dtype=form.side_dtypes[0])
         zero_point = self.data.new_empty(shape, dtype=torch.int8) if form.side_dtypes[1:] else None
         for rows, codes, scales in self._pieces():
-            for whole, piece in zip(
-                (data, scale, zero_point), (_to_bytes(codes, form), *scales), strict=True
-            ):
-                if whole is not None:
-                    whole[rows] = piece
+            data[rows], scale[rows] = _to_bytes(codes, form), scales.scale
+            if zero_point is not None and scales.zero_point is not None:
+                zero_point[rows] = scales.zero_point
         return data.view(E4M3) if form.bits == 8 else data, scale, zero_point
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:

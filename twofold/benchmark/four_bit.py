@@ -32,7 +32,8 @@ def race(case: str, settings: layers.Settings) -> list[Row]:
     a, scale_a = twofold.quantize(
         torch.randn(tokens, shape[-1], device=rng.device, generator=rng), "1x128"
     )
-    x, sizes, options = twofold.dequantize(a, scale_a), None, {}
+    x, sizes = twofold.dequantize(a, scale_a), None
+    options: dict[str, Any] = {}
     if len(shape) == 3:
         ids = torch.randint(shape[0], (tokens,), device=rng.device, generator=rng)
         sizes = ids.bincount(minlength=shape[0]).tolist()

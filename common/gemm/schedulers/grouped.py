@@ -53,9 +53,11 @@ class GroupedTileScheduler(TileScheduler):
             raise ValueError(
                 f"{tiling} is not allowed for groups: the cluster must be (1, 1) or (1, 2)"
             )
-        if traits.variant.a.block_scaled and tiling.tile[0] > 128:
+        if traits.variant.a.block_scaled and tiling.tile[0] > (
+            most := 192 if traits.variant.packed else 128
+        ):
             # The scale warp would spill: it holds an address for every 32 rows.
-            raise ValueError("with groups and block scales, the tile's M must be 128 or less")
+            raise ValueError(f"with groups and block scales, the tile's M must be {most} or less")
 
     @classmethod
     def create(

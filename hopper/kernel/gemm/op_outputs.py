@@ -45,7 +45,8 @@ class OutputEpilogue(Epilogue):
         return 2 * SCALE_BLOCK // QUAD // cute.size(chunks[0][0].acc.shape)
 
     def _results(self, tile: WorkTile, chunks: Sequence[Chunk], run: int) -> Iterator[Results]:
-        per_block, totals = self.chunks_per_block(chunks), {}
+        per_block = self.chunks_per_block(chunks)
+        totals: dict[tuple[str, int], Float32] = {}
         for i, (values, named) in enumerate(super()._results(tile, chunks, run)):
             for name, dtype in self.variant.outputs.items():
                 self._write(name, Vector(dtype, 2), named[name], tile, self._places(chunks[i]))

@@ -165,11 +165,16 @@ class KernelTraits:
         return inputs * (self._input_bytes > 0) + outputs + self.acc.swap_ab * self.acc.mma_n // 4
 
     @property
+    def free_registers(self) -> int:
+        """What a consumer thread has for the mainloop, and then for the epilogue."""
+        throughout = _WORKING_REGISTERS + self.parts.reduction.registers(self)
+        return self.consumer_registers - self.acc.registers - throughout
+
+    @property
     def register_need(self) -> int:
         """Of a consumer thread, in the mainloop or in the epilogue."""
         beside = max(self.parts.mainloop.registers(self), self.epilogue_registers)
-        throughout = _WORKING_REGISTERS + self.parts.reduction.registers(self)
-        return self.acc.registers + beside + throughout
+        return self.consumer_registers - self.free_registers + beside
 
     @property
     def spare_registers(self) -> int:

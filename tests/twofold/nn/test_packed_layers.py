@@ -86,7 +86,12 @@ def test_the_state_and_pickles_keep_the_bits():
 
 @pytest.mark.parametrize(
     ("format", "zeros", "digest"),
-    [("mxfp4", False, 3495651754), ("mxfp8", False, 801400396), ("int4", True, 2471417304)],
+    [
+        ("mxfp4", False, 3495651754),
+        ("mxfp8", False, 801400396),
+        ("int4", True, 2471417304),
+        ("int4", False, 3769230084),
+    ],
 )
 def test_the_stored_order_is_that_of_version_2(format, zeros, digest):
     """A state_dict holds `pack`'s bytes. A new order needs a new version, and a migration."""

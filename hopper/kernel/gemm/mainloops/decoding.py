@@ -1,10 +1,10 @@
 """The mainloop of packed weights, which it decodes in registers.
 
 Only wgmma's A can come from registers, so the operands are swapped: the weight fills wgmma's rows,
-and the tokens are its N. A stage is cut into pieces of one or two MMAs, and each piece is decoded
-while the one before it runs.
+and the tokens are its N. While one consumer decodes and promotes, the others keep the MMAs going.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ import torch
 from cutlass import Constexpr, Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from twofold.common.arith import round_up
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.dsl.vectors import SHARED, Vector, Words
@@ -24,14 +23,18 @@ from twofold.common.packing.base import MMA_K, UNIT_K, UNIT_ROWS, PackedFormat
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M
 from twofold.hopper.kernel.gemm.fragments import QUAD, staged
 from twofold.hopper.kernel.gemm.mainloops.base import Mainloop, promote
+from twofold.hopper.kernel.gemm.mainloops.pieces import (
+    Piece,
+    format_of,
+    heights,
+    pieces_of,
+    registers,
+)
 from twofold.hopper.kernel.gemm.mma_layout import MmaLayout
 from twofold.hopper.kernel.gemm.stages import Stages
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
-_HEIGHTS = 4  # that a kernel has a loop for
-_FRAGMENT_REGISTERS = 16  # two pieces
 _OWN_MMAS: Any = None  # in place of a `Wgmma`, which reads both operands from shared memory
-_ROWS = range(2)  # that a thread holds of an MMA tile
 
 
 class _PairedLayout(MmaLayout):
@@ -43,13 +46,6 @@ class _PairedLayout(MmaLayout):
         return warp + mma_m * (self.rows // 2 // WARP_ROWS)
 
 
-class _Piece(NamedTuple):
-    """MMAs that are issued together."""
-
-    mma_tile: int
-    steps: range  # along K, in a stage
-
-
 class _Row(NamedTuple):
     """What a thread needs of one row of the weight in a stage."""
 
@@ -59,6 +55,7 @@ class _Row(NamedTuple):
 
 class DecodingMainloop(Mainloop):
     decodes = True
+    splits_wide_tiles = False
 
     @classmethod
     def suits(cls, traits: KernelTraits) -> bool:
@@ -78,10 +75,12 @@ class DecodingMainloop(Mainloop):
         return super().acc_layout(traits)
 
     @classmethod
+    def takes_working_registers(cls, traits: KernelTraits) -> bool:
+        return True
+
+    @classmethod
     def registers(cls, traits: KernelTraits) -> int:
-        form = _format(traits)
-        row = (form.bytes(UNIT_K) // QUAD + round_up(form.side_bytes, 4)) // 4
-        return super().registers(traits) + _FRAGMENT_REGISTERS + len(_ROWS) * row
+        return registers(traits)
 
     @classmethod
     def create(cls, stages: Stages, warp: Int32) -> "DecodingMainloop":
@@ -92,62 +91,71 @@ class DecodingMainloop(Mainloop):
         """wgmma's N is an immediate, so there is a loop for each of a few counts of tokens."""
         acc.fill(0.0)
         if tile.k_tiles > 0:
-            state = self._lowest_that_fits(_heights(self.traits), acc, state, tile)
+            state = self._lowest_that_fits(heights(self.traits), acc, state, tile)
         return state
 
     @cute.jit
     def _lowest_that_fits(
-        self, heights: Constexpr[list[int]], acc: cute.Tensor, state: PipelineState, tile: WorkTile
+        self, choices: Constexpr[list[int]], acc: cute.Tensor, state: PipelineState, tile: WorkTile
     ) -> PipelineState:
         # A lower tile's accumulator is the start of a taller one's.
-        lowest = cute.make_layout(((2, 2, heights[0] // 8), acc.shape[1]), stride=acc.stride)
+        lowest = cute.make_layout(((2, 2, choices[0] // 8), acc.shape[1]), stride=acc.stride)
         ours = cute.make_tensor(acc.iterator, lowest)
-        if const_expr(len(heights) == 1):
+        if const_expr(len(choices) == 1):
             return self.multiply(ours, state, tile.k_tiles)
-        if tile.valid_m <= heights[0]:
+        if tile.valid_m <= choices[0]:
             state = self.multiply(ours, state, tile.k_tiles)
         else:
-            state = self._lowest_that_fits(heights[1:], acc, state, tile)
+            state = self._lowest_that_fits(choices[1:], acc, state, tile)
         return state
 
     @cute.jit
     def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
         """Adds to `acc`."""
-        stages, form, pieces = self.stages, _format(self.traits), _pieces(self.traits)
-        acc_partial = cute.make_rmem_tensor(acc.shape[0], Float32)
+        stages, form = self.stages, format_of(self.traits)
+        pieces = pieces_of(self.traits, height=8 * acc.shape[0][2])
+        partial = cute.make_rmem_tensor_like(_part(acc, pieces[0]))
         stages.pipeline.consumer_wait(state)
         rows = self._load_rows(0, state)
         fragments = _decode(form, rows, pieces[0].steps)
         for k_tile in cutlass.range(k_tiles, unroll=1):
             following = state.next()
+            token_scales: dict[range, cute.TensorSSA] = {}
             for i in cutlass.range_constexpr(len(pieces)):
-                (mma_tile, steps), after = pieces[i], pieces[(i + 1) % len(pieces)]
+                piece, after = pieces[i], pieces[(i + 1) % len(pieces)]
+                steps, total, is_last = piece.steps, _part(acc, piece), i == len(pieces) - 1
+                acc_partial = cute.make_tensor(partial.iterator, total.shape)
                 starts, ends = (k * MMA_K % form.promoted_k == 0 for k in (steps[0], steps.stop))
-                self._issue(acc_partial, fragments, steps, state, overwrite=starts)
-                scales = _promotion_scales(form, rows, steps[0], acc_partial) * ends
-                if const_expr(i == len(pieces) - 1):
+                self._issue(acc_partial, fragments, piece, state, overwrite=starts)
+                scales = _promotion_scales(form, rows, steps[0], acc_partial)
+                if const_expr(is_last):
                     if k_tile < k_tiles - 1:
                         stages.pipeline.consumer_wait(following)
-                if const_expr(i == 0):
-                    token_scales = self._load_token_scales(acc_partial, state)
-                if const_expr(i == len(pieces) - 1):
+                scales += self._token_scales(token_scales, piece.tokens, state)
+                if const_expr(is_last):
                     rows = self._load_rows(0, following)  # After the last K tile, these go unused.
                     cute.arch.sync_warp()  # One lane releases the stage that all have read.
-                elif const_expr(after.mma_tile != mma_tile):
+                elif const_expr(after.mma_tile != piece.mma_tile):
                     rows = self._load_rows(after.mma_tile, state)
-                if const_expr(not starts):
-                    warpgroup.wait_group(1)  # The piece before this one frees its registers.
-                fragments = _decode(form, rows, after.steps)
+                # A whole stage's fragments leave no room for the next, until its MMAs have ended.
+                is_whole = len(steps) == MMAS_PER_STAGE
+                if const_expr(is_whole or not starts):
+                    warpgroup.wait_group(0 if is_whole else 1)
+                if const_expr(after.tokens.start == 0):
+                    fragments = _decode(form, rows, after.steps)
                 if const_expr(ends):
-                    warpgroup.wait_group(0)
-                    if const_expr(i == len(pieces) - 1):
+                    if const_expr(not is_whole):
+                        warpgroup.wait_group(0)
+                    if const_expr(is_last):
                         stages.consumer_release(state)
-                    promote(acc[(None,) * 3, mma_tile], acc_partial, scales + token_scales)
+                    promote(total, acc_partial, scales)
+                    if const_expr(not is_last):
+                        _pin(total)
             state = following
         return state
 
     def _load_rows(self, mma_tile: int, state: PipelineState) -> list[_Row]:
-        traits, form, lane = self.traits, _format(self.traits), cute.arch.lane_idx()
+        traits, form, lane = self.traits, format_of(self.traits), cute.arch.lane_idx()
         width, units = form.bytes(UNIT_K), traits.config.tile[1] // UNIT_ROWS
         stage = Int32(self.stages.sB.iterator.toint()) + state.index * (units * form.unit_bytes)
         # Its first row, as a unit and a row in that. The second is 8 further on in the tile.
@@ -162,66 +170,57 @@ class DecodingMainloop(Mainloop):
             for ahead in (0, gap * form.unit_bytes)
         ]
 
-    def _load_token_scales(self, like: cute.Tensor, state: PipelineState) -> list[cute.TensorSSA]:
-        """A's 1x128 scales, if it has such, for each value of an accumulator."""
+    def _token_scales(
+        self, loaded: dict[range, cute.TensorSSA], tokens: range, state: PipelineState
+    ) -> list[cute.TensorSSA]:
+        """A's 1x128 scales, if it has such, for each value of those tokens' accumulator."""
         if (sScale := self.stages.sScaleA) is None:
             return []
-        pair, pairs = Vector(torch.float32, 2), like.shape[2]
-        first = state.index * sScale.shape[0] + cute.arch.lane_idx() % QUAD * 2
-        start = Int32(sScale.iterator.toint()) + 4 * first
-        values = [x for i in range(pairs) for x in pair.load(start + i * QUAD * pair.size, SHARED)]
-        return [_spread(values, like, (1, 0, 2))]
+        if tokens not in loaded:
+            first = state.index * sScale.shape[0] + cute.arch.lane_idx() % QUAD * 2
+            start, pair = Int32(sScale.iterator.toint()) + 4 * first, Vector(torch.float32, 2)
+            values = [x for token in tokens[::8] for x in pair.load(start + 4 * token, SHARED)]
+            loaded[tokens] = _spread(values, (2, 2, len(tokens) // 8), (1, 0, 2))
+        return [loaded[tokens]]
 
     def _issue(
         self,
         target: cute.Tensor,
         fragments: Words,
-        steps: range,
+        piece: Piece,
         state: PipelineState,
         overwrite: bool,
     ) -> None:
-        v, sA, height = self.traits.variant, self.stages.sA, 8 * target.shape[2]
-        types, k_major = [DSL_TYPE[x.dtype] for x in (v.b, v.a)], OperandMajorMode.K
+        v, sA, height = self.traits.variant, self.stages.sA, len(piece.tokens)
+        types, majors = [DSL_TYPE[x.dtype] for x in (v.b, v.a)], [OperandMajorMode.K] * 2
         shape, source = (WGMMA_M, height, MMA_K), warpgroup.OperandSource.RMEM
-        mma = cute.make_tiled_mma(
-            warpgroup.MmaF8Op(*types, Float32, shape, source, k_major, k_major)
-        )
+        mma = cute.make_tiled_mma(warpgroup.MmaF8Op(*types, Float32, shape, source, *majors))
         lines = cute.append(staged(height, UNIT_K, False), sA[0, 0, None].layout)
+        sTokens = cute.make_tensor(sA.iterator + piece.tokens.start * UNIT_K, lines)
         # (MMA, 1, K step, stage) of descriptors
-        tokens = mma.make_fragment_B(
-            mma.get_slice(0).partition_B(cute.make_tensor(sA.iterator, lines))
-        )
-        start = cute.recast_ptr(_registers(fragments).iterator, dtype=types[0])
-        weights = cute.make_tensor(start, ((4, 2, 2), len(steps)))
-        atom, c = (
-            cute.make_mma_atom(mma.op),
-            cute.make_tensor(target.iterator, (target.shape, 1, 1)),
-        )
+        tokens = mma.make_fragment_B(mma.get_slice(0).partition_B(sTokens))
+        start = cute.recast_ptr(_in_registers(fragments).iterator, dtype=types[0])
+        weights = cute.make_tensor(start, ((4, 2, 2), len(piece.steps)))
+        atom = cute.make_mma_atom(mma.op)
+        c = cute.make_tensor(target.iterator, (target.shape, 1, 1))
         warpgroup.fence()
-        for i, step in enumerate(steps):
+        for i, step in enumerate(piece.steps):
             atom.set(warpgroup.Field.ACCUMULATE, i > 0 or not overwrite)
             a, b = weights[None, i], tokens[None, 0, step, state.index]
             cute.gemm(atom, c, cute.append_ones(a, 2), cute.append_ones(b, 2), c)
         warpgroup.commit_group()
 
 
-def _format(traits: KernelTraits) -> PackedFormat:
-    assert isinstance(traits.variant.b, PackedFormat)
-    return traits.variant.b
+def _pin(values: cute.Tensor) -> None:
+    """Has them computed here. The compiler would keep the partial sums until the loop's end."""
+    move = functools.partial(cute.arch.inline_ptx, write_only_types=[Float32])
+    for i in range(cute.size(values)):
+        values[i] = move("mov.f32 {$w0}, {$r0};", read_only_args=[values[i]])
 
 
-def _heights(traits: KernelTraits) -> list[int]:
-    tallest = traits.config.tile[0]
-    return sorted({round_up(tallest * (i + 1) // _HEIGHTS, WARP_ROWS) for i in range(_HEIGHTS)})
-
-
-def _pieces(traits: KernelTraits) -> list[_Piece]:
-    size = min(_format(traits).promoted_k // MMA_K, MMAS_PER_STAGE // 2)
-    return [
-        _Piece(mma_tile, range(step, step + size))
-        for mma_tile in range(len(traits.acc.mma_tiles))
-        for step in range(0, MMAS_PER_STAGE, size)
-    ]
+def _part(acc: cute.Tensor, piece: Piece) -> cute.Tensor:
+    start = acc[None, piece.mma_tile].iterator + piece.tokens.start // 2
+    return cute.make_tensor(start, (2, 2, len(piece.tokens) // 8))
 
 
 def _load(address: Int32, size: int) -> Words:
@@ -242,17 +241,20 @@ def _decode(form: PackedFormat, rows: list[_Row], steps: range) -> Words:
 def _promotion_scales(
     form: PackedFormat, rows: list[_Row], step: int, like: cute.Tensor
 ) -> list[cute.TensorSSA]:
-    scales = [form.promotion_scale(row.side, step) for row in rows]
-    return [] if scales[0] is None else [_spread(scales, like, (0, 1, 0))]
+    if not form.has_promotion_scales:
+        return []
+    return [_spread([form.promotion_scale(x.side, step) for x in rows], like.shape, (0, 1, 0))]
 
 
-def _spread(values: list[Float32], like: cute.Tensor, stride: tuple[int, ...]) -> cute.TensorSSA:
-    layout = cute.make_layout(like.shape, stride=stride)
-    return cute.make_tensor(_registers(values).iterator, layout).load()
+def _spread(
+    values: list[Float32], shape: tuple[int, ...], stride: tuple[int, ...]
+) -> cute.TensorSSA:
+    layout = cute.make_layout(shape, stride=stride)
+    return cute.make_tensor(_in_registers(values).iterator, layout).load()
 
 
-def _registers(values: list[Int32 | Float32]) -> cute.Tensor:
-    registers = cute.make_rmem_tensor(len(values), type(values[0]))
+def _in_registers(values: list[Int32 | Float32]) -> cute.Tensor:
+    tensor = cute.make_rmem_tensor(len(values), type(values[0]))
     for i, value in enumerate(values):
-        registers[i] = value
-    return registers
+        tensor[i] = value
+    return tensor

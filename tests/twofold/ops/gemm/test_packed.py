@@ -46,7 +46,7 @@ def test_a_small_group_beside_a_large_one_is_not_lost(device, least):
     assert torch.equal(result, by_definition(**given).T.float())
 
 
-@pytest.mark.parametrize("seed", sampled([(x,) for x in range(48)], 7))
+@pytest.mark.parametrize("seed", sampled([(x,) for x in range(48)], 13))
 def test_any_shape(device, seed):
     rng = random.Random(seed)
     layout, granularity = USUAL[seed % len(USUAL)], rng.choice(["1x128", "row"])
