@@ -68,7 +68,7 @@ def contenders(problem: Problem, card: DeviceInfo) -> list[Plan]:
 
 @functools.cache
 def menu(variant: Variant) -> tuple[KernelTraits, ...]:
-    configs = (Config(tile, (1, 1), *rest, swap_ab=True) for tile, *rest in _MENU)
+    configs = (Config(tile, (1, 1), split, per_sm, swap_ab=True) for tile, split, per_sm in _MENU)
     form = variant.b
     assert isinstance(form, PackedFormat)
     # Where the format or the epilogue has more to hold, larger tiles spill or serialise their MMAs.

@@ -9,10 +9,12 @@ import twofold
 from tests.packed import KINDS, by_definition, drawn, packed_and_exact
 from tests.support import assert_right, same_bits, sampled
 from twofold.blackwell.kernel.dense_gemm.kernel import BlackwellGemm
+from twofold.common.device import CARDS
 from twofold.common.dtypes import E4M3
 from twofold.common.kernel.moe.arguments import MoeArguments
-from twofold.common.kernel.moe.testing import exact_moe, token_errors
+from twofold.common.kernel.moe.testing import exact_moe, random_layer, token_errors, with_tokens
 from twofold.ops import ScaledMmOp
+from twofold.ops.moe import programs
 
 INT4, ZEROS = "int4-128-bfloat16", "int4-32-float16-zero-points"
 USUAL = ["mxfp4", INT4, ZEROS, "mxfp4-wide", "mxfp8", "int4-64-float32"]
@@ -132,6 +134,16 @@ def test_moe(device, tokens, gate, layouts):
     # As with FP8 weights, one large activation that rounds the other way moves its token far.
     errors = token_errors(twofold.moe(*args, **options), exact)
     assert errors.max() < 0.08 and errors.median() < 0.006
+
+
+@pytest.mark.parametrize("layout", USUAL)
+@pytest.mark.parametrize(
+    "options", [{}, {"gate": None, "granularity": "row"}, {"input_scale_down": 0.1, "biased": True}]
+)
+def test_moe_has_kernels_for_any_count_of_tokens(layout, options):
+    layer = random_layer(32, 2944, 1408, layout, device="meta", **options)
+    found = programs(CARDS["H200"], **with_tokens(layer, 1, 4).keywords())
+    assert {x.traits.variant.b.name for x in found if hasattr(x, "traits")} == {layout}
 
 
 def test_compiled(device):
