@@ -31,7 +31,6 @@ Tensor = torch.Tensor
 
 CHUNK_BYTES = 512 << 20  # of a chunk's FP8 probabilities, and of its FP8 weights
 KEPT_CHUNKS = 4  # for the backward pass, which computes any others again
-_SAMPLES = 512  # rows of the weight from which its mean is estimated
 _REDUCTIONS = "mean", "sum", "none"
 
 
@@ -98,14 +97,17 @@ class _Head(NamedTuple):
     x_scale: Tensor
     weight: Tensor
     # A trained head's rows share a large part, which would take most of FP8's three bits. So the
-    # weight is quantised about its mean, and each token's product with that is added back.
+    # weight is quantised about a center, and each token's product with that is added back. It is
+    # the mean of the targets' rows: Adam moves those of tokens that never occur far, all one way.
     center: Tensor
     offset: Tensor
     target: Tensor  # within the vocabulary
 
     @staticmethod
-    def of(x: Tensor, weight: Tensor, target: Tensor) -> "_Head":
-        center = weight[:: weight.shape[0] // _SAMPLES + 1].mean(0, True, dtype=torch.float32)
+    def of(x: Tensor, weight: Tensor, target: Tensor, counted: Tensor) -> "_Head":
+        x, weight = x.where(counted[:, None], 0).contiguous(), weight.contiguous()
+        total = weight[target].where(counted[:, None], 0).sum(0, True, dtype=torch.float32)
+        center = total / counted.sum().clamp(min=1)
         offset = (x * center).sum(1, keepdim=True)
         return _Head(x, *quantize(x, "row"), weight, center, offset, target)
 
@@ -139,7 +141,7 @@ class _CrossEntropy(torch.autograd.Function):
         keeps: bool,
     ) -> Tensor:
         known = target.clamp(0, weight.shape[0] - 1)
-        head = _Head.of(x.where(counted[:, None], 0).contiguous(), weight.contiguous(), known)
+        head = _Head.of(x, weight, known, counted)
         others, kept = x.new_full(target.shape, -math.inf, dtype=torch.float32), []
         for index, chunk in enumerate(head.chunks()):
             *softmax, total = head.softmax(chunk, others, softcap)

@@ -78,6 +78,13 @@ def test_a_trained_heads_large_shared_part_costs_no_accuracy(place):
     assert_close(x, weight, target)
 
 
+def test_the_rows_of_tokens_that_never_occur_cost_no_accuracy(place):
+    x, weight, target = head(place, spread=3, dtype=torch.float32)
+    x += 0.25
+    weight[200:] -= 3
+    assert_close(x, weight, target.where(target < 0, target % 200))
+
+
 def test_a_confident_token_keeps_its_small_loss_and_gradient(place):
     x, weight, target = head(place, dtype=torch.float32)
     target = target.clamp(min=0)
