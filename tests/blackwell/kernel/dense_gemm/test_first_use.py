@@ -90,5 +90,6 @@ def test_a_sample_is_a_call_that_needs_its_variant(card, of_a, of_b):
     formats = Format(E5M2, of_a), Format(E4M3, of_b), Format(E4M3)
     variant = Variant(*formats, bias_dtype=torch.float16, accumulate=True)
     case = first_use.sample_for(KernelTraits(Config((128, 128)), variant))
-    a, b, d, *factors, _ = case.tensors(inputs.small_integers)[0]
-    assert describe(Arguments(a, b.mT, *factors, out=d, accumulate=True)).problem == case.problem
+    x, _ = case.tensors(inputs.small_integers)
+    options = {"bias": x.bias, "scale_result": x.scale_result, "out": x.d, "accumulate": True}
+    assert describe(Arguments(x.a, x.b.mT, x.scale_a, x.scale_b, **options)).problem == case.problem
