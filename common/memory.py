@@ -36,6 +36,16 @@ def aligned_copy(x: torch.Tensor) -> torch.Tensor:
     return new_aligned(x, x.shape, x.dtype).copy_(x)
 
 
+def aligned(x: torch.Tensor) -> torch.Tensor:
+    """x itself if TMA can reach it, and otherwise a copy."""
+    return x if addressable(x) else aligned_copy(x)
+
+
+def address_of(x: torch.Tensor | None) -> int:
+    """For a kernel's argument, where 0 stands for a missing tensor."""
+    return 0 if x is None else x.data_ptr()
+
+
 def extent(x: torch.Tensor) -> int:
     """Bytes from the start of x's first element to the end of its last."""
     last = sum((count - 1) * stride for count, stride in zip(x.shape, x.stride(), strict=True))

@@ -34,10 +34,6 @@ def token_rows(x: torch.Tensor) -> TokenRows:
     return TokenRows(x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:2]))
 
 
-def address_of(x: torch.Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
-
-
 def _cache(x: torch.Tensor, scale: torch.Tensor | float) -> PagedCache:
     # The stride of a dimension of one element may be anything, but TMA wants it aligned.
     page, token, head = (x.stride(i) if x.shape[i] > 1 else ALIGNMENT for i in range(3))

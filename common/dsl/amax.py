@@ -7,13 +7,17 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from twofold.common.dsl.utils import WARP_SIZE
-from twofold.common.dsl.vectors import widen
+from twofold.common.dsl.vectors import Values, widen
 
 MAX_WARPS = 16  # of a CTA whose size is chosen at run time
 
 
 def nan_max(a: Float32, b: Float32) -> Float32:
     return cute.arch.fmax(a, b, nan=True)  # A NaN must reach the scale.
+
+
+def amax_of(values: Values) -> Float32:
+    return functools.reduce(nan_max, map(cute.math.absf, values))
 
 
 def amax(values: cute.Tensor) -> Float32:

@@ -17,7 +17,7 @@ from twofold.common.dsl.utils import global_pointer, symbolic
 from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.problem import Extras, GemmType, Operands, Problem, TileInput, Variant
 from twofold.common.jit.replay import apply
-from twofold.common.memory import ALIGNMENT
+from twofold.common.memory import ALIGNMENT, address_of
 from twofold.common.packing.base import PACKED_WORD, PackedFormat
 
 
@@ -43,8 +43,8 @@ class GemmPointers(NamedTuple):
             a.data_ptr(),
             b.data_ptr(),
             d.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            0 if rows is None else rows.data_ptr(),
+            address_of(bias),
+            address_of(rows),
             *_address(scale_a),
             *_address(scale_b),
             *((0, 1.0) if scale_result is None else _address(scale_result)),

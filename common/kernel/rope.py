@@ -19,6 +19,7 @@ from twofold.common.dtypes import DSL_TYPE
 from twofold.common.kernel.moe.routing import load_early
 from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.kernel_base import Kernel
+from twofold.common.memory import address_of
 from twofold.common.program import Program, build
 
 PER_THREAD = 2 * VECTOR
@@ -193,13 +194,13 @@ class Rope(Kernel):
             (
                 x.data_ptr(),
                 out.data_ptr(),
-                0 if w is None else w.data_ptr(),
+                address_of(w),
                 *x.stride()[:2],
                 x.shape[1],
             )
             for x, out, w in zip(t.inputs, t.outputs, t.norm_weights, strict=True)
         )
         tables = t.cos.data_ptr(), t.sin.data_ptr(), t.cos.stride(0), t.cos.shape[0] - 1
-        positions = 0 if t.positions is None else t.positions.data_ptr()
+        positions = address_of(t.positions)
         params = q, k, *tables, positions, t.inputs[0].shape[0], t.eps
         self._launch(task, device, params)

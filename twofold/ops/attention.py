@@ -10,10 +10,9 @@ import torch
 from twofold.common.arith import ceil_div
 from twofold.common.attention.params import LONGEST
 from twofold.common.dtypes import require_tensor
-from twofold.common.memory import addressable, aligned_copy
+from twofold.common.memory import aligned
 from twofold.hopper.kernel.attention.config import DTYPES, TILE, AttentionConfig
 from twofold.hopper.kernel.attention.kernel import HopperAttention, Operands, Task
-from twofold.ops.base import KernelMap
 from twofold.ops.operator import Operator, TraceableOp, launch
 
 
@@ -100,9 +99,7 @@ def finite_or_none(name: str, x: object) -> float | None:
 class AttentionOp(TraceableOp):
     """The op behind `twofold.attention`. Its one role is "attention"."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"attention": HopperAttention}
+    default_kernel_map = {"attention": HopperAttention}
 
 
 def _run(
@@ -122,7 +119,7 @@ def _run(
         return results
     config = _config(query, masks, options)
     scale = config.head_dim**-0.5 if options.scale is None else options.scale
-    query, key, value = (x if addressable(x) else aligned_copy(x) for x in (query, key, value))
+    query, key, value = map(aligned, (query, key, value))
     key_mask = _broadcast(masks.key_mask, query.shape[:1])
     operands = Operands(
         query,

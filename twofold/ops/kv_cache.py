@@ -9,9 +9,14 @@ from twofold.common.attention.cache_write import WriteKv, WriteKvKernel
 from twofold.common.attention.operands import PAGE_SIZES, KvCache
 from twofold.common.dtypes import E4M3, require_tensor
 from twofold.common.jit.replay import defer
-from twofold.common.memory import ALIGNMENT, addressable, aligned_copy, overlap, overlaps_itself
+from twofold.common.memory import (
+    ALIGNMENT,
+    addressable,
+    aligned,
+    overlap,
+    overlaps_itself,
+)
 from twofold.hopper.kernel.attention.config import DTYPES
-from twofold.ops.base import KernelMap
 from twofold.ops.operator import Operator, TraceableOp, launch
 
 
@@ -39,9 +44,7 @@ def write_kv_cache(
 class WriteKvCacheOp(TraceableOp):
     """The op behind `twofold.write_kv_cache`. Its one role is "write"."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"write": WriteKvKernel}
+    default_kernel_map = {"write": WriteKvKernel}
 
 
 def check_cache(cache: KvCache) -> None:
@@ -93,9 +96,10 @@ def _run(
         return
     defer(torch.autograd.graph.increment_version, cache.key_cache)
     defer(torch.autograd.graph.increment_version, cache.value_cache)
-    rows = [x if addressable(x) else aligned_copy(x) for x in (key, value)]
     task = WriteKv(key.dtype, slot_mapping.dtype)
-    launch(op.kernels["write"], task, *rows, cache, slot_mapping.contiguous())
+    launch(
+        op.kernels["write"], task, aligned(key), aligned(value), cache, slot_mapping.contiguous()
+    )
 
 
 def _check(

@@ -15,7 +15,6 @@ from twofold.common.kernel.quantize.row_tile import MAX_HELD
 from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.memory import ALIGNMENT
 from twofold.ops import quantize
-from twofold.ops.base import KernelMap
 from twofold.ops.operator import Operator, TraceableOp, launch
 
 Tensor = torch.Tensor
@@ -33,9 +32,7 @@ class Affine(NamedTuple):
 class LayerNormQuantizeOp(TraceableOp):
     """Its one role is "norm"."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"norm": LayerNormQuantize}
+    default_kernel_map = {"norm": LayerNormQuantize}
 
 
 def fits_cta(width: int) -> bool:

@@ -7,7 +7,6 @@ import torch
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.jit.replay import apply
 from twofold.common.kernel.norm_rope import HEAD_DIMS, NormRope, NormRopeOperands, NormRopeTask
-from twofold.ops.base import KernelMap
 from twofold.ops.layer_norm_quantize import fits_cta, in_vectors
 from twofold.ops.operator import Operator, TraceableOp, launch
 
@@ -17,9 +16,7 @@ Tensor = torch.Tensor
 class NormRopeOp(TraceableOp):
     """Its one role is "norm"."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"norm": NormRope}
+    default_kernel_map = {"norm": NormRope}
 
 
 def fits(heads: int, head_dim: int) -> bool:

@@ -9,7 +9,13 @@ from twofold.common.attention.operands import KvCache, Requests
 from twofold.common.attention.params import LONGEST
 from twofold.common.dtypes import require_tensor
 from twofold.common.jit.replay import defer
-from twofold.common.memory import addressable, aligned_copy, overlap, overlaps_itself, same_view
+from twofold.common.memory import (
+    addressable,
+    aligned,
+    overlap,
+    overlaps_itself,
+    same_view,
+)
 from twofold.hopper.kernel.attention.config import DTYPES
 from twofold.hopper.kernel.attention.paged.config import PagedConfig
 from twofold.hopper.kernel.attention.paged.kernel import (
@@ -18,7 +24,6 @@ from twofold.hopper.kernel.attention.paged.kernel import (
     PagedTask,
 )
 from twofold.ops.attention import count_of_keys, finite_or_none, require_flags
-from twofold.ops.base import KernelMap
 from twofold.ops.kv_cache import check_cache
 from twofold.ops.operator import Operator, TraceableOp, launch
 
@@ -93,9 +98,7 @@ class Options(NamedTuple):
 class PagedAttentionOp(TraceableOp):
     """The op behind `twofold.paged_attention`. Its one role is "attention"."""
 
-    @property
-    def default_kernel_map(self) -> KernelMap:
-        return {"attention": HopperPagedAttention}
+    default_kernel_map = {"attention": HopperPagedAttention}
 
 
 def _run(
@@ -129,7 +132,7 @@ def _run(
     )
     table, *lengths = requests
     operands = PagedOperands(
-        query if addressable(query) else aligned_copy(query),
+        aligned(query),
         cache,
         Requests(
             table if table.stride(1) == 1 else table.contiguous(),

@@ -1,6 +1,6 @@
 """Rotary position embedding of q and k, after an optional RMSNorm of each head, as one op."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -8,7 +8,7 @@ from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.gemm.problem import MAX_SIZE
 from twofold.common.jit.replay import apply
 from twofold.common.kernel.rope import HEAD_SIZES, PER_THREAD, Rope, RopeOperands, RopeProgram
-from twofold.common.memory import addressable, aligned_copy
+from twofold.common.memory import addressable, aligned, aligned_copy
 from twofold.ops.operator import Operator, launch
 
 Tensor = torch.Tensor
@@ -49,14 +49,11 @@ def _run(_: None, q: Tensor, k: Tensor, angles: Angles, norms: HeadNorms) -> lis
         if not (addressable(cos) and addressable(sin) and cos.stride(0) == sin.stride(0)):
             cos, sin = aligned_copy(cos), aligned_copy(sin)
         positions = None if positions is None else positions.contiguous()
-        inputs, weights = (_aligned(q), _aligned(k)), (_aligned(q_weight), _aligned(k_weight))
+        q_weight, k_weight = (None if x is None else aligned(x) for x in (q_weight, k_weight))
+        inputs, weights = (aligned(q), aligned(k)), (q_weight, k_weight)
         operands = RopeOperands(inputs, outputs, weights, cos, sin, positions, apply(float, eps))
         launch(Rope(), program, operands)
     return list(outputs)
-
-
-def _aligned(x: Any) -> Any:
-    return x if x is None or addressable(x) else aligned_copy(x)
 
 
 def _check_heads(q: Tensor, k: Tensor, *weights: Tensor | None) -> None:

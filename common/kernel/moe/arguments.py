@@ -30,7 +30,7 @@ from twofold.common.harness import require_choice
 from twofold.common.kernel.moe.problem import MoeOperands, MoeProblem, Projection
 from twofold.common.kernel.moe.routing import ID_TYPES
 from twofold.common.kernel.moe.sort import MAX_EXPERTS
-from twofold.common.memory import ALIGNMENT, addressable, aligned_copy
+from twofold.common.memory import ALIGNMENT, addressable, aligned
 from twofold.common.packing.weight import LAYOUTS, PackedWeight, shape_of_parts
 
 X_TYPES = torch.bfloat16, torch.float16
@@ -137,8 +137,8 @@ def describe(args: MoeArguments) -> MoeProblem:
 
 
 def is_supported(experts: int, hidden: int, inner: int) -> bool:
-    aligned = all(size and size % ALIGNMENT == 0 for size in (hidden, inner))
-    return aligned and 1 <= experts <= MAX_EXPERTS
+    is_aligned = all(size and size % ALIGNMENT == 0 for size in (hidden, inner))
+    return is_aligned and 1 <= experts <= MAX_EXPERTS
 
 
 def operands_of(args: MoeArguments) -> MoeOperands:
@@ -146,9 +146,6 @@ def operands_of(args: MoeArguments) -> MoeOperands:
 
     granularity = describe(args).up.granularity
     recipe = next(name for name, each in RECIPES.items() if each.activations == granularity)
-
-    def aligned(x: torch.Tensor) -> torch.Tensor:
-        return x if addressable(x) else aligned_copy(x)
 
     def packed(x: Any) -> Any:
         return None if x is None else x.contiguous()

@@ -14,11 +14,10 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.device import ARCHS
 from twofold.common.dsl.amax import MAX_WARPS, amax, warp_amax
-from twofold.common.dsl.cast import divide, scale_for
 from twofold.common.dsl.math import choose
 from twofold.common.dsl.utils import float_at, pdl_wait_and_launch, unsigned_divmod
 from twofold.common.dsl.vectors import widen
-from twofold.common.dtypes import DSL_TYPE, E4M3
+from twofold.common.dtypes import E4M3
 from twofold.common.formats import Granularity
 from twofold.common.kernel.quantize.row_tile import (
     VECTORS,
@@ -31,6 +30,7 @@ from twofold.common.kernel.quantize.row_tile import (
 )
 from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.kernel_base import Kernel
+from twofold.common.memory import address_of
 from twofold.common.program import build
 
 
@@ -81,11 +81,7 @@ class LayerNormQuantizeProgram(RowCast):
         scale = Float32(1)
         if const_expr(self.granularity == Granularity.ROW):
             largest = warp_amax(gather_warps(warp_amax(amax(values)), sPartial[None, 2]))
-            # Rounding keeps the order of values, so this is the rounded row's amax.
-            rounded = largest.to(DSL_TYPE[self.x_dtype]).to(Float32)
-            scale = scale_for(rounded, self.dtype, divide)
-            if cute.arch.thread_idx()[0] == 0:
-                float_at(p.scale, tile.row * p.scale_strides[0])[0] = scale
+            scale = self._row_scale(p, tile, largest)
         elif const_expr(self.granularity == Granularity.TENSOR):
             scale = float_at(p.scale, 0)[0]
         self._finish(p, tile, values, Float32(1), scale)
@@ -148,6 +144,6 @@ class LayerNormQuantize(Kernel):
     def __call__(self, task: LayerNormTask, operands: LayerNormOperands) -> None:
         x, weight, bias, data, scale = operands
         strides = (0, 0) if scale is None or scale.dim() != 2 else scale.stride()
-        outputs = data.data_ptr(), 0 if scale is None else scale.data_ptr(), strides
+        outputs = data.data_ptr(), address_of(scale), strides
         params = *map(Rows.of, (x, weight, bias)), *outputs, *x.shape, task.eps
         self._launch(self.program(task), x.get_device(), params)

@@ -13,7 +13,6 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.device import ARCHS
 from twofold.common.dsl.amax import MAX_WARPS, amax, nan_max, warp_amax
-from twofold.common.dsl.cast import divide, scale_for
 from twofold.common.dsl.utils import (
     WARP_SIZE,
     float_at,
@@ -21,10 +20,11 @@ from twofold.common.dsl.utils import (
     prefetch_l2,
 )
 from twofold.common.dsl.vectors import widen
-from twofold.common.dtypes import DSL_TYPE, E4M3
+from twofold.common.dtypes import E4M3
 from twofold.common.formats import Granularity
 from twofold.common.kernel.quantize.row_tile import MAX_HELD, RowCast, RowTile, launch_rows
 from twofold.common.kernel_base import Kernel
+from twofold.common.memory import address_of
 from twofold.common.program import build
 
 
@@ -86,11 +86,7 @@ class RmsNormQuantizeProgram(RowCast):
 
         scale = Float32(1)
         if const_expr(self.granularity == Granularity.ROW):
-            # Rounding keeps the order of values, so this is the normalised row's amax.
-            rounded = (largest * inverse_rms).to(DSL_TYPE[self.x_dtype])
-            scale = scale_for(rounded.to(Float32), self.dtype, divide)
-            if thread == 0:
-                float_at(p.scale, tile.row * p.scale_strides[0])[0] = scale
+            scale = self._row_scale(p, tile, largest * inverse_rms)
         elif const_expr(self.granularity == Granularity.TENSOR):
             scale = float_at(p.scale, 0)[0]
 
@@ -185,7 +181,7 @@ class RmsNormQuantize(Kernel):
     def __call__(self, task: NormTask, operands: NormOperands) -> None:
         x, residual, *_, scale = operands
         device = x.get_device()
-        addresses = (0 if tensor is None else tensor.data_ptr() for tensor in operands)
+        addresses = (address_of(tensor) for tensor in operands)
         strides = x.stride(0), 0 if residual is None else residual.stride(0)
         of_scale = (
             (0, 0) if scale is None or task.granularity == Granularity.TENSOR else scale.stride()

@@ -153,6 +153,16 @@ class RowCast(Program):
         tile.store(data, self.dtype, p.data)
 
     @cute.jit
+    def _row_scale(self, p: Any, tile: RowTile, largest: Float32) -> Float32:
+        """From the row's amax in fp32. The first thread saves it."""
+        # Rounding keeps the order of values, so this is the rounded row's amax.
+        rounded = largest.to(DSL_TYPE[self.x_dtype]).to(Float32)
+        scale = scale_for(rounded, self.dtype, divide)
+        if cute.arch.thread_idx()[0] == 0:
+            float_at(p.scale, tile.row * p.scale_strides[0])[0] = scale
+        return scale
+
+    @cute.jit
     def _block_scale(
         self, p: Any, tile: RowTile, pair: cute.Tensor, vector: Constexpr[int]
     ) -> Float32:

@@ -19,7 +19,7 @@ from twofold.common.kernel.quantize.transposing_program import (
     TransposingProgram,
 )
 from twofold.common.kernel_base import Kernel
-from twofold.common.memory import ALIGNMENT
+from twofold.common.memory import ALIGNMENT, address_of
 from twofold.common.program import build
 
 _TYPICAL = TransposingProgram(Granularity.ROW_BLOCK, torch.bfloat16, E4M3, (PLAIN, TRANSPOSED))
@@ -85,7 +85,7 @@ class QuantizeTransposing(Kernel):
         if task.offs is not None and task.ends is not None:
             bands = padded_rows(rows, task.offs.shape[0]) // SCALE_BLOCK
             groups = Groups.of(task.offs, task.ends)
-        picks = 0 if index is None else index.data_ptr()
+        picks = address_of(index)
         inputs = [(t.data_ptr(), t.stride()) for t in task.inputs] + [(0, (0, 0))] * MAX_INPUTS
         shape = batches, rows, width
         source = x.data_ptr(), shape, x.stride()[:2], picks, bands, tuple(inputs[:MAX_INPUTS])

@@ -16,6 +16,7 @@ from twofold.common.jit.memo import Memo
 from twofold.common.kernel.stream.plan import ReductionPlan, choose
 from twofold.common.kernel.stream.task import Geometry, Operands, Task
 from twofold.common.kernel_base import Kernel
+from twofold.common.memory import address_of
 from twofold.common.program import build, load
 
 Launch = Callable[[Operands], None]
@@ -33,7 +34,7 @@ def bind(task: Task, plan: ReductionPlan, device: int, salt: str = "") -> Launch
         # Each call has its own, so that streams and graphs share nothing.
         size, where = plan.workspace, operands.x.device
         workspace = allocate(size, dtype=torch.uint8, device=where) if size else None
-        addresses = tuple(0 if x is None else x.data_ptr() for x in (*operands, workspace))
+        addresses = tuple(address_of(x) for x in (*operands, workspace))
         program(addresses, geometry, split, current_stream(device))
 
     return launch

@@ -37,11 +37,9 @@ def run(
     `heads` and `lengths` are the query's, then the keys'. The keywords are those of `Trial`, whose
     `tolerance` here bounds the relative error.
     """
-    q_heads, kv_heads = require_integers("heads", heads, 2)
+    q_heads, kv_heads = testing.require_heads(heads)
     queries, keys = require_integers("lengths", lengths, 2)
     require_integer("batches", batches)
-    if q_heads % kv_heads:
-        raise ValueError(f"the query's heads must be a multiple of the keys'; got {heads}")
     config = AttentionConfig(dtype, head_dim, is_causal, promote)
 
     @cache

@@ -5,11 +5,20 @@ from typing import Any
 
 import torch
 
+from twofold.common.harness import require_integers
 from twofold.hopper.kernel.attention.config import TILE, AttentionConfig
 from twofold.hopper.kernel.attention.kernel import HopperAttention, Operands, Task
 
 MAX_ERROR = 0.06  # relative, of a whole result on Gaussian inputs
 _REFERENCE_BYTES = 1 << 28  # of logits at one time
+
+
+def require_heads(heads: tuple[int, int]) -> tuple[int, int]:
+    """The query's and the keys', as an entry point takes them."""
+    q_heads, kv_heads = require_integers("heads", heads, 2)
+    if q_heads % kv_heads:
+        raise ValueError(f"the query's heads must be a multiple of the keys'; got {heads}")
+    return q_heads, kv_heads
 
 
 def gaussian_heads(

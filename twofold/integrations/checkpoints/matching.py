@@ -55,14 +55,18 @@ def match(model: Any, files: Files, transforms: Sequence[Any]) -> dict[str, Stor
             }
             found |= follow(converter, target, parts, model)
     for target, stored in found.items():
-        parameter = parameters[target]
-        shape = tuple((parameter.mT if is_transposed(model, target) else parameter).shape)
-        if stored.shape != shape:
-            raise ValueError(
-                f"{target} must have shape {shape}, but the FP8 tensors for it, from {stored.key} "
-                f"on, make {stored.shape}: a tensor may be missing"
-            )
+        require_shape(model, target, parameters[target], stored, "FP8")
     return found
+
+
+def require_shape(model: Any, target: str, parameter: torch.Tensor, source: Any, kind: str) -> None:
+    """`source` has the `shape` that the tensors on disk make, and the first one's `key`."""
+    shape = tuple((parameter.mT if is_transposed(model, target) else parameter).shape)
+    if source.shape != shape:
+        raise ValueError(
+            f"{target} must have shape {shape}, but the {kind} tensors for it, from {source.key} "
+            f"on, make {source.shape}: a tensor may be missing"
+        )
 
 
 def is_transposed(model: Any, target: str) -> bool:

@@ -6,7 +6,7 @@ import torch
 
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.attention.merge import MergeSplits
-from twofold.common.attention.operands import KvCache, Requests, address_of, token_rows
+from twofold.common.attention.operands import KvCache, Requests, token_rows
 from twofold.common.attention.params import (
     LONGEST,
     Batch,
@@ -21,6 +21,7 @@ from twofold.common.attention.work_list import SplitRule, WorkList, WorkPlanner
 from twofold.common.device import HOPPER, DeviceInfo
 from twofold.common.jit.replay import apply
 from twofold.common.kernel_base import Kernel, launch_program, target_card
+from twofold.common.memory import address_of
 from twofold.common.program import Program, build
 from twofold.hopper.kernel.attention.config import TILE
 from twofold.hopper.kernel.attention.paged.config import (

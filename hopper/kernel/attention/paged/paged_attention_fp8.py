@@ -25,7 +25,7 @@ from twofold.hopper.kernel.attention.paged.kernel import (
     PagedOperands,
     PagedTask,
 )
-from twofold.hopper.kernel.attention.testing import assert_accurate
+from twofold.hopper.kernel.attention.testing import assert_accurate, require_heads
 
 
 def run(
@@ -42,11 +42,9 @@ def run(
     `heads` and `lengths` are the query's, then the keys'. The keywords are those of `Trial`, whose
     `tolerance` here bounds the relative error.
     """
-    q_heads, kv_heads = require_integers("heads", heads, 2)
+    require_heads(heads)
     queries, keys = require_integers("lengths", lengths, 2)
     require_integer("requests", requests)
-    if q_heads % kv_heads:
-        raise ValueError(f"the query's heads must be a multiple of the keys'; got {heads}")
     if queries > keys:
         raise ValueError(f"the queries are among the keys, so they cannot be more; got {lengths}")
     if page_size not in PAGE_SIZES:

@@ -3,7 +3,6 @@
 Of every 16 channels of the query and of the output, lane q of a quad holds 4q to 4q + 3.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from twofold.common.attention.mask import Mask
 from twofold.common.attention.params import PagedParams
 from twofold.common.attention.results import CHANNELS, NO_KEYS, ResultWriter, RowSums
 from twofold.common.attention.seqlens import WorkTile
-from twofold.common.dsl.amax import amax_across, nan_max
+from twofold.common.dsl.amax import amax_across, amax_of, nan_max
 from twofold.common.dsl.cast import TINY
 from twofold.common.dsl.math import choose, exp2, reciprocal
 from twofold.common.dsl.vectors import Values, Vector, Words
@@ -47,8 +46,7 @@ class ThreadRows:
     def unpack_query(self, words: Words) -> tuple[Values, Float32]:
         """This thread's channels of a row, and the whole row's amax."""
         values = Vector(self.config.dtype, 2 * len(words)).unpack(words)
-        own = functools.reduce(nan_max, map(cute.math.absf, values))
-        return values, amax_across(own, 4)
+        return values, amax_across(amax_of(values), 4)
 
     def logit_scale(self, work: WorkTile) -> tuple[Float32, Float32]:
         """From Q·K to a logit in base 2, as a sign for the query to take and a magnitude."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
+from twofold.common.dsl.amax import amax_of
 from twofold.common.dsl.utils import WARP_SIZE, unsigned_divmod
 from twofold.hopper.kernel.attention.config import (
     Q_TILE,
@@ -17,7 +18,6 @@ from twofold.hopper.kernel.attention.config import (
 )
 from twofold.hopper.kernel.attention.params import AttentionShape, Heads, Masks, Workspace
 from twofold.hopper.kernel.attention.quantize.rows import RowQuantizer
-from twofold.hopper.kernel.attention.quantize.shared import amax_of
 from twofold.hopper.kernel.attention.quantize.source import MaskedTile, Source, SourceTile
 from twofold.hopper.kernel.attention.quantize.values import ValueQuantizer
 from twofold.hopper.kernel.attention.smoothing import smoothing_of

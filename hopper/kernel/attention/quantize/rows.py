@@ -8,7 +8,7 @@ import cutlass
 import torch
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
-from twofold.common.dsl.amax import amax_across
+from twofold.common.dsl.amax import amax_across, amax_of
 from twofold.common.dsl.cast import divide_fast, scale_for
 from twofold.common.dsl.math import choose
 from twofold.common.dsl.utils import unsigned_divmod
@@ -25,7 +25,6 @@ from twofold.hopper.kernel.attention.config import (
     AttentionConfig,
 )
 from twofold.hopper.kernel.attention.quantize.shared import (
-    amax_of,
     amax_of_warps,
     floats_at,
     store_chunk,

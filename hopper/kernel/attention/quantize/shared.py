@@ -1,22 +1,16 @@
 """The reductions and stores that the quantisers of Q, K and V share."""
 
-import functools
-
 import cutlass
 import torch
 from cutlass import Float32, Int32, Int64, cute
 
-from twofold.common.dsl.amax import amax_across, nan_max
+from twofold.common.dsl.amax import amax_across, amax_of
 from twofold.common.dsl.utils import WARP_SIZE, global_pointer
-from twofold.common.dsl.vectors import Values, Vector, Words
+from twofold.common.dsl.vectors import Vector, Words
 from twofold.hopper.kernel.attention.config import (
     CHUNK,
 )
 from twofold.hopper.kernel.attention.storage import swizzled_offset
-
-
-def amax_of(values: Values) -> Float32:
-    return functools.reduce(nan_max, map(cute.math.absf, values))
 
 
 def amax_of_warps(amax: Float32, threads: int, sAmax: cute.Tensor) -> Float32:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
+from twofold.common.dsl.amax import amax_of
 from twofold.common.dsl.cast import divide_fast, scale_for
 from twofold.common.dsl.math import choose
 from twofold.common.dsl.vectors import Values, Vector, pack_fp8
@@ -21,7 +22,6 @@ from twofold.hopper.kernel.attention.config import (
 )
 from twofold.hopper.kernel.attention.powers import inverse_power, power_at_least, significand
 from twofold.hopper.kernel.attention.quantize.shared import (
-    amax_of,
     amax_of_warps,
     floats_at,
     store_chunk,

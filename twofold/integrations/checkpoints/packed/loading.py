@@ -13,7 +13,7 @@ from twofold.common.dtypes import E4M3
 from twofold.common.packing.base import UNIT_ROWS
 from twofold.common.packing.weight import PackedWeight, pack
 from twofold.integrations.checkpoints.converters import moved_rows
-from twofold.integrations.checkpoints.matching import is_transposed, sources_of
+from twofold.integrations.checkpoints.matching import require_shape, sources_of
 from twofold.integrations.checkpoints.packed.reading import COMPANIONS, Codes, Matrix
 
 Tensor = torch.Tensor
@@ -104,13 +104,7 @@ def match(
     for target, source in found.items():
         if target not in parameters or target in model.all_tied_weights_keys.values():
             raise ValueError(f"{source.key} is packed, but {target} is a buffer, or is tied")
-        parameter = parameters[target]
-        shape = tuple((parameter.mT if is_transposed(model, target) else parameter).shape)
-        if source.shape != shape:
-            raise ValueError(
-                f"{target} must have shape {shape}, but the packed tensors for it, from "
-                f"{source.key} on, make {source.shape}: a tensor may be missing"
-            )
+        require_shape(model, target, parameters[target], source, "packed")
     return found
 
 
