@@ -229,6 +229,7 @@ def add(key, x):
         ("gptq", None, setting(quant_method="awq"), "qweight has 16 input features"),
         ("awq", None, setting(version="gemv"), "version is 'gemv'"),
         ("awq", add("model.layers.0.mlp.act.scales", torch.ones(1)), None, "smoothed"),
+        ("awq", add("model.layers.0.mlp.gelu_impl.scales", torch.ones(1)), None, "smoothed"),
         ("gpt-oss", replace(f"{EXPERTS}.down_proj_scales", lambda x: x.mT), None, "has shape"),
         ("minimax-m3", remove(f"{Q}.weight_scale_inv"), None, "weight_scale_inv is missing"),
         ("deepseek-v4", None, setting(expert_dtype="fp8"), "integers or FP4"),
@@ -249,13 +250,25 @@ def test_what_is_not_taken_is_named_before_a_weight_is_read(
     [
         ("gpt-oss", f"{EXPERTS}.down_proj_scales", lambda x: x | 255, "NaN in E8M0"),
         ("gptq", f"{Q}.scales", lambda x: x / 0, "an infinity or a NaN"),
+        ("gptq", f"{Q}.qzeros", lambda x: x + 0x11111111, "checkpoint_format is not 'gptq'"),
         ("minimax-m3", f"{Q}.weight_scale_inv", lambda x: x.float(), "powers of two"),
     ],
 )
-def test_a_scale_that_is_no_number_is_named(checkpoint, name, key, change, words):
+def test_a_scale_or_zero_point_that_cannot_be_right_is_named(checkpoint, name, key, change, words):
     edit(folder := checkpoint(name), replace(key, change))
     with pytest.raises(ValueError, match=words):
         twofold.from_pretrained(folder)
+
+
+def test_the_zero_biases_that_autogptq_adds_change_nothing(original, checkpoint):
+    def add_biases(state):
+        for key in [key for key in state if key.endswith(".qweight")]:
+            state.setdefault(
+                key.replace("qweight", "bias"), torch.zeros(state[key].shape[1]).half()
+            )
+
+    edit(folder := checkpoint("gptq"), add_biases)
+    assert_same(twofold.from_pretrained(folder), twofold.from_pretrained(original("gptq")[0]))
 
 
 def test_deepseeks_other_spellings_give_the_same_bits(original, checkpoint):

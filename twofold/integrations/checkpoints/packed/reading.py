@@ -71,7 +71,19 @@ def find(tensors: Mapping[str, Tensor], scheme: Scheme) -> tuple[dict[str, Matri
         x.packing.writer == "fp4" for x in found.values()
     ):
         raise ValueError("the config's expert_dtype is 'fp4', but no weight of the checkpoint is")
+    if any(matrix.key.endswith(".qweight") for matrix in found.values()):
+        _refuse_stray_scales(tensors)
     return found, used
+
+
+def _refuse_stray_scales(tensors: Mapping[str, Tensor]) -> None:
+    """AWQ may divide an activation function's result by such scales, whatever its name."""
+    for module, _, name in (key.rpartition(".") for key in tensors):
+        if name == "scales" and f"{module}.qweight" not in tensors:
+            raise ValueError(
+                f"{module}.scales has no qweight beside it. Either that is missing, or these are "
+                "the scales of smoothed activations, which twofold does not read"
+            )
 
 
 def _holds_codes(tensors: Mapping[str, Tensor], key: str, packing: Packing) -> bool:
@@ -149,7 +161,14 @@ class _Reader:
         if self.packing.writer == "gptq":
             # This format subtracts 1 from each. A zero point of 0 borrows from its neighbour.
             zeros = zeros + 0x11111111
-        return self._int4(data, scale, nibbles.split(zeros).T.to(torch.int8) - nibbles.OFFSET)
+        zero_point = nibbles.split(zeros).T.to(torch.int8) - nibbles.OFFSET
+        if not (self.packing.zero_points or zero_point.is_meta) and (zero_point.abs() == 1).all():
+            raise ValueError(
+                f"quantization_config says sym, but {self.stem}.qzeros is off by one throughout, "
+                f"so its checkpoint_format is not {self.packing.writer!r}: 'gptq' stores each "
+                "zero point less 1, and 'gptq_v2' as it is"
+            )
+        return self._int4(data, scale, zero_point)
 
     def _awq(self) -> Codes:
         def by_row(words: Tensor) -> Tensor:
