@@ -16,7 +16,12 @@ from twofold.common.packing.mx import NAN_SCALE, Mxfp4, Mxfp8, WideMxfp4
 
 _INT4 = (Int4(E4M3, "row", *x) for x in itertools.product(GROUPS, FLOATS, (False, True)))
 LAYOUTS: dict[str, PackedFormat] = {x.name: x for x in (Mxfp4(), WideMxfp4(), Mxfp8(), *_INT4)}
-FORMATS = "mxfp4", "int4", "mxfp8"
+_DATA_DTYPES = {
+    "mxfp4": (torch.uint8, torch.float4_e2m1fn_x2),
+    "int4": (torch.uint8,),
+    "mxfp8": (E4M3,),
+}
+FORMATS = tuple(_DATA_DTYPES)
 
 _CHUNK = 1 << 24  # elements that are rearranged at once, which bounds the memory needed
 _QUAD = 4  # lanes that share a row of an MMA
@@ -111,7 +116,7 @@ def pack(
         zero_point: For "int4": int8, like `scale`, from -8 to 8. It is subtracted from the codes.
     """
     form = _format_of(data, scale, format, zero_point)
-    scale = scale.detach().view(form.side_dtypes[0])
+    data, scale = data.view(torch.uint8), scale.detach().resolve_neg().view(form.side_dtypes[0])
     if scale.numel() and not scale.is_meta:
         _check_values(scale, zero_point)
     if isinstance(form, Mxfp4):
@@ -162,7 +167,7 @@ def _format_of(data: Any, scale: Any, name: str, zero_point: Any) -> PackedForma
     if name not in FORMATS:
         why = ", whose groups of 16 are shorter than an FP8 MMA" if name == "nvfp4" else ""
         raise ValueError(f"format must be one of {FORMATS}; got {name!r}{why}")
-    require_tensor(f"for {name}, data", data, (E4M3 if name == "mxfp8" else torch.uint8,))
+    require_tensor(f"for {name}, data", data, _DATA_DTYPES[name])
     require_tensor(f"for {name}, scale", scale, FLOATS if name == "int4" else (torch.uint8, E8M0))
     shapes = f"got data of shape {tuple(data.shape)} and scale of shape {tuple(scale.shape)}"
     if data.dim() not in (2, 3) or scale.shape[:-1] != data.shape[:-1]:
@@ -233,7 +238,7 @@ def _to_units(codes: torch.Tensor, side: list[torch.Tensor], form: PackedFormat)
     rows, units = len(codes), codes.shape[1] // UNIT_K
     # From (MMA, half, lane, 4 neighbours) to (lane, MMA, 8 codes).
     by_lane = codes.reshape(rows, units, UNIT_K // MMA_K, 2, _QUAD, 4).movedim(4, 2).flatten(-2)
-    as_bytes = [x.contiguous().view(torch.uint8).view(rows, units, -1) for x in side]
+    as_bytes = [x.flatten().contiguous().view(torch.uint8).view(rows, units, -1) for x in side]
     parts = (
         _to_bytes(form.shuffle(by_lane), form).flatten(2),
         _padded(torch.cat(as_bytes, 2), form.side_bytes),

@@ -52,8 +52,13 @@ def test_zeros_may_have_any_scale():
 def test_e8m0_scales_and_strided_tensors():
     given = drawn((2, 16, 64), "mxfp4")
     data, scale = (given[name].mT.contiguous().mT for name in ("data", "scale"))
-    w = twofold.pack(data, scale.view(torch.float8_e8m0fnu), "mxfp4")
+    w = twofold.pack(data.view(torch.float4_e2m1fn_x2), scale.view(torch.float8_e8m0fnu), "mxfp4")
     assert torch.equal(w.data, twofold.pack(**given).data)
+
+
+def test_one_group_of_scales_may_be_a_transposed_row():
+    given = drawn((16, 128), "int4", 128, torch.float16)
+    assert_keeps(given | {"scale": given["scale"].view(1, 16).T})
 
 
 @pytest.mark.parametrize("shape", [(0, 64), (0, 8, 64), (2, 0, 64)])

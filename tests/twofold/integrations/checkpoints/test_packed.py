@@ -183,6 +183,15 @@ def test_a_layer_that_cannot_be_packed_is_dequantised(tmp_path, caplog):
     assert_values(float_state(model, exact), exact)
 
 
+def test_zero_points_of_a_layer_with_eight_outputs(tmp_path):
+    """They fill one row of words."""
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 1, "head_dim": 8}
+    exact = write(tiny("qwen2", **heads), tmp_path, "W4A16_ASYM")
+    model = twofold.from_pretrained(tmp_path, dtype=torch.float32)
+    assert model.model.layers[0].self_attn.k_proj.weight_shape == (8, 256)
+    assert_values(float_state(model, exact), exact)
+
+
 def test_a_device_map_counts_packed_bytes(original, monkeypatch):
     sizes, real = [], transformers.modeling_utils.PreTrainedModel._load_pretrained_model
 

@@ -9,7 +9,8 @@ SIGN_BITS = 0x88  # Flipping these takes a byte of such codes to two's complemen
 
 def split(words: torch.Tensor) -> torch.Tensor:
     """uint8, with one code to an element."""
-    pairs = words.contiguous().view(torch.uint8)
+    # Flattened first, as a "contiguous" column may have any stride, which `view` refuses.
+    pairs = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
 
 
