@@ -32,6 +32,10 @@ Launcher = Callable[[Any, Any, Any, int], None]
 class Plan(Protocol):
     """All that an architecture's heuristic chooses."""
 
+    @property
+    def compiled_in(self) -> object:
+        """The choices that its kernel depends on."""
+
     def program(self, problem: Problem) -> Program: ...
 
 
@@ -176,8 +180,7 @@ class _PlanTable:
         plan = plans.get(m) or kernel.plan(problem, card)
         choices = {plan: (plan, kernel.launcher(problem, plan, self._device))}
         for each, other in plans.items():
-            same_config = m in plans and other.config == plan.config
-            if same_config and vars(other) | {"order": plan.order} == vars(plan):
+            if m in plans and other.compiled_in == plan.compiled_in:
                 if other not in choices:
                     choices[other] = other, kernel.launcher(problem, other, self._device)
                 self._choices.keep((each, *sizes), choices[other])

@@ -23,6 +23,10 @@ class Plan:
     def __str__(self) -> str:
         return f"{self.config}, {self.order}"
 
+    @property
+    def compiled_in(self) -> Config:
+        return self.config
+
     def program(self, problem: Problem) -> Tcgen05Gemm:
         return Tcgen05Gemm(KernelTraits.fit(self.config, problem.variant))
 

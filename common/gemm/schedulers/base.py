@@ -12,6 +12,9 @@ from twofold.common.dsl.smem import SharedStorage
 from twofold.common.gemm.params import GemmShape
 from twofold.common.gemm.part import Part
 
+ROW_STEP = 8  # of a tile's height, where that is chosen at run time
+HELPING = -1  # as `WorkTile.slices`
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -20,6 +23,8 @@ class Tiling:
     tile: tuple[int, int]
     cluster: tuple[int, int] = (1, 1)
     split_k: int = 1
+
+    variable_m = False  # whether `tile[0]` is only the most rows, and each launch chooses its own
 
     @property
     def ctas(self) -> int:
@@ -39,10 +44,10 @@ class Tiling:
         """To launch. CTAs that split K exchange their accumulators once, so they take one step."""
         return steps if self.split_k > 1 else cutlass.min(steps, max_clusters)
 
-    def grid(self, m: int, n: int) -> tuple[int, int]:
+    def grid(self, m: int, n: int, tile_m: int | None = None) -> tuple[int, int]:
         """The rows and columns of cluster tiles that cover an m x n output."""
-        height, width = self.tile[0] * self.cluster[0], self.tile[1] * self.cluster[1]
-        return ceil_div(m, height), ceil_div(n, width)
+        height = (self.tile[0] if tile_m is None else tile_m) * self.cluster[0]
+        return ceil_div(m, height), ceil_div(n, self.tile[1] * self.cluster[1])
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,9 @@ class WorkTile:
     k_start: Int32  # in K tiles, each one pipeline stage
     k_tiles: Int32  # with 0, the product is zero; see `has_empty_tiles`
     k_step: Int32 = 1
+    # With stream K: which of the last wave's slices it adds, or else, if `HELPING`, which it is.
+    first_slice: Int32 = 0
+    slices: Int32 = 0
 
     @property
     def k_range(self) -> tuple[Int32, Int32, Int32]:
@@ -72,7 +80,9 @@ class SchedulerParams(NamedTuple):
     max_clusters: Int32  # that fit on the card at once
     along_m: Int32 = 1  # as in `Raster`
     swizzle_size: Int32 = 1
-    slices: Int32 = 1  # of K, for workspace split-K
+    slices: Int32 = 1  # of K, for workspace split-K; for stream K, the most that a tile is cut in
+    handover: Int32 = 0  # what stream K's helper loses on each slice, in K tiles
+    tile_m: Int32 = 256  # the most rows in a tile, if `Tiling.variable_m`
 
 
 class TileScheduler(Part, ABC):
@@ -105,9 +115,14 @@ class TileScheduler(Part, ABC):
     def tile_of(self, step: Int32, rank: Int32) -> WorkTile:
         """The work of the CTA with that rank in its cluster."""
 
+    def stop_of(self, cluster: Int32) -> Int32:
+        """Where that cluster's steps end."""
+        return self.step_count()
+
     def steps(self) -> tuple[Int32, Int32, Int32]:
         """The start, stop and stride of this cluster's steps."""
-        return cute.arch.block_idx()[0] // self.tiling.ctas, self.step_count(), self.clusters
+        cluster = cute.arch.block_idx()[0] // self.tiling.ctas
+        return cluster, self.stop_of(cluster), self.clusters
 
     def tile(self, step: Int32) -> WorkTile:
         return self.tile_of(step, cute.arch.block_idx()[0] % self.tiling.ctas)

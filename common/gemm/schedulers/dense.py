@@ -10,9 +10,15 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 
-from twofold.common.arith import ceil_div
+from twofold.common.arith import ceil_div, round_up
 from twofold.common.gemm.params import GemmShape
-from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler, Tiling, WorkTile
+from twofold.common.gemm.schedulers.base import (
+    ROW_STEP,
+    SchedulerParams,
+    TileScheduler,
+    Tiling,
+    WorkTile,
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class DenseTileScheduler(TileScheduler):
     clusters: Int32
     count: Int32  # of steps
     m: Int32
+    tile_m: Int32 | None  # if it is not the tiling's
     k_tiles: Int32
     b_batches: Int32
     along_m: Int32
@@ -53,7 +60,10 @@ class DenseTileScheduler(TileScheduler):
         cls, traits: Any, shape: GemmShape, params: SchedulerParams, rows: Int64
     ) -> "DenseTileScheduler":
         tiling = traits.tiling
-        down, across = tiling.grid(shape.m, shape.n)
+        tile_m = cutlass.min(params.tile_m, tiling.tile[0]) if tiling.variable_m else None
+        down, across = tiling.grid(shape.m, shape.n, tile_m)
+        if tiling.variable_m:  # The lowest that needs no more tiles.
+            tile_m = round_up(ceil_div(shape.m, down * tiling.cluster[0]), ROW_STEP)
         length = Int32(cutlass.select_(params.along_m != 0, down, across))
         breadth = down + across - length
         width = cutlass.min(params.swizzle_size, breadth)
@@ -64,7 +74,7 @@ class DenseTileScheduler(TileScheduler):
         divisors = down * across, width * length, width, last_width
         return cls(
             *(tiling, clusters, count),
-            *(shape.m, ceil_div(shape.k, traits.variant.tile_k), shape.b_batches),
+            *(shape.m, tile_m, ceil_div(shape.k, traits.variant.tile_k), shape.b_batches),
             *(params.along_m, length, width, strips, last_width),
             *map(cute.fast_divmod_create_divisor_v2, divisors),
         )
@@ -89,8 +99,9 @@ class DenseTileScheduler(TileScheduler):
         j = across if self.along_m != 0 else along
 
         rank_m, rank_n, rank_k = tiling.place(rank)
-        m = (i * tiling.cluster[0] + rank_m) * tiling.tile[0]
+        tile_m = self.tile_m if cutlass.const_expr(tiling.variable_m) else tiling.tile[0]
+        m = (i * tiling.cluster[0] + rank_m) * tile_m
         n = (j * tiling.cluster[1] + rank_n) * tiling.tile[1]
         k_share = tiling.k_share(rank_k, self.k_tiles)
-        valid_m, b_batch = min(tiling.tile[0], self.m - m), min(batch, self.b_batches - 1)
+        valid_m, b_batch = min(tile_m, self.m - m), min(batch, self.b_batches - 1)
         return WorkTile(m, n, valid_m, batch, b_batch, batch, batch, *k_share)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from twofold.common.gemm.schedulers.base import Tiling
+from twofold.common.gemm.schedulers.base import ROW_STEP, Tiling
 
 WGMMA_M = 64  # rows of one wgmma
 WARPGROUP = 128  # threads
@@ -19,17 +19,19 @@ class Config(Tiling):
 
     ctas_per_sm: int = 1  # with 2, the next kernel can start beside this one
     # Keep the accumulator transposed. wgmma's M, in steps of 64, is then the tile's N, and the
-    # tile's M comes in steps of 16, which wastes less on a ragged last tile.
+    # tile's M comes in small steps, which wastes less on a ragged last tile.
     swap_ab: bool = False
+    variable_m: bool = False  # It needs `swap_ab`, and has a mainloop for each of several heights.
+    stream_k: bool = False  # whether a plan may share out the last wave's K
 
     def __post_init__(self) -> None:
         (rows, columns), sides = self.acc_tile, "NM" if self.swap_ab else "MN"
         allowed = TILE_ROWS[2:] if self.swap_ab else TILE_ROWS
-        least = 16 if self.swap_ab else 32
-        if rows not in allowed or columns not in range(least, 257, 16):
+        least, step = (ROW_STEP, ROW_STEP) if self.swap_ab else (32, 16)
+        if rows not in allowed or columns not in range(least, 257, step):
             raise ValueError(
                 f"tile {self.tile} is not allowed: its {sides[0]} must be one of {allowed}, "
-                f"and its {sides[1]} a multiple of 16 from {least} to 256"
+                f"and its {sides[1]} a multiple of {step} from {least} to 256"
             )
         if self.cluster not in CLUSTERS:
             raise ValueError(f"cluster {self.cluster} is not allowed: choose from {CLUSTERS}")
@@ -38,6 +40,8 @@ class Config(Tiling):
                 f"split_k={self.split_k} is not allowed: with cluster {self.cluster} it must make "
                 f"1 to {MAX_CLUSTER_CTAS} CTAs"
             )
+        if self.variable_m and not self.swap_ab:
+            raise ValueError("variable_m needs swap_ab, as wgmma's M is always 64")
         if self.ctas_per_sm not in (1, 2):
             raise ValueError(f"ctas_per_sm must be 1 or 2; got {self.ctas_per_sm}")
 
@@ -47,7 +51,8 @@ class Config(Tiling):
         return self.tile[::-1] if self.swap_ab else self.tile
 
     def __str__(self) -> str:
-        text = "{}x{}, cluster {}x{}".format(*self.tile, *self.cluster)
+        text = "up to " * self.variable_m + "{}x{}, cluster {}x{}".format(*self.tile, *self.cluster)
+        text += ", stream K" * self.stream_k
         text += f", K split {self.split_k}" * (self.split_k > 1)
         text += ", A and B swapped" * self.swap_ab
         return text + ", 2 CTAs an SM" * (self.ctas_per_sm > 1)

@@ -34,7 +34,7 @@ from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler
 from twofold.common.program import Program
 from twofold.hopper.kernel.gemm.config import WARP_ROWS
 from twofold.hopper.kernel.gemm.loader import EPILOGUE_LOAD_WARP, TMA_WARP, Loader
-from twofold.hopper.kernel.gemm.split_k import ClusterSplitK
+from twofold.hopper.kernel.gemm.reduction import Reduction, Workspace
 from twofold.hopper.kernel.gemm.store import Store
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -50,8 +50,9 @@ class Gemm(Program):
 
     def arguments(self) -> tuple[Any, ...]:
         params, stamps = symbolic(SchedulerParams), symbolic(Stamps) if self.stamped else None
+        workspace = symbolic(Workspace) if self.traits.workspace_bytes(1) else None
         stream = cute.runtime.make_fake_stream()
-        return *symbolic_arguments(self.traits.variant), params, stamps, stream
+        return *symbolic_arguments(self.traits.variant), params, workspace, stamps, stream
 
     @cute.jit
     def __call__(
@@ -60,6 +61,7 @@ class Gemm(Program):
         shape: GemmShape,
         extras: Any,  # a tuple of `ExtraTensor`, or None
         params: SchedulerParams,
+        workspace: Any,  # a `Workspace`, or None
         stamps: Any,
         stream: CUstream,
     ) -> None:
@@ -71,6 +73,7 @@ class Gemm(Program):
             parts.loader.create(traits, tensors),
             parts.epilogue.create(traits, tensors),
             parts.store.create(traits, tensors.mD),
+            workspace,
             stamps,
         ).launch(
             grid=(scheduler.clusters * config.ctas, 1, 1),
@@ -90,6 +93,7 @@ class Gemm(Program):
         loader: Loader,
         epilogue: Epilogue,
         store: Store,
+        workspace: Any,
         stamps: Any,
     ) -> None:
         traits = self.traits
@@ -98,7 +102,8 @@ class Gemm(Program):
         producer_warp = warp - traits.consumer_warps
         storage = smem.allocate(traits.storage)
         loader, epilogue = loader.prepare(storage), epilogue.prepare(storage)
-        store, reduction = store.prepare(storage), traits.parts.reduction.prepare(traits, storage)
+        store = store.prepare(storage)
+        reduction = traits.parts.reduction.prepare(traits, storage, workspace)
         if producer_warp == TMA_WARP:
             loader.prefetch_descriptors()
             cpasync.prefetch_descriptor(store.atom)
@@ -135,7 +140,7 @@ class Gemm(Program):
         warp: Int32,
         scheduler: TileScheduler,
         loader: Loader,
-        reduction: ClusterSplitK,
+        reduction: Reduction,
         epilogue: Epilogue,
         store: Store,
         stamps: Any,
@@ -156,7 +161,7 @@ class Gemm(Program):
                 state = mainloop.run(acc, state, tile)
                 self.mark(stamps, 3, step == first)
                 has_rows = self.first_row(warp) < tile.valid_m
-                stores = reduction.reduce(acc, warp, has_rows)
+                stores = reduction.reduce(acc, tile, warp, has_rows)
                 epilogue.consumer_wait(vectors)
                 if stores:
                     store.write(acc, epilogue, tile, warp)

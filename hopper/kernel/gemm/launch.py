@@ -1,5 +1,6 @@
 """A plan, and the launcher of its compiled kernel."""
 
+import secrets
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,12 +14,15 @@ from twofold.common.gemm.kernel import Launcher, run
 from twofold.common.gemm.problem import Launch, Problem
 from twofold.common.gemm.schedulers.base import SchedulerParams
 from twofold.common.gemm.schedulers.dense import Raster
+from twofold.common.jit import torch_internals
 from twofold.common.jit.memo import Memo
 from twofold.common.memory import ALIGNMENT
 from twofold.common.program import load
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.driver import PHASES, Gemm
 from twofold.hopper.kernel.gemm.parts import Parts, fit
+
+_TOKEN = secrets.randbits(62) + 1  # of every `Workspace`
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,19 @@ class Plan:
     config: Config
     order: Raster = field(default_factory=Raster)
     parts: Parts | None = None  # by default, the variant's usual ones
+    # Like the order, these compile nothing.
+    tile_m: int | None = None  # the most rows in a tile, for a config with `variable_m`
+    k_slices: int = 1  # the most parts in which `stream_k` cuts a tile's K
+    handover: int = 0
 
     def __str__(self) -> str:
-        return f"{self.config}, {self.order}"
+        text = f"{self.config}, {self.order}" + f", up to {self.tile_m} rows" * bool(self.tile_m)
+        return text + f", the last wave in up to {self.k_slices} slices" * (self.k_slices > 1)
+
+    @property
+    def compiled_in(self) -> tuple[object, ...]:
+        """The choices that its kernel depends on."""
+        return type(self), self.config, self.parts
 
     def program(self, problem: Problem) -> Gemm:
         if problem.variant.mx:
@@ -47,10 +61,12 @@ class Plan:
         return Gemm(fit(self.config, problem.variant, self.parts))
 
     def params(self, max_clusters: int) -> SchedulerParams:
-        return self.order.params(max_clusters)
+        tile_m = self.tile_m or self.config.tile[0]
+        params = self.order.params(max_clusters)
+        return params._replace(tile_m=tile_m, slices=self.k_slices, handover=self.handover)
 
 
-_loaded: Memo[tuple[object, ...], tuple[Any, int]] = Memo()
+_loaded: Memo[tuple[object, ...], tuple[Any, int, int]] = Memo()
 
 
 def launcher(
@@ -60,18 +76,24 @@ def launcher(
     if stamps is not None and stamps.shape[1:] != (len(PHASES) + 1,):
         raise ValueError(f"stamps must come from alloc_stamps({len(PHASES) + 1}, blocks)")
     # Each bucket of M asks for a launcher, and fitting a config takes longer than a launch.
-    choices = (value for name, value in vars(plan).items() if name != "order")
-    key = type(plan), *choices, problem.variant, problem.k, device, salt, stamps is None
+    key = plan.compiled_in, problem.variant, problem.k, device, salt, stamps is None
     if (found := _loaded.get(key)) is None:
         program = replace(plan.program(problem), stamped=stamps is not None)
-        found = _loaded.keep(key, (load(program, HOPPER, salt), _resident(program, device)))
-    kernel, params = found[0], tvm_ffi.convert(plan.params(found[1]))
+        clusters = _resident(program, device)
+        found = load(program, HOPPER, salt), clusters, program.traits.workspace_bytes(clusters)
+        _loaded.keep(key, found)
+    kernel, clusters, size = found
+    params, unused = tvm_ffi.convert(plan.params(clusters)), (0, 0) if size else None
     table = None if stamps is None else (stamps.data_ptr(), len(stamps))
 
     def launch(pointers: Any, shape: Any, extras: Any, stream: int) -> None:
-        kernel(pointers, shape, extras, params, table, stream)
+        kernel(pointers, shape, extras, params, unused, table, stream)
 
-    return launch
+    def launch_with_workspace(pointers: Any, shape: Any, extras: Any, stream: int) -> None:
+        memory = torch_internals.empty_strided_cuda((size,), (1,), torch.uint8)
+        kernel(pointers, shape, extras, params, (memory.data_ptr(), _TOKEN), table, stream)
+
+    return launch_with_workspace if size and plan.k_slices > 1 else launch
 
 
 def bind(

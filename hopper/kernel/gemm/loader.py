@@ -96,8 +96,9 @@ class Loader(Part):
 
     @staticmethod
     def _create_a(traits: KernelTraits, mA: cute.Tensor) -> Any:
-        v, sharers = traits.variant, traits.config.cluster[1]
-        return TmaLoad.create(mA, v.a, (traits.config.tile[0], v.tile_k), sharers, v.a_transposed)
+        v, config = traits.variant, traits.config
+        tile, sharers = (config.tile[0], v.tile_k), config.cluster[1]
+        return TmaLoad.create(mA, v.a, tile, sharers, v.a_transposed, config.variable_m)
 
     def prepare(self, smem: SharedStorage) -> Self:
         return replace(
@@ -212,14 +213,16 @@ def _load_tile(
     pipeline, stage_bytes = stages.pipeline, sum([box.bytes for _, box in copies])
     k_start, k_stop, k_step = tile.k_range
     cleared = pipeline.stages * Int32(tile.k_tiles >= _LAPS_TO_CLEAR * pipeline.stages)
+    # With a variable M, the MMAs hardly reach past A's real rows.
+    partial = slices[whole : len(slices) - stages.traits.config.variable_m]
     if is_first:
         pdl_wait_and_launch()
     for k in cutlass.range(k_start, k_stop, k_step, unroll=1):
         pipeline.producer_acquire(state)
         _copy(copies, k, state, pipeline.full(state))
-        if const_expr(whole < len(slices) and stages.traits.consumers > 1):
+        if const_expr(len(partial) > 0 and stages.traits.consumers > 1):
             if k < k_start + cleared * k_step:
-                _clear(slices[whole:], state)
+                _clear(partial, state)
         # Last, so that no CTA can refill the stage until its zeros are written.
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(pipeline.full(state), stage_bytes)

@@ -12,6 +12,7 @@ from twofold.common.gemm.schedulers.dense import DenseTileScheduler
 from twofold.common.gemm.schedulers.grouped import GroupedTileScheduler
 from twofold.common.gemm.schedulers.k_grouped import KGroupedTileScheduler
 from twofold.common.gemm.schedulers.split_k import SplitKTileScheduler
+from twofold.common.gemm.schedulers.stream_k import StreamKTileScheduler
 from twofold.common.gemm.schedulers.triangular import TriangularTileScheduler
 from twofold.hopper.kernel.gemm.config import WGMMA_M, Config
 from twofold.hopper.kernel.gemm.gather import GatherLoader
@@ -19,9 +20,11 @@ from twofold.hopper.kernel.gemm.loader import L2Policy, Loader
 from twofold.hopper.kernel.gemm.mainloops import MAINLOOPS, Mainloop
 from twofold.hopper.kernel.gemm.op_outputs import OutputEpilogue
 from twofold.hopper.kernel.gemm.quantizing import QuantizingEpilogue
+from twofold.hopper.kernel.gemm.reduction import Reduction
 from twofold.hopper.kernel.gemm.split_k import ClusterSplitK
 from twofold.hopper.kernel.gemm.splitting import SplittingLoader
-from twofold.hopper.kernel.gemm.store import RaggedStore, Store
+from twofold.hopper.kernel.gemm.store import Store
+from twofold.hopper.kernel.gemm.stream_k import StreamKReduction
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 _FIRST_THAT_SUITS: Any = None  # of MAINLOOPS, which `fit` finds
@@ -32,7 +35,7 @@ class Parts(NamedTuple):
     loader: type[Loader] = Loader
     l2_policy: type[L2Policy] = L2Policy
     mainloop: type[Mainloop] = _FIRST_THAT_SUITS
-    reduction: type[ClusterSplitK] = ClusterSplitK
+    reduction: type[Reduction] = ClusterSplitK
     epilogue: type[Epilogue] = Epilogue
     store: type[Store] = Store
 
@@ -41,7 +44,7 @@ class Parts(NamedTuple):
         """The usual parts for a variant."""
         parts = Parts()
         if variant.gemm_type is GemmType.M_GROUPED:
-            parts = parts._replace(scheduler=GroupedTileScheduler, store=RaggedStore)
+            parts = parts._replace(scheduler=GroupedTileScheduler)
         elif variant.gemm_type is GemmType.K_GROUPED:
             parts = parts._replace(scheduler=KGroupedTileScheduler)
         elif variant.gemm_type.triangular:
@@ -65,6 +68,8 @@ class Parts(NamedTuple):
 def fit(config: Config, variant: Variant, parts: Parts | None = None) -> KernelTraits:
     """The kernel's traits, or a ValueError that says what does not fit."""
     parts = parts or Parts.of(variant)
+    if config.stream_k and parts.scheduler is DenseTileScheduler:
+        parts = parts._replace(scheduler=StreamKTileScheduler, reduction=StreamKReduction)
     loops = [parts.mainloop] if parts.mainloop else MAINLOOPS
     *others, last = (KernelTraits(config, variant, parts._replace(mainloop=x)) for x in loops)
     traits = next((each for each in others if each.parts.mainloop.suits(each)), last)

@@ -16,14 +16,15 @@ from twofold.common.arith import ceil_div
 from twofold.common.dsl.smem import Buffer, SharedStorage
 from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.formats import Granularity
-from twofold.common.gemm.part import Part
+from twofold.common.gemm.schedulers.base import WorkTile
+from twofold.hopper.kernel.gemm.reduction import Reduction, Workspace
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 _VECTOR = 4  # floats in one remote store
 
 
 @dataclass(frozen=True)
-class ClusterSplitK(Part):
+class ClusterSplitK(Reduction):
     """With K whole, its buffers are None, and it does nothing."""
 
     traits: Constexpr[KernelTraits]
@@ -50,7 +51,7 @@ class ClusterSplitK(Part):
         return 9 if traits.acc.swap_ab else 1
 
     @classmethod
-    def prepare(cls, traits: KernelTraits, smem: SharedStorage) -> Self:
+    def prepare(cls, traits: KernelTraits, smem: SharedStorage, workspace: Workspace) -> Self:
         return cls(traits, smem.get("sPartials"), smem.get("split_k_barriers"))
 
     def initialize(self) -> None:
@@ -58,8 +59,7 @@ class ClusterSplitK(Part):
             for buffer in range(cute.size(self.barriers)):
                 cute.arch.mbarrier_init(self.barriers.iterator + buffer, 1)
 
-    def reduce(self, acc: cute.Tensor, warp: Int32, has_rows: Boolean) -> Boolean:
-        """Whether this warp has rows, and owns them. If so, `acc` now covers the whole of K."""
+    def reduce(self, acc: cute.Tensor, tile: WorkTile, warp: Int32, has_rows: Boolean) -> Boolean:
         return has_rows if self.sPartials is None else self._exchange(acc, warp, has_rows)
 
     @cute.jit

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, Self
+from typing import Self
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
@@ -40,13 +40,11 @@ class Store(Part):
     l2_policy: Int64
     sD: cute.Tensor = UNPREPARED  # (row, column, buffer, warp)
 
-    stops_at_valid_m: ClassVar[bool] = False  # or else only at the matrix's edge
-
     @classmethod
     def check(cls, traits: KernelTraits) -> None:
         v = traits.variant
-        if traits.parts.scheduler.has_ragged_tiles and not cls.stops_at_valid_m:
-            raise ValueError(f"{cls.__name__} would write past the end of a group's rows")
+        if traits.config.tile[0] % WARP_ROWS:
+            raise ValueError(f"{traits.config} is not allowed: rows are stored in {WARP_ROWS}s")
         if traits.acc.swap_ab and v.a.dtype not in FP8:
             raise ValueError("A and B can be swapped only in FP8")
         if traits.acc.swap_ab and v.gate and not traits.acc.pairs_halves:
@@ -67,18 +65,12 @@ class Store(Part):
     def create(cls, traits: KernelTraits, mD: cute.Tensor) -> Self:
         variant, chunk = traits.variant, cls.box(traits)
         op, layout = tma.store_op(variant.reduce_add), swizzled(variant.d.dtype, chunk)
-        atom, coordinates = cpasync.make_tiled_tma_atom(
-            op, cls._as_stored(mD, chunk[0]), layout, chunk
-        )
+        stored = _by_last_row(mD, chunk[0]) if _is_ragged(traits) else mD
+        atom, coordinates = cpasync.make_tiled_tma_atom(op, stored, layout, chunk)
         # An output that L2 cannot keep for the next kernel should not push out our operands.
         m, n, batches = mD.shape
         large = Int64(m) * n * batches > _LARGE_BYTES // variant.d.dtype.itemsize
         return cls(traits, atom, mD, coordinates, tma.evict_first_if(large))
-
-    @staticmethod
-    def _as_stored(mD: cute.Tensor, height: int) -> cute.Tensor:
-        """D as TMA's descriptor has it, for boxes of that many rows."""
-        return mD
 
     def prepare(self, smem: SharedStorage) -> Self:
         return replace(self, sD=swizzled_view(smem["sD"]))
@@ -95,10 +87,11 @@ class Store(Part):
             if i == 0 or i >= buffers:  # TMA must have read what the buffer held.
                 tma.store_wait(keep=buffers - 1 if i else 0)
             sChunk = self.sD[None, None, i % buffers, warp]
-            _write_chunk(values, sChunk, lane, swapped)
-            cute.arch.fence_proxy("async.shared", space="cta")
-            cute.arch.sync_warp()
-            self._send(sChunk, epilogue.origin(tile), places[i], tile.valid_m)
+            where = epilogue.origin(tile), places[i], tile.valid_m
+            if self.traits.config.variable_m and places[i][0] > 0:
+                self._store_if_valid(values, sChunk, lane, *where)
+            else:
+                self._store(values, sChunk, lane, *where)
             cute.arch.cp_async_bulk_commit_group()
 
     def _chunks(self, acc: cute.Tensor, warp: Int32) -> tuple[list[tma.Place], list[Chunk]]:
@@ -122,32 +115,53 @@ class Store(Part):
             places = [place[::-1] for place in places]
         return places, [[part(i, j, half) for half in range(halves)] for i, j in grid]
 
-    def _send(self, sChunk: cute.Tensor, origin: tma.Origin, place: tma.Place, rows: Int32) -> None:
+    @cute.jit
+    def _store_if_valid(
+        self,
+        values: cute.TensorSSA,
+        sChunk: cute.Tensor,
+        lane: Int32,
+        origin: tma.Origin,
+        place: tma.Place,
+        rows: Int32,
+    ) -> None:
+        if place[0] * self.box(self.traits)[0] < rows:
+            self._store(values, sChunk, lane, origin, place, rows)
+
+    def _store(
+        self,
+        values: cute.TensorSSA,
+        sChunk: cute.Tensor,
+        lane: Int32,
+        origin: tma.Origin,
+        place: tma.Place,
+        rows: Int32,
+    ) -> None:
+        _write_chunk(values, sChunk, lane, self.traits.acc.swap_ab)
+        cute.arch.fence_proxy("async.shared", space="cta")
+        cute.arch.sync_warp()
+        if _is_ragged(self.traits):
+            height = self.box(self.traits)[0]
+            top = place[0] * height
+            valid = cutlass.min(cutlass.max(rows - top, 0), height)
+            matrix = origin[0] + top + valid, origin[2]
+            origin, place = (height - valid, origin[1], matrix), (0, place[1])
         tma.store(self.atom, self.mPlaces, sChunk, origin, place, cache_policy=self.l2_policy)
 
 
-@dataclass(frozen=True)
-class RaggedStore(Store):
-    """Stores only a tile's valid rows, as the next belong to another group.
+def _is_ragged(traits: KernelTraits) -> bool:
+    """Whether the rows past a tile's valid ones may be another tile's."""
+    return traits.parts.scheduler.has_ragged_tiles or traits.config.variable_m
 
-    TMA clips a box only at a matrix's edge. So its descriptor has a matrix for every row of D: the
-    box of rows before that one. A box goes to the matrix that ends where its valid rows do.
+
+def _by_last_row(mD: cute.Tensor, height: int) -> cute.Tensor:
+    """D as a matrix for each of its rows: the box of rows before that one.
+
+    TMA clips a box only at a matrix's edge, so a box goes to the one that ends with its valid rows.
     """
-
-    stops_at_valid_m: ClassVar[bool] = True
-
-    @staticmethod
-    def _as_stored(mD: cute.Tensor, height: int) -> cute.Tensor:
-        (m, n, batches), (row, _, batch) = mD.shape, mD.stride
-        layout = cute.make_layout((height, n, (m + 1, batches)), stride=(row, 1, (row, batch)))
-        return cute.make_tensor(mD.iterator - row * height, layout)
-
-    def _send(self, sChunk: cute.Tensor, origin: tma.Origin, place: tma.Place, rows: Int32) -> None:
-        height = self.box(self.traits)[0]
-        top = place[0] * height
-        valid = cutlass.min(cutlass.max(rows - top, 0), height)
-        matrix = origin[0] + top + valid, origin[2]
-        super()._send(sChunk, (height - valid, origin[1], matrix), (0, place[1]), rows)
+    (m, n, batches), (row, _, batch) = mD.shape, mD.stride
+    layout = cute.make_layout((height, n, (m + 1, batches)), stride=(row, 1, (row, batch)))
+    return cute.make_tensor(mD.iterator - row * height, layout)
 
 
 def _write_chunk(values: cute.TensorSSA, sChunk: cute.Tensor, lane: Int32, swapped: bool) -> None:

@@ -18,6 +18,7 @@ from twofold.common.dsl import tma
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.formats import Format
+from twofold.common.gemm.schedulers.base import ROW_STEP
 from twofold.common.packing.base import PACKED_WORD, UNIT_ROWS, PackedFormat
 from twofold.hopper.kernel.gemm.fragments import staged, swizzled
 
@@ -26,9 +27,15 @@ _CLEARED = WARP_SIZE * _VECTOR  # and a warp
 _RUN = 8  # stores in one turn of that loop
 
 
-def box_sizes(rows: int) -> tuple[int, ...]:
-    """All of those rows, then the fractions that a ragged tile chooses from."""
-    return tuple(ceil_div(rows, part) for part in (1, 2, 4, 16))
+def box_sizes(rows: int, sharers: int = 1, variable: bool = False) -> tuple[int, ...]:
+    """One CTA's part of those rows, then the sizes that a ragged tile chooses from.
+
+    Where the height is `variable`, two of them make each step of it with no overlap.
+    """
+    if not variable:
+        return tuple(ceil_div(rows // sharers, part) for part in (1, 2, 4, 16))
+    lower = (size for size in range(rows - ROW_STEP, 0, -ROW_STEP) if size % 32 == 0 or size < 32)
+    return tuple(size // sharers for size in (rows, *lower))
 
 
 def cover(
@@ -62,7 +69,12 @@ class TmaLoad:
 
     @staticmethod
     def create(
-        mX: cute.Tensor, form: Format, tile: tuple[int, int], sharers: int, transposed: bool
+        mX: cute.Tensor,
+        form: Format,
+        tile: tuple[int, int],
+        sharers: int,
+        transposed: bool,
+        variable: bool = False,
     ) -> "TmaLoad":
         multicast = cpasync.CopyBulkTensorTileG2SMulticastOp
         op = multicast() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
@@ -78,7 +90,7 @@ class TmaLoad:
             )
         swizzle = swizzled(form.dtype, tile).inner
         # A transposed box is a square, whose side is the swizzle's.
-        sizes = (tile_k // sharers,) if transposed else box_sizes(rows // sharers)
+        sizes = (tile_k // sharers,) if transposed else box_sizes(rows, sharers, variable)
         for size in sizes:
             box = size * sharers, tile_k
             layout = cute.make_composed_layout(swizzle, 0, staged(*box, transposed))

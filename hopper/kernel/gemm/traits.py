@@ -4,7 +4,7 @@ Plain Python. The compiler accepts kernels that cannot launch, or that hang, so 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -59,6 +59,13 @@ class KernelTraits:
     @property
     def tiling(self) -> Config:
         return self.config
+
+    def at_height(self, rows: int) -> "KernelTraits":
+        """Those of one of a `variable_m` kernel's mainloops, which reads the same stages."""
+        return replace(self, config=replace(self.config, tile=(rows, self.config.tile[1])))
+
+    def workspace_bytes(self, clusters: int) -> int:
+        return self.parts.reduction.workspace_bytes(self, clusters)
 
     # Warps and registers
 

@@ -19,6 +19,10 @@ class MatmulPlan(Plan):
     def __str__(self) -> str:
         return super().__str__() + f", K in {self.slices} slices" * (self.slices > 1)
 
+    @property
+    def compiled_in(self) -> tuple[object, ...]:
+        return *super().compiled_in, self.slices
+
     def launched(self, p: Problem) -> Problem:
         """The problem of the GEMM launch, which has a batch of fp32 output for each slice."""
         if self.slices == 1:

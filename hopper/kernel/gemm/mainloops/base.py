@@ -3,7 +3,7 @@
 import functools
 import operator
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from cutlass import Constexpr, Int32, const_expr, cute
@@ -11,7 +11,7 @@ from cutlass import Constexpr, Int32, const_expr, cute
 from twofold.common.arith import ceil_div
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.gemm.part import Part
-from twofold.common.gemm.schedulers.base import WorkTile
+from twofold.common.gemm.schedulers.base import ROW_STEP, WorkTile
 from twofold.hopper.kernel.gemm.config import WGMMA_M
 from twofold.hopper.kernel.gemm.mainloops.wgmma import Wgmma
 from twofold.hopper.kernel.gemm.mma_layout import MmaLayout
@@ -41,6 +41,8 @@ class Mainloop(Part, ABC):
     def check(cls, traits: KernelTraits) -> None:
         if not cls.suits(traits) or traits.variant.packed != cls.decodes:
             raise ValueError(f"{cls.__name__} cannot serve {traits.config} with {traits.variant}")
+        if traits.config.variable_m and traits.acc.mma_n != traits.acc.columns:
+            raise ValueError(f"{traits.config} is not allowed: one MMA must cover its height")
 
     @classmethod
     def acc_layout(cls, traits: KernelTraits) -> MmaLayout:
@@ -71,19 +73,55 @@ class Mainloop(Part, ABC):
         return 2
 
     @classmethod
+    def heights(cls, traits: KernelTraits) -> list[int]:
+        """The counts of rows that have a loop of their own, since wgmma's N is an immediate.
+
+        With `variable_m`, a launch seldom wants under half of the most, so those have few.
+        """
+        most = traits.config.tile[0]
+        lower = range(ROW_STEP, most * traits.config.variable_m, ROW_STEP)
+        return [rows for rows in lower if 2 * rows > most or rows % 32 == 0] + [most]
+
+    @classmethod
     def create(cls, stages: Stages, warp: Int32) -> Self:
         return cls(stages.traits, stages, Wgmma.create(stages, warp // 4), warp)
 
     @cute.jit
     def run(self, acc: cute.Tensor, state: PipelineState, tile: WorkTile) -> PipelineState:
         """Sets `acc` to the product of the tile's stages. Returns the state after them."""
+        heights = self.heights(self.traits)
+        if const_expr(len(heights) > 1):
+            acc.fill(0.0)
         if const_expr(not self.traits.parts.scheduler.has_empty_tiles):
-            return self.multiply(acc, state, tile.k_tiles)
+            return self._lowest_that_fits(heights, acc, state, tile)
         if tile.k_tiles > 0:
-            state = self.multiply(acc, state, tile.k_tiles)
+            state = self._lowest_that_fits(heights, acc, state, tile)
         else:
             acc.fill(0.0)
         return state
+
+    @cute.jit
+    def _lowest_that_fits(
+        self, heights: Constexpr[list[int]], acc: cute.Tensor, state: PipelineState, tile: WorkTile
+    ) -> PipelineState:
+        if const_expr(len(heights) == 1):
+            return self._multiply_rows(heights[0], acc, state, tile.k_tiles)
+        lower, taller = heights[: len(heights) // 2], heights[len(heights) // 2 :]
+        if tile.valid_m <= lower[-1]:
+            state = self._lowest_that_fits(lower, acc, state, tile)
+        else:
+            state = self._lowest_that_fits(taller, acc, state, tile)
+        return state
+
+    def _multiply_rows(
+        self, rows: int, acc: cute.Tensor, state: PipelineState, k_tiles: Int32
+    ) -> PipelineState:
+        if rows == self.traits.config.tile[0]:
+            return self.multiply(acc, state, k_tiles)
+        # A lower tile's accumulator is the start of a taller one's.
+        lower = self.create(replace(self.stages, traits=self.traits.at_height(rows)), self.warp)
+        layout = cute.make_layout(lower.traits.acc.shape, stride=acc.stride)
+        return lower.multiply(cute.make_tensor(acc.iterator, layout), state, k_tiles)
 
     @abstractmethod
     def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
