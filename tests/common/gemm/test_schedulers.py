@@ -1,6 +1,7 @@
 """The scheduler's own code, run on the CPU."""
 
 import random
+from dataclasses import fields
 from types import SimpleNamespace
 
 import cutlass
@@ -12,38 +13,31 @@ from twofold.common.arith import ceil_div, round_up
 from twofold.common.dsl.utils import symbolic
 from twofold.common.gemm.params import GemmShape
 from twofold.common.gemm.problem import Problem, Variant, variant_of
-from twofold.common.gemm.schedulers.base import SchedulerParams, Tiling, WorkTile
+from twofold.common.gemm.schedulers.base import HELPING, SchedulerParams, Tiling, WorkTile
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler, Raster
 from twofold.common.gemm.schedulers.split_k import SplitKTileScheduler
+from twofold.common.gemm.schedulers.stream_k import StreamKTileScheduler
 from twofold.common.gemm.schedulers.triangular import TriangularTileScheduler
+from twofold.hopper.kernel.gemm.config import Config
 
-FIELDS = [
-    "m",
-    "n",
-    "valid_m",
-    "a_batch",
-    "b_batch",
-    "d_batch",
-    "group",
-    "k_start",
-    "k_tiles",
-    "k_step",
-]
+FIELDS = [field.name for field in fields(WorkTile)]
 
 
 @cute.jit
 def list_tiles(kind: Constexpr, traits: Constexpr, shape, params, out: cute.Tensor):
-    """Row 0 gets the counts of steps and clusters, and the others each CTA's tiles."""
+    """Row 0 gets the counts of steps and clusters, and the others each CTA's tiles and stop."""
     scheduler, ctas = kind.create(traits, shape, params, Int64(0)), traits.tiling.ctas
     out[0, 0], out[0, 1] = scheduler.step_count(), scheduler.clusters
     for i in cutlass.range(out.shape[0] - 1):
         tile = scheduler.tile_of(i // ctas, i % ctas)
+        out[i + 1, len(FIELDS)] = scheduler.stop_of(i // ctas % scheduler.clusters)
         for j in cutlass.range_constexpr(len(FIELDS)):
             out[i + 1, j] = Int32(getattr(tile, FIELDS[j]))
 
 
-def lister(kind, tiling, variant=None):
-    variant, width = variant or Variant(), len(FIELDS)
+def numbered_lister(kind, tiling, variant=None):
+    """Its lists have each tile's cluster beside it."""
+    variant, width = variant or Variant(), len(FIELDS) + 1
     table = cute.runtime.make_fake_tensor(
         Int32, (cute.sym_int(), width), (width, 1), memspace=cute.AddressSpace.generic
     )
@@ -52,14 +46,34 @@ def lister(kind, tiling, variant=None):
     compiled = cute.compile(list_tiles, *arguments, options="--enable-tvm-ffi")
 
     def tiles(mnkl, params):
-        shape = GemmShape.of(Problem.packed(*mnkl, variant))
+        shape, ctas = GemmShape.of(Problem.packed(*mnkl, variant)), tiling.ctas
         compiled(shape, params, out := torch.empty(1, width, dtype=torch.int32))
         steps, clusters = out[0, :2].tolist()
-        assert clusters == (steps if tiling.split_k > 1 else min(steps, params.max_clusters))
-        compiled(shape, params, out := out.new_empty(1 + steps * tiling.ctas, width))
-        return [WorkTile(*row) for row in out[1:].tolist()]
+        most = steps if tiling.split_k > 1 else min(steps, params.max_clusters)
+        extra = clusters**2 * (kind is StreamKTileScheduler)  # as its helpers take several turns
+        assert clusters <= most if extra else clusters == most
+        compiled(shape, params, out := out.new_empty(1 + (steps + extra) * ctas, width))
+        rows = [(i // ctas, row) for i, row in enumerate(out[1:].tolist())]
+        found = [(step % clusters, WorkTile(*row)) for step, (*row, stop) in rows if step < stop]
+        assert len(found) == steps * ctas
+        return found
 
     return tiles
+
+
+def lister(*arguments):
+    tiles = numbered_lister(*arguments)
+    return lambda *launch: [tile for _, tile in tiles(*launch)]
+
+
+def assert_covered_once(tiles, m, n, k, batches, width):
+    visits = torch.zeros(batches, m, ceil_div(n, width), ceil_div(k, 128), dtype=torch.int32)
+    for tile in tiles:
+        assert tile.a_batch == tile.b_batch == tile.d_batch == tile.group
+        rows = slice(tile.m, tile.m + max(tile.valid_m, 0))
+        across = slice(tile.n // width, tile.n // width + 1)
+        visits[tile.d_batch, rows, across, slice(*tile.k_range)] += 1
+    assert (visits == 1).all(), (m, n, k)
 
 
 @pytest.mark.parametrize(
@@ -80,13 +94,44 @@ def test_tiles_cover_the_product_once(tiling):
     for _ in range(100):
         m, n, k = (rng.randint(1, 9 * size) for size in (*tiling.tile, 128))
         batches, order = rng.randint(1, 3), Raster(rng.random() < 0.5, rng.randint(1, 10))
-        visits = torch.zeros(batches, m, ceil_div(n, width), ceil_div(k, 128), dtype=torch.int32)
-        for tile in tiles((m, n, k, batches), order.params(7)):
-            assert tile.a_batch == tile.b_batch == tile.d_batch == tile.group
-            rows = slice(tile.m, tile.m + max(tile.valid_m, 0))
-            across = slice(tile.n // width, tile.n // width + 1)
-            visits[tile.d_batch, rows, across, slice(*tile.k_range)] += 1
-        assert (visits == 1).all(), (m, n, k, order)
+        assert_covered_once(tiles((m, n, k, batches), order.params(7)), m, n, k, batches, width)
+
+
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1)], ids=str)
+def test_a_variable_height_is_the_lowest_that_needs_no_more_tiles(cluster):
+    tiling = Config((192, 128), cluster, swap_ab=True, variable_m=True)
+    tiles, rng = lister(DenseTileScheduler, tiling), random.Random(0)
+    for _ in range(100):
+        m, most = rng.randint(1, 2000), rng.randrange(8, 257, 8)
+        found = tiles((m, 128, 128, 1), SchedulerParams(7, tile_m=most))
+        assert_covered_once(found, m, 128, 128, 1, 128)
+        height = round_up(max(tile.valid_m for tile in found), 8)
+        assert len(found) == round_up(ceil_div(m, min(most, 192)), cluster[0])
+        assert (height - 8) * len(found) < m <= height * len(found)
+
+
+def test_stream_k_covers_k_once_and_owners_wait_only_for_earlier_clusters():
+    tiles, rng = numbered_lister(StreamKTileScheduler, Tiling((64, 64))), random.Random(0)
+    shortened = 0
+    for _ in range(300):
+        sizes = rng.randint(1, 400), rng.randint(1, 400), rng.randint(1, 9000), rng.randint(1, 2)
+        clusters, most = rng.randint(1, 14), rng.randint(1, 6)
+        found = tiles(sizes, SchedulerParams(clusters, slices=most))
+        assert_covered_once([tile for _, tile in found], *sizes, 64)
+        assert all(tile.k_tiles > 0 and tile.slices < most for _, tile in found)
+        slices = {x.first_slice: (cluster, x) for cluster, x in found if x.slices == HELPING}
+        assert all(0 <= slot < clusters for slot in slices), "the workspace has no such slot"
+        helpers = {cluster for cluster, _ in slices.values()}
+        for cluster, owner in ((cluster, x) for cluster, x in found if x.slices > 0):
+            assert cluster not in helpers
+            for slot in range(owner.first_slice, owner.first_slice + owner.slices):
+                helper, tile = slices.pop(slot)
+                assert (tile.m, tile.n, tile.d_batch) == (owner.m, owner.n, owner.d_batch)
+                assert helper < cluster
+                assert tile.k_tiles <= owner.k_tiles
+        assert not slices, "a flag would stay up"
+        shortened += bool(helpers)
+    assert shortened > 100, "too few cases have helpers"
 
 
 def test_slices_cover_k_once_and_each_has_its_own_output():

@@ -29,6 +29,7 @@ QUANTISED = {"d": Format(E4M3, "1x128")}
 EXPERTS = {"gemm_type": GemmType.M_GROUPED, "gather_a": True}
 RESIDUAL = {"residual": TileInput(BF16)}
 LARGE, PAIRED = Config((128, 256)), Config((128, 256), (2, 1))
+VARIABLE = {"swap_ab": True, "variable_m": True}
 
 CASES = {
     "gelu": (PAIRED, ROW | GELU),
@@ -42,6 +43,13 @@ CASES = {
     "swapped-block": (Config((112, 256), (2, 1), swap_ab=True), BLOCK),
     "swapped-split": (Config((80, 128), split_k=2, swap_ab=True), BLOCK | {"d": Format(E4M3)}),
     "swapped-fp32": (Config((96, 192), swap_ab=True), {"d": Format(FP32), "accumulate": True}),
+    "variable": (Config((192, 128), (1, 2), **VARIABLE, stream_k=True), ROW | GELU | RESIDUAL),
+    "variable-block": (Config((96, 256), (2, 1), **VARIABLE), BLOCK | {"d": Format(E4M3)}),
+    "variable-split": (
+        Config((64, 64), split_k=2, **VARIABLE),
+        {"d": Format(FP32), "accumulate": True},
+    ),
+    "stream-k-quantised": (Config((128, 256), (2, 1), stream_k=True), BLOCK | SWIGLU | QUANTISED),
     "wgrad": (Config((256, 128), (1, 2)), WGRAD),
     "wgrad-reduce-add": (Config((256, 128)), WGRAD | {"d": Format(FP32), "accumulate": True}),
     "grouped-reduce-add": (
@@ -102,7 +110,8 @@ def test_ragged(config, options):
     """The last K is long enough for the loader to clear the rows that a tile lacks."""
     for mnk in ((5, 160, 1040), (700, 608, 520), (2500, 4128, 640), (1100, 4128, 5200)):
         case = case_of(Variant(**options), *mnk)
-        case.check(bind(case.problem, Plan(config), 0), tolerance=0)
+        plan = Plan(config, k_slices=3 if config.stream_k else 1)
+        case.check(bind(case.problem, plan, 0), tolerance=0)
 
 
 @pytest.mark.L1
@@ -112,6 +121,16 @@ def test_ragged_counts_of_rows_up_to_two_tiles(name):
     for rows in range(1, 2 * config.tile[0] + 1, 1 + config.tile[0] // 100 * 2):
         case = case_of(Variant(**options), rows, 8 * (1 + rows % 61), 640)
         case.check(bind(case.problem, Plan(config), 0), tolerance=0)
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize("name", ["variable", "variable-block", "variable-split"])
+def test_every_height_of_a_variable_tile(name):
+    config, options = CASES[name]
+    for height in range(8, config.tile[0] + 1, 8):
+        for rows in (4 * height - 3, 2 * height):
+            case = case_of(Variant(**options), rows, 264, 640)
+            case.check(bind(case.problem, Plan(config, tile_m=height), 0), tolerance=0)
 
 
 @pytest.mark.L0
