@@ -41,7 +41,7 @@ class DenseTileScheduler(TileScheduler):
     clusters: Int32
     count: Int32  # of steps
     m: Int32
-    tile_m: Int32 | None  # if it is not the tiling's
+    tile_m: Int32  # or None, if it is the tiling's
     k_tiles: Int32
     b_batches: Int32
     along_m: Int32

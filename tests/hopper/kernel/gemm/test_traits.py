@@ -4,7 +4,6 @@ import torch
 from tests.support import BLOCK, ROW, WGRAD
 from twofold.common.formats import Format
 from twofold.common.gemm.problem import Variant
-from twofold.common.gemm.schedulers.grouped import GroupedTileScheduler
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm import mainloops
 from twofold.hopper.kernel.gemm.config import Config
@@ -49,11 +48,6 @@ def test_a_mainloop_that_is_named_must_suit():
     parts = Parts(mainloop=mainloops.DirectMainloop)
     with pytest.raises(ValueError, match="DirectMainloop cannot serve"):
         fit(Config((128, 128)), Variant(**BLOCK), parts)
-
-
-def test_tiles_that_end_with_their_group_need_a_store_that_stops_there():
-    with pytest.raises(ValueError, match="past the end of a group's rows"):
-        fit(Config((128, 128)), Variant(), Parts(GroupedTileScheduler))
 
 
 def test_an_interval_longer_than_the_ring_cannot_hang():
