@@ -22,6 +22,7 @@ from twofold.common.gemm.problem import Extras, GemmType
 from twofold.common.jit.replay import defer
 from twofold.common.kernel.k_groups import FillKGroups, PadKGroups
 from twofold.common.kernel.moe.arguments import MoeArguments
+from twofold.common.kernel.moe.router import Router
 from twofold.common.kernel.moe.testing import exact_moe
 from twofold.common.kernel.norm_rope import NormRope
 from twofold.common.kernel.quantize import Quantize
@@ -75,6 +76,7 @@ def emulated_kernels(note_launches=False):
             PadKGroups: _pad,
             FillKGroups: _fill,
             HopperMoe: _moe,
+            Router: _router,
             HopperAttention: _attention,
             Rope: _rope,
             HopperPagedAttention: _paged_attention,
@@ -302,6 +304,15 @@ def _moe(_, p, t):
     t.out.copy_(exact_moe(args, (E4M3, t.x.dtype)))
 
 
+def _router(_, task, t, eps):
+    total = t.total.copy_(t.x + t.residual).float()
+    t.normalized.copy_(functional.rms_norm(total, [task.hidden], t.norm_weight.float(), eps))
+    logits = t.normalized.double() @ t.gate.double().T
+    weights, ids = logits.softmax(-1).topk(task.top_k)
+    t.weights.copy_(weights / weights.sum(-1, keepdim=True) if task.renormalize else weights)
+    t.ids.copy_(ids if t.is_padding is None else ids.where(~t.is_padding[: len(ids), None], -1))
+
+
 def _attention(_, task, operands):
     """Exact. `hopper/kernel/attention/emulation.py` has the kernel's rounding."""
     output, lse = exact_with_lse(
@@ -339,9 +350,8 @@ def _write_kv(_, task, key, value, cache, slots):
         (key, cache.key_cache, cache.k_scale),
         (value, cache.value_cache, cache.v_scale),
     ):
-        rounded = reference.saturate(
-            x[tokens].float() / torch.as_tensor(scale).reshape(-1, 1), target.dtype
-        )
+        rounded = x[tokens].float() / torch.as_tensor(scale).reshape(-1, 1)
+        rounded = reference.saturate(rounded, target.dtype) if task.quantizes else x[tokens]
         target.view(torch.uint8)[place] = rounded.view(torch.uint8)
 
 

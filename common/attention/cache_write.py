@@ -1,4 +1,4 @@
-"""The kernel that quantises new keys and values into their slots of a paged FP8 cache."""
+"""The kernel that writes new keys and values into their slots of a paged cache."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from twofold.common.attention.params import PagedCache, TokenRows
 from twofold.common.device import ARCHS
 from twofold.common.dsl.cast import divide_by_given
 from twofold.common.dsl.utils import element, pdl_wait_and_launch
-from twofold.common.dsl.vectors import Values, Vector, pack_fp8
+from twofold.common.dsl.vectors import Vector, Words, pack_fp8
 from twofold.common.kernel_base import Kernel
 from twofold.common.program import Program, build
 
@@ -26,7 +26,7 @@ class WriteShape(NamedTuple):
     kv_heads: Int32
     head_dim: Int32
     pages: Int32
-    page_shift: Int32
+    page_size: Int32
 
 
 class Source(NamedTuple):
@@ -38,6 +38,7 @@ class Source(NamedTuple):
 class WriteKv(Program):
     dtype: torch.dtype
     slot_dtype: torch.dtype = torch.int64
+    quantizes: bool = True  # to E4M3, or else the cache holds `dtype`, and has no scales
 
     @cute.jit
     def __call__(
@@ -61,22 +62,23 @@ class WriteKv(Program):
         if token < shape.tokens:
             slot = Int64(element(self.slot_dtype, slots, token)[0])
             vector = Vector(self.dtype, _CHANNELS)
-            keys = vector.load(key.rows.row(token, head) + 2 * channel)
-            values = vector.load(value.rows.row(token, head) + 2 * channel)
-            page = slot >> shape.page_shift
-            if Uint64(page) < Uint64(shape.pages):
-                place = Int32(page), Int32(slot - (page << shape.page_shift)), head
-                _store(key.cache, place, channel, keys)
-                _store(value.cache, place, channel, values)
+            keys = vector.load_bits(key.rows.row(token, head) + 2 * channel)
+            values = vector.load_bits(value.rows.row(token, head) + 2 * channel)
+            page = Uint64(slot) // Uint64(shape.page_size)
+            if page < Uint64(shape.pages):
+                place = Int32(page), Int32(slot) - Int32(page) * shape.page_size, head
+                self._store(key.cache, place, channel, keys)
+                self._store(value.cache, place, channel, values)
 
-
-def _store(
-    cache: PagedCache, place: tuple[Int32, Int32, Int32], channel: Int32, values: Values
-) -> None:
-    page, token, head = place
-    scale = cache.scale.of(head)
-    words = pack_fp8([divide_by_given(x, scale) for x in values])
-    Vector(torch.uint8, _CHANNELS).store_bits(cache.row(page, token, head) + channel, words)
+    def _store(
+        self, cache: PagedCache, place: tuple[Int32, Int32, Int32], channel: Int32, words: Words
+    ) -> None:
+        row, vector = cache.row(*place), Vector(self.dtype, _CHANNELS)
+        if self.quantizes:
+            scale = cache.scale.of(place[2])
+            words = pack_fp8([divide_by_given(x, scale) for x in vector.unpack(words)])
+            vector = Vector(torch.uint8, _CHANNELS)
+        vector.store_bits(row + channel * vector.dtype.itemsize, words)
 
 
 class WriteKvKernel(Kernel):
@@ -105,7 +107,5 @@ class WriteKvKernel(Kernel):
             Source(token_rows(key), key_cache),
             Source(token_rows(value), value_cache),
             slots.data_ptr(),
-            WriteShape(
-                slots.shape[0], kv_heads, head_dim, cache.key_cache.shape[0], cache.page_shift
-            ),
+            WriteShape(slots.shape[0], kv_heads, head_dim, *cache.key_cache.shape[:2]),
         )

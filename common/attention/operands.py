@@ -36,7 +36,8 @@ def token_rows(x: torch.Tensor) -> TokenRows:
 
 def _cache(x: torch.Tensor, scale: torch.Tensor | float) -> PagedCache:
     # The stride of a dimension of one element may be anything, but TMA wants it aligned.
-    page, token, head = (x.stride(i) if x.shape[i] > 1 else ALIGNMENT for i in range(3))
+    size = x.element_size()
+    page, token, head = (x.stride(i) * size if x.shape[i] > 1 else ALIGNMENT for i in range(3))
     if isinstance(scale, torch.Tensor):
         step = scale.stride(0) if scale.numel() > 1 else 0
         head_scale = HeadScale(scale.data_ptr(), step, 0.0)
