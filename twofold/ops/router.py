@@ -14,7 +14,9 @@ Tensor = torch.Tensor
 
 def is_supported(hidden: int, experts: int, top_k: int) -> bool:
     has_width = 0 < hidden <= kernel.MAX_HIDDEN and hidden % kernel.VECTOR == 0
-    return has_width and experts <= kernel.MAX_EXPERTS and 0 < top_k <= min(experts, kernel.MAX_TOP_K)
+    return (
+        has_width and experts <= kernel.MAX_EXPERTS and 0 < top_k <= min(experts, kernel.MAX_TOP_K)
+    )
 
 
 def _run(
@@ -45,7 +47,9 @@ def _run(
 
 
 def _results(x: Tensor, top_k: int) -> list[Tensor]:
-    choices = (x.new_empty((x.shape[0], top_k), dtype=each) for each in (torch.int32, torch.float32))
+    choices = (
+        x.new_empty((x.shape[0], top_k), dtype=each) for each in (torch.int32, torch.float32)
+    )
     return [x.new_empty(x.shape), x.new_empty(x.shape), *choices]
 
 

@@ -1,4 +1,4 @@
-"""The vLLM plug-in: its FP8 linear layers and experts on twofold's kernels.
+"""The vLLM plug-in: its FP8 and 4-bit linear layers and experts on twofold's kernels.
 
 vLLM still creates, loads and shards the weights. Start at `hooks.py`.
 """
@@ -17,6 +17,7 @@ import twofold
 import twofold.ops
 
 SWITCH = "TWOFOLD_VLLM"
+FOUR_BIT = "TWOFOLD_VLLM_4BIT"  # takes 4-bit layers that expect 16-bit activations too
 TAKEN = "Taken by twofold"  # in the log, where `twofold check-vllm` looks for it
 FUSED = "Fused by twofold"
 
@@ -52,14 +53,14 @@ def using_vllm_internals() -> Iterator[None]:
         raise cannot_serve(f"vLLM {version} lacks something that it uses ({error})") from error
 
 
-def follow(owner: Any, name: str, hook: Callable[[Any], None]) -> None:
-    """Has each call of the owner's function end with `hook`, which gets the first argument."""
+def follow(owner: Any, name: str, hook: Callable[..., None], count: int = 1) -> None:
+    """Has each call of the owner's function end with `hook`, which gets its first arguments."""
     function = getattr(owner, name)
 
     @functools.wraps(function)
     def followed(*args: Any, **kwargs: Any) -> None:
         function(*args, **kwargs)
         with using_vllm_internals():
-            hook(args[0] if args else None)
+            hook(*args[:count])
 
     setattr(owner, name, followed)

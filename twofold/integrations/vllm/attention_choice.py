@@ -4,13 +4,14 @@ import functools
 import inspect
 from typing import Any
 
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention import selector
 from vllm.v1.attention.backends.registry import register_backend
 
-from twofold.common.device import get_sm_version
-from twofold.integrations.vllm import startup, using_vllm_internals
+from twofold.common.device import HOPPER, get_sm_version
+from twofold.integrations.vllm import float_cache, startup, using_vllm_internals
 from twofold.integrations.vllm.attention import NAME, TwofoldAttentionBackend
 from twofold.integrations.vllm.choice import LeftToVllm
 from twofold.precompile.programs import paged_programs
@@ -37,6 +38,8 @@ def install() -> None:
             _building.pop()
         if given.get("attn_backend"):
             startup.leave(given.get("prefix", ""), "the model chooses its own attention back end")
+        with using_vllm_internals():
+            _offer_float_cache(given["self"])
 
     @functools.wraps(select)
     def ours_or_theirs(backend: Any, attn_selector_config: Any, **options: Any) -> Any:
@@ -60,6 +63,25 @@ def _offer(given: dict[str, Any], backend: Any, config: Any) -> bool:
     programs = functools.partial(_programs, dtype=config.dtype, head_dim=config.head_size)
     startup.take(name, startup.Taken("an FP8 KV cache", programs))
     return True
+
+
+def _offer_float_cache(layer: Any) -> None:
+    """Unless the user has named a back end, twofold writes to FlashAttention's 16-bit cache."""
+    impl, dtype = layer.impl, layer.kv_cache_torch_dtype
+    is_default = get_current_vllm_config().attention_config.backend is None
+    if (
+        type(impl).__name__ == "FlashAttentionImpl"
+        and (impl.attn_type, dtype, get_sm_version()) == ("decoder", layer.dtype, HOPPER)
+        and float_cache.is_supported(dtype, impl.head_size)
+        and is_default
+    ):
+        impl.do_kv_cache_update = _write_float_cache
+        programs = functools.partial(float_cache.programs, dtype=dtype)
+        startup.assist(layer.layer_name, "16-bit KV cache written by twofold", programs)
+
+
+def _write_float_cache(layer: Any, key: Any, value: Any, kv_cache: Any, slot_mapping: Any) -> None:
+    float_cache.write(None, key, value, kv_cache, slot_mapping)
 
 
 def _require_fit(given: dict[str, Any], backend: Any, config: Any) -> None:

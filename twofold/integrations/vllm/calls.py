@@ -9,9 +9,10 @@ import torch
 from twofold.common.device import DeviceInfo
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import RECIPES, QuantizedWeight
+from twofold.common.packing.weight import LAYOUTS, PackedWeight
 from twofold.common.program import Program
 from twofold.functional import scaled_mm
-from twofold.nn.weights import scale_shape
+from twofold.nn.weights import of_packed, scale_shape
 from twofold.ops import moe
 from twofold.ops.linear import linear
 from twofold.ops.linear import operator as linear_operator
@@ -20,16 +21,20 @@ Tensor = torch.Tensor
 
 
 class Scaling(NamedTuple):
-    weights: str  # "tensor", "row" or "block"
+    weights: str  # "tensor", "row" or "block" for FP8, or else a packed weight's format
     static: bool
     batch_invariant: bool
 
     def __str__(self) -> str:
+        if self.weights not in RECIPES:
+            return f"{self.weights.upper()} weights and FP8 activations"
         return f"{self.weights} scales and {'static' if self.static else 'dynamic'} activations"
 
     @property
     def recipe(self) -> str:
         """Beside one scale for the weight, each token gets its own, as in vLLM's linear layers."""
+        if self.weights not in RECIPES:
+            return "block"
         return "row" if self.weights == "tensor" and not self.static else self.weights
 
     @property
@@ -48,6 +53,10 @@ def dense(
 ) -> Tensor:
     layer = QuantizedWeight(scaling.recipe, *_as_n_by_k(weight, scale, scaling), bias, input_scale)
     return linear(x, layer, None, scaling.batch_invariant)
+
+
+def packed_dense(x: Tensor, weight: PackedWeight, bias: Tensor | None, scaling: Scaling) -> Tensor:
+    return linear(x, of_packed(weight, bias), None, scaling.batch_invariant)
 
 
 def dense_of_quantized(
@@ -74,14 +83,23 @@ def _as_n_by_k(weight: Tensor, scale: Tensor, scaling: Scaling) -> tuple[Tensor,
 
 @functools.cache  # A model repeats its layers.
 def dense_programs(
-    card: DeviceInfo, shape: tuple[int, int], dtype: torch.dtype, bias: bool, scaling: Scaling
+    card: DeviceInfo,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    bias: bool,
+    scaling: Scaling,
+    layout: str | None = None,
 ) -> list[Program]:
     """A layer with a bias may be called without it, as on all ranks but the first."""
-    (weight, scale, input_scale, given), k = _on_meta(shape, dtype, bias, scaling), shape[1]
+    (weight, scale, input_scale, given), k = _on_meta(shape, dtype, bias, scaling, layout), shape[1]
     inputs = _empty(2, k, dtype=dtype), _empty(2, k + 1, dtype=dtype)[:, 1:]  # aligned, and not
     found = []
     for x, each in itertools.product(inputs, [None, given] if bias else [None]):
-        layer = QuantizedWeight(scaling.recipe, weight, scale, each, input_scale)
+        if isinstance(weight, PackedWeight):
+            layer = of_packed(weight, each)
+        else:
+            assert scale is not None
+            layer = QuantizedWeight(scaling.recipe, weight, scale, each, input_scale)
         found += linear_operator.programs(card, None, x, layer, None, scaling.batch_invariant)
     return found
 
@@ -89,8 +107,8 @@ def dense_programs(
 class Stack(NamedTuple):
     """One projection of a rank's experts."""
 
-    weight: Tensor  # (E, N, K)
-    scale: Tensor  # (E,), (E, N, 1) or (E, Nb, Kb)
+    weight: Tensor | PackedWeight  # (E, N, K)
+    scale: Tensor | None  # (E,), (E, N, 1) or (E, Nb, Kb), unless the weight is packed
     input_scale: Tensor | None
     bias: Tensor | None
 
@@ -127,11 +145,15 @@ def experts_programs(
     bias: bool,
     mapped: bool,
     scaling: Scaling,
+    layouts: tuple[str | None, ...] = (None, None),
     **activation: Any,
 ) -> list[Program]:
-    up, down = (_on_meta(shape, dtype, bias, scaling) for shape in shapes)
+    up, down = (
+        _on_meta(shape, dtype, bias, scaling, layout)
+        for shape, layout in zip(shapes, layouts, strict=True)
+    )
     keywords = _moe_keywords(up, down, scaling)
-    keywords["expert_map"] = _empty(len(up.weight), dtype=torch.int32) if mapped else None
+    keywords["expert_map"] = _empty(shapes[0][0], dtype=torch.int32) if mapped else None
     x, found = _empty(1, shapes[0][-1], dtype=dtype), []
     for ids in (torch.int32, torch.int64):  # vLLM's routers differ.
         keywords |= {"topk_ids": _empty(1, 1, dtype=ids), "topk_weights": _empty(1, 1)}
@@ -154,13 +176,17 @@ def _moe_keywords(up: Stack, down: Stack, scaling: Scaling) -> dict[str, Any]:
     }
 
 
-def _on_meta(shape: tuple[int, ...], dtype: torch.dtype, bias: bool, scaling: Scaling) -> Stack:
-    return Stack(
-        _empty(*shape, dtype=E4M3),
-        _empty(*scale_shape(scaling.weights, shape)),
-        _empty() if scaling.static else None,
-        _empty(*shape[:-1], dtype=dtype) if bias else None,
-    )
+def _on_meta(
+    shape: tuple[int, ...], dtype: torch.dtype, bias: bool, scaling: Scaling, layout: str | None
+) -> Stack:
+    given = _empty(*shape[:-1], dtype=dtype) if bias else None
+    if layout:
+        data = _empty(*shape[:-2], *LAYOUTS[layout].shape_of(*shape[-2:]), dtype=torch.uint8)
+        return Stack(
+            PackedWeight(data, _empty(*shape[:-1], 1), layout, shape[-1]), None, None, given
+        )
+    weight, scale = _empty(*shape, dtype=E4M3), _empty(*scale_shape(scaling.weights, shape))
+    return Stack(weight, scale, _empty() if scaling.static else None, given)
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -17,8 +17,11 @@ class LeftToVllm(Exception):  # noqa: N818
     """Its message is the reason, for the log."""
 
 
-def require_method(layer: Any, known: Collection[str]) -> Any:
-    """The object that holds the layer's kernel. `known` names the classes that twofold serves."""
+def require_method(layer: Any, known: Collection[str], configs: Collection[str] = ()) -> Any:
+    """The object that holds the layer's kernel.
+
+    `known` names the classes that twofold serves, and `configs` the models' own that it trusts.
+    """
     parts = [x for x in (layer.quant_method, getattr(layer, "scheme", None)) if x]
     names = [type(x).__name__ for x in parts]
     if names[0].startswith("Unquantized"):
@@ -26,14 +29,13 @@ def require_method(layer: Any, known: Collection[str]) -> Any:
     if not all(name in known for name in names):
         raise LeftToVllm(f"it uses {' with '.join(names)}")
     # A model that brings its own config, as DeepSeek-V4 does, also has kernels that read weights.
-    if not type(layer.quant_config).__module__.startswith(quantization.__name__):
-        raise LeftToVllm(f"the model has its own {type(layer.quant_config).__name__}")
+    config = type(layer.quant_config)
+    if not (config.__module__.startswith(quantization.__name__) or config.__name__ in configs):
+        raise LeftToVllm(f"the model has its own {config.__name__}")
     return parts[-1]
 
 
-def scaling_of(
-    block: Collection[int] | None, per_row: bool, static: bool, archs: Collection[int], backend: str
-) -> Scaling:
+def require_kernels(archs: Collection[int], backend: str) -> None:
     """`backend` is the user's choice among vLLM's kernels for this kind of layer."""
     if (arch := get_sm_version()) not in ARCHS:
         found = f"sm_{arch}" if arch else "no CUDA GPU"
@@ -42,6 +44,9 @@ def scaling_of(
         raise LeftToVllm(f"twofold has no such kernel for sm_{arch}")
     if backend != "auto":
         raise LeftToVllm(f"the back end {backend!r} was asked for")
+
+
+def scaling_of(block: Collection[int] | None, per_row: bool, static: bool) -> Scaling:
     if block and tuple(block) != (SCALE_BLOCK, SCALE_BLOCK):
         raise LeftToVllm("its scales are for blocks of {}x{}, and not 128x128".format(*block))
     weights = "block" if block else "row" if per_row else "tensor"

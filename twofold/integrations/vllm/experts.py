@@ -1,10 +1,13 @@
-"""`twofold.moe` as the experts of vLLM's FP8 MoE methods. vLLM routes and dispatches."""
+"""`twofold.moe` as the experts of vLLM's FP8 and 4-bit MoE methods."""
 
+import functools
 import weakref
 from typing import Any, ClassVar
 
 import torch
 from vllm.model_executor.layers.fused_moe import modular_kernel
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
@@ -12,12 +15,14 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticChannelSym
 
-from twofold.common.device import HOPPER
+from twofold.common.device import HOPPER, DeviceInfo
 from twofold.common.gemm.schedulers.grouped import MAX_GROUPS
-from twofold.integrations.vllm import calls, startup
+from twofold.common.program import Program
+from twofold.integrations.vllm import calls, packed, startup
 from twofold.integrations.vllm.choice import (
     LeftToVllm,
     refuse_weight_cache,
+    require_kernels,
     require_method,
     scaling_of,
 )
@@ -43,6 +48,7 @@ class TwofoldExperts(modular_kernel.FusedMoEExpertsModular):
 
     layer: ClassVar[Any]  # a weak proxy
     scale_name: ClassVar[str]
+    repackers: ClassVar[dict[str, packed.Repacker]]  # by the weight's name, if they have 4 bits
     has_bias: ClassVar[bool]
     scaling: ClassVar[calls.Scaling]
     activation_keywords: ClassVar[dict[str, Any]]
@@ -94,55 +100,98 @@ class TwofoldExperts(modular_kernel.FusedMoEExpertsModular):
     @classmethod
     def _stack(cls, name: str) -> calls.Stack:
         layer = cls.layer
+        bias = getattr(layer, f"{name}_bias") if cls.has_bias else None
+        if cls.repackers:
+            return calls.Stack(cls.repackers[name].weight_of(layer), None, None, bias)
         return calls.Stack(
             getattr(layer, f"{name}_weight"),
             getattr(layer, f"{name}_{cls.scale_name}"),
             getattr(layer, f"{name}_input_scale") if cls.scaling.static else None,
-            getattr(layer, f"{name}_bias") if cls.has_bias else None,
+            bias,
         )
 
 
-def _apply(
-    layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **more: Any
-) -> Any:
+def _apply(layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **more: Any) -> Any:
     """A method's `apply`. With no tokens to dispatch it skips the modular kernel's host time."""
     method = layer.quant_method
     is_local = type(method.moe_kernel.prepare_finalize) is MoEPrepareAndFinalizeNoDPEPModular
     if is_local and not layer.apply_router_weight_on_input:
         return method.experts_cls.run(None, x, topk_ids, topk_weights, layer.expert_map)
-    return type(method).apply(method, layer, x, topk_weights, topk_ids, *args, **more)
+    if not (repackers := method.experts_cls.repackers):
+        return type(method).apply(method, layer, x, topk_weights, topk_ids, **more)
+    return method.moe_kernel.apply(
+        x,
+        *(getattr(layer, each.data_name) for each in repackers.values()),
+        topk_weights=topk_weights,
+        topk_ids=topk_ids,
+        activation=layer.activation,
+        global_num_experts=layer.global_num_experts,
+        expert_map=layer.expert_map,
+        apply_router_weight_on_input=layer.apply_router_weight_on_input,
+        **more,
+    )
 
 
 def take(layer: Any) -> startup.Taken:
     """Swaps the experts of the layer's method, or raises `LeftToVllm`."""
-    method, config = require_method(layer, _METHODS), layer.moe_config
-    scaling, activation = _scaling(layer), _activation(config)
+    is_packed, config = packed.is_packed(layer.quant_method), layer.moe_config
+    # DeepSeek-V4's own kernels read its dense weights, but not its 4-bit experts.
+    method = require_method(
+        layer, {*_METHODS, *packed.SOURCES}, ["DeepseekV4FP8Config"] * is_packed
+    )
+    if is_packed:
+        packing, scaling, form = packed.choose(method, config.moe_backend)
+        if config.moe_parallel_config.enable_eplb:
+            raise LeftToVllm("EPLB could move 4-bit experts between ranks whose layouts differ")
+        repackers = {name: packed.Repacker(layer, f"{name}_", packing) for name in ("w13", "w2")}
+    else:
+        require_kernels([HOPPER], config.moe_backend)
+        scaling, repackers = _scaling(layer), {}
+        form = str(scaling)
+    activation, has_bias = _activation(config), getattr(layer, "w13_bias", None) is not None
     _require_fit(config)
-    has_bias = getattr(layer, "w13_bias", None) is not None
     fields = {
-        "layer": weakref.proxy(layer),
+        "layer": (proxy := weakref.proxy(layer)),
         "scale_name": getattr(method, "weight_scale_name", "weight_scale"),
+        "repackers": repackers,
         "has_bias": has_bias,
         "scaling": scaling,
         "activation_keywords": activation,
     }
-    method.experts_cls = type(TwofoldExperts.__name__, (TwofoldExperts,), fields)
-    method.fp8_backend, method.apply = Fp8MoeBackend.OOT, _apply
-    refuse_weight_cache(method)
     experts, hidden = config.num_local_experts, config.hidden_dim
     inner = config.intermediate_size_per_partition
     shapes = (experts, inner * (1 + config.is_act_and_mul), hidden), (experts, hidden, inner)
-    return startup.Taken(
-        str(scaling),
-        lambda card: calls.experts_programs(
-            card,
-            shapes,
-            config.in_dtype,
-            has_bias,
-            layer.expert_map is not None,
-            scaling,
-            **activation,
-        ),
+
+    def programs(card: DeviceInfo) -> list[Program]:
+        layouts = tuple(each.layout for each in repackers.values()) or (None, None)
+        mapped = proxy.expert_map is not None
+        return calls.experts_programs(
+            card, shapes, config.in_dtype, has_bias, mapped, scaling, layouts, **activation
+        )
+
+    method.experts_cls = type(TwofoldExperts.__name__, (TwofoldExperts,), fields)
+    method.apply = _apply
+    if is_packed:
+        method.process_weights_after_loading = functools.partial(_repack, programs=programs)
+        method.get_fused_moe_quant_config = lambda _: FUSED_MOE_UNQUANTIZED_CONFIG
+    else:
+        method.fp8_backend = Fp8MoeBackend.OOT
+    refuse_weight_cache(method)
+    return startup.Taken(form, programs)
+
+
+def _repack(layer: Any, programs: startup.Programs) -> None:
+    """A 4-bit method's `process_weights_after_loading`. Tokens are dispatched unquantised."""
+    method = layer.quant_method
+    repackers = method.experts_cls.repackers.values()
+    expected = [each.layout for each in repackers]
+    for each in repackers:
+        each(layer)
+    if expected != [each.layout for each in repackers]:
+        startup.prepare(programs)
+    method.moe_quant_config = FUSED_MOE_UNQUANTIZED_CONFIG
+    method.moe_kernel = make_moe_kernel(
+        method.moe_quant_config, method.moe, method.experts_cls, layer._expert_routing_tables()
     )
 
 
@@ -155,7 +204,7 @@ def _scaling(layer: Any) -> calls.Scaling:
     )
     is_online = "Online" in type(method).__name__  # The layer may still hold a checkpoint's scales.
     static = not is_online and layer.w13_input_scale is not None
-    return scaling_of(block, per_row, static, [HOPPER], layer.moe_config.moe_backend)
+    return scaling_of(block, per_row, static)
 
 
 def _activation(config: Any) -> dict[str, Any]:

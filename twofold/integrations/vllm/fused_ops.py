@@ -5,7 +5,7 @@ call, in the run with which vLLM warms up, that logs the fusion and compiles its
 first argument, its site, is the same number for all calls that need the same kernels.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,16 @@ from twofold.ops.rms_norm_quantize import Norm
 
 Tensor = torch.Tensor
 
-sites_seen: set[int] = set()
+sites_seen: set[Hashable] = set()
+
+
+def prepare(site: Hashable, operator: Operator[Any], args: Sequence[Any], launches: str) -> None:
+    """A site's first call."""
+    device = args[0].get_device()
+    precompile.load_all(operator.programs(card_of(device), None, *args), device)
+    sites_seen.add(site)
+    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        log.info("%s: %s", FUSED, launches)
 
 
 def _define(operator: Operator[list[Tensor]], launches: Callable[..., str]) -> Any:
@@ -30,11 +39,7 @@ def _define(operator: Operator[list[Tensor]], launches: Callable[..., str]) -> A
     def run(site: int, *values: Any) -> list[Tensor]:
         args = schema.unflatten(values)
         if site not in sites_seen:
-            device = args[0].get_device()
-            precompile.load_all(operator.programs(card_of(device), None, *args), device)
-            sites_seen.add(site)
-            if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
-                log.info("%s: %s", FUSED, schema.apply(launches, values))
+            prepare(site, operator, args, schema.apply(launches, values))
         return operator(None, *args, dispatched=True)
 
     text = "(int site, " + schema.text((), schema.returns).removeprefix("(")
@@ -55,7 +60,7 @@ def _mlp(norm: Norm, up: fused.Projection, down: fused.Projection, gate: Gate) -
 
 
 def _gemm(layers: fused.Projection) -> str:
-    return "GEMM {}x{}".format(*layers[0].weight.shape)
+    return "GEMM {}x{}".format(*layers[0].shape)
 
 
 def _rope(q: Tensor, k: Tensor, norms: rope.HeadNorms) -> str:

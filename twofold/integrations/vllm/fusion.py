@@ -19,8 +19,15 @@ from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.config import CompilationMode
 
 from twofold.common.device import HOPPER, get_sm_version
-from twofold.integrations.vllm import fingerprint, follow, fused_ops, matching, using_vllm_internals
-from twofold.integrations.vllm.matching import Linear, Norm, Rope, fixed_sizes, value
+from twofold.integrations.vllm import (
+    fingerprint,
+    follow,
+    fused_ops,
+    matching,
+    router,
+    using_vllm_internals,
+)
+from twofold.integrations.vllm.matching import Experts, Linear, Norm, Rope, fixed_sizes, value
 from twofold.ops import fused, rms_norm_quantize
 from twofold.ops import rope as rope_op
 from twofold.ops.gated_mm import Gate
@@ -40,23 +47,47 @@ def install(config: Any) -> bool:
     return True
 
 
+def add_to_cache_key(config: Any, fact: str) -> None:
+    """For what a graph holds, and only the weights' values tell. `config` is a `VllmConfig`."""
+    if isinstance(config.additional_config, dict):
+        config.additional_config[f"twofold: {fact}"] = True
+    else:
+        os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+    if folder := config.compilation_config.cache_dir:
+        key = zlib.crc32(f"{folder} {fact}".encode())
+        name = f"twofold-{fingerprint()}-{key:x}"
+        config.compilation_config.cache_dir = os.path.join(os.path.dirname(folder), name)
+
+
 @functools.cache
 def _join_pass_manager() -> None:
     """vLLM's own hook for a pass is the user's, and is read before some models have layers."""
     # Only a worker may import this, since it loads libraries that start CUDA.
     from vllm.compilation.passes.pass_manager import PostGradPassManager
 
-    follow(PostGradPassManager, "configure", lambda manager: manager.add(FusionPass()))
+    def add(manager: Any, config: Any) -> None:
+        routes = get_sm_version() == HOPPER and router.can_serve(config.compilation_config)
+        manager.add(FusionPass(routes))
+
+    follow(PostGradPassManager, "configure", add, count=2)
 
 
 class FusionPass(InductorPass):
+    """`routes` says whether twofold's router fits the model, which a graph does not show."""
+
+    def __init__(self, routes: bool) -> None:
+        self.routes = routes
+
     def uuid(self) -> str:
-        return f"{fingerprint()} sm_{get_sm_version()}"
+        return f"{fingerprint()} sm_{get_sm_version()} {self.routes}"
 
     @using_vllm_internals()
     def __call__(self, graph: Graph) -> None:
         for rope in list(matching.ropes(graph)):
             _fuse_rope(graph, rope)
+        if self.routes:
+            for experts in list(matching.norms_before_experts(graph, router.MOE_FORWARD)):
+                _fuse_router(graph, experts)
         _tidy(graph)
         # Last first, so that an MLP is met at its second layer, which takes the first one along.
         for node in reversed(graph.find_nodes(op="call_function", target=matching.LINEAR)):
@@ -67,7 +98,7 @@ class FusionPass(InductorPass):
 def _fuse_layer(graph: Graph, last: Linear) -> None:
     gated = matching.gate_before(last) if get_sm_version() == HOPPER else None
     first = gated[0] if gated else last
-    norm = matching.norm_before(first.x, fixed_sizes(first.tensors.weight)[1])
+    norm = matching.norm_before(first.x, first.tensors.k or fixed_sizes(first.tensors.weight)[1])
     if not (norm or gated):
         return
     norm = matching.with_offset_folded(norm) if norm else Norm(first.x)
@@ -86,6 +117,18 @@ def _fuse_layer(graph: Graph, last: Linear) -> None:
     for old in norm.sums:
         old.replace_all_uses_with(total[0])
     _tidy(graph)
+
+
+def _fuse_router(graph: Graph, experts: Experts) -> None:
+    norm = experts.norm
+    with graph.inserting_before(experts.result):
+        node = _add(graph, router.NODE, *norm[:4], experts.layer_name)
+        y, total = (_add(graph, operator.getitem, node, place) for place in range(2))
+    experts.result.replace_all_uses_with(y)
+    for old in norm.sums:
+        old.replace_all_uses_with(total)
+    for old in dict.fromkeys((experts.result, experts.node)):  # It may count as a side effect.
+        graph.erase_node(old)
 
 
 def _fuse_rope(graph: Graph, rope: Rope) -> None:

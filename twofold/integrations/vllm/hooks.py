@@ -14,6 +14,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 import twofold
 from twofold.integrations.vllm import (
+    FOUR_BIT,
     SWITCH,
     attention,
     attention_choice,
@@ -22,12 +23,14 @@ from twofold.integrations.vllm import (
     follow,
     linear,
     log,
+    packed,
     startup,
 )
 from twofold.integrations.vllm.choice import LeftToVllm
 
 
 def install() -> None:
+    packed.is_asked_for()  # which refuses a wrong value
     for ours in (linear.TwofoldLinearKernel, experts.TwofoldExperts, *attention.CLASSES):
         if inspect.isabstract(ours):
             raise TypeError(f"{ours.__name__} must now define {sorted(ours.__abstractmethods__)}")
@@ -37,6 +40,7 @@ def install() -> None:
     # These are part of the key of vLLM's compile cache, so a graph that was traced with the switch
     # off is not used with it on. Ray also passes them to its workers.
     envs.environment_variables[SWITCH] = fingerprint
+    envs.environment_variables[FOUR_BIT] = packed.is_asked_for
     log.info("twofold %s is on.", twofold.__version__)
 
 
@@ -44,11 +48,11 @@ def _offer_linear_once_it_has_weights(layer: Any) -> None:
     """vLLM chooses a linear layer's kernel while it creates the weights."""
     method = layer.quant_method
 
-    def offer(_: Any) -> None:
+    def offer() -> None:
         vars(method).pop("create_weights", None)  # which uncovers that of its class
         _offer(linear.take, layer, layer.prefix)
 
-    follow(method, "create_weights", offer)
+    follow(method, "create_weights", offer, count=0)
 
 
 def _offer(take: Callable[[Any], startup.Taken], layer: Any, name: str) -> None:

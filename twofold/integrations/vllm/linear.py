@@ -1,5 +1,6 @@
-"""twofold's kernel for vLLM's FP8 linear methods, in place of the one that vLLM chose."""
+"""twofold's kernel for vLLM's FP8 and 4-bit linear methods, in place of the one that vLLM chose."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -9,12 +10,14 @@ from vllm.model_executor.kernels.linear.base import LinearKernel
 from vllm.model_executor.layers.fusion.quant_activation import as_quantized_activation
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 
-from twofold.common.device import ARCHS
+from twofold.common.device import ARCHS, DeviceInfo
 from twofold.common.dtypes import E4M3
-from twofold.integrations.vllm import calls, fusion, startup
+from twofold.common.program import Program
+from twofold.integrations.vllm import calls, fusion, packed, startup
 from twofold.integrations.vllm.choice import (
     LeftToVllm,
     refuse_weight_cache,
+    require_kernels,
     require_method,
     scaling_of,
 )
@@ -81,7 +84,9 @@ class TwofoldLinearKernel(LinearKernel):
 
 def take(layer: Any) -> startup.Taken:
     """Swaps the layer's kernel, or raises `LeftToVllm`."""
-    method, holder = layer.quant_method, require_method(layer, _METHODS)
+    method, holder = layer.quant_method, require_method(layer, {*_METHODS, *packed.SOURCES})
+    if packed.is_packed(holder):
+        return _take_packed(layer, holder)
     attribute = "fp8_linear" if hasattr(holder, "fp8_linear") else "kernel"
     config: Any = getattr(getattr(holder, attribute), "config", None)
     scaling = _scaling(holder, config)
@@ -111,6 +116,35 @@ def take(layer: Any) -> startup.Taken:
     )
 
 
+def _take_packed(layer: Any, holder: Any) -> startup.Taken:
+    """vLLM's kernel is never shown the weights, since it would rearrange them."""
+    is_mxfp4 = "Mxfp4" in type(holder).__name__
+    backend = _get_linear_backend(quantization="mxfp4" if is_mxfp4 else "mixed_precision")
+    packing, scaling, form = packed.choose(holder, backend)
+    repacker, method = packed.Repacker(layer, "", packing), layer.quant_method
+    config, dtype, proxy = get_current_vllm_config(), layer.params_dtype, weakref.proxy(layer)
+
+    def programs(card: DeviceInfo) -> list[Program]:
+        has_bias = getattr(proxy, "bias", None) is not None
+        return calls.dense_programs(card, repacker.shape, dtype, has_bias, scaling, repacker.layout)
+
+    def process(layer: Any) -> None:
+        expected = repacker.layout
+        repacker(layer)
+        if repacker.layout != expected:
+            startup.prepare(programs)
+            fusion.add_to_cache_key(config, f"{layer.prefix} is {repacker.layout}")
+
+    def apply(layer: Any, x: torch.Tensor, bias: Any = None) -> torch.Tensor:
+        return calls.packed_dense(x, repacker.weight_of(layer), bias, scaling)
+
+    fusion.install(config.compilation_config)
+    vars(layer).pop("_input_quant_key", None)
+    method.process_weights_after_loading, method.apply = process, apply
+    refuse_weight_cache(method)
+    return startup.Taken(form, programs)
+
+
 def _scaling(holder: Any, config: Any) -> calls.Scaling:
     of_weight = getattr(config, "weight_quant_key", None)
     is_weight_only = getattr(holder, "activation_quant_key", ...) is None
@@ -120,7 +154,8 @@ def _scaling(holder: Any, config: Any) -> calls.Scaling:
     block = groups if min(groups) > 0 else None
     backend = _get_linear_backend(quantization="fp8_block_w8a8" if block else "fp8_w8a8")
     static = config.activation_quant_key.scale.static
-    return scaling_of(block, not groups.is_per_tensor(), static, ARCHS, backend)
+    require_kernels(ARCHS, backend)
+    return scaling_of(block, not groups.is_per_tensor(), static)
 
 
 def _why_vllm_quantizes(layer: Any, scaling: calls.Scaling) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import vllm.ir.ops  # noqa: F401  (defines `torch.ops.vllm_ir`)
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, KeywordArg, Match
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node, map_arg
@@ -65,6 +66,15 @@ class Rope(NamedTuple):
     interleaved: bool
 
 
+class Experts(NamedTuple):
+    """A call of vLLM's MoE layer, and the norm that only it reads."""
+
+    node: Node
+    result: Node
+    norm: Norm
+    layer_name: Any
+
+
 def value(node: Node) -> Any:
     """The fake tensor that a node stands for."""
     return node.meta["val"]
@@ -112,6 +122,19 @@ def with_offset_folded(norm: Norm) -> Norm:
             if value(weight).dtype in FLOATS:
                 return norm._replace(weight=weight, weight_offset=float(offset))
     return norm
+
+
+def norms_before_experts(graph: Graph, moe_forward: Any) -> Iterator[Experts]:
+    """That operator may write to its input, so the graph holds it in a functional wrapper."""
+    for node in graph.find_nodes(op="call_function", target=auto_functionalized):
+        given, [result, *others] = node.kwargs, node.users or [node]
+        if node.args[0] is not moe_forward or others or result.args[1:] != (0,):
+            continue
+        x: Any = given["hidden_states"]
+        norm = norm_before(x, fixed_sizes(x)[-1])
+        if norm and norm.residual and norm.weight and not given["hidden_dim_unpadded"]:
+            if _alike(x, norm.x) and value(norm.weight).dtype == value(x).dtype:
+                yield Experts(node, result, norm, given["layer_name"])
 
 
 def gate_before(down: Linear) -> tuple[Linear, Gating] | None:

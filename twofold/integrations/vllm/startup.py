@@ -33,6 +33,12 @@ def take(name: str, taken: Taken) -> None:
     _programs.append(taken.programs)
 
 
+def assist(name: str, how: str, programs: Programs) -> None:
+    """For a layer that stays with vLLM, but for one step. `how` heads a line of the log."""
+    _names[how].append(name)
+    _programs.append(programs)
+
+
 def leave(name: str, reason: str) -> None:
     _names[f"Left to vLLM, as {reason}"].append(name)
 
@@ -52,17 +58,21 @@ def _finish() -> None:
     is_first = get_tensor_model_parallel_rank() == 0
     if _names and is_first:
         lines = (f"  {fate}: {_summary(names)}" for fate, names in sorted(_names.items())[::-1])
-        level = logging.INFO if _programs else logging.WARNING
+        level = logging.INFO if any(x.startswith(TAKEN) for x in _names) else logging.WARNING
         log.log(level, "twofold's layers:\n%s", "\n".join(lines))
     _names.clear()
-    if _programs:
-        device = torch.cuda.current_device()
-        wanted = [program for programs in _programs for program in programs(card_of(device))]
+    if all_of := _programs.copy():
         _programs.clear()
-        # Ranks that share a cache wait for each other's kernels, and so compile each only once.
-        compiled = precompile.load_all(wanted, device, progress=is_first)
-        if is_first:
-            log.info("twofold's %d kernels are ready; %d were new.", len(set(wanted)), compiled)
+        prepare(*all_of)
+
+
+def prepare(*all_of: Programs) -> None:
+    device, is_first = torch.cuda.current_device(), get_tensor_model_parallel_rank() == 0
+    wanted = [program for programs in all_of for program in programs(card_of(device))]
+    # Ranks that share a cache wait for each other's kernels, and so compile each only once.
+    compiled = precompile.load_all(wanted, device, progress=is_first)
+    if is_first:
+        log.info("twofold's %d kernels are ready; %d were new.", len(set(wanted)), compiled)
 
 
 def _summary(names: list[str]) -> str:

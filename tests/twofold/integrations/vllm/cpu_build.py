@@ -9,7 +9,16 @@ import torch
 from vllm import _cpu_ops, _custom_ops
 from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.kernels import linear
-from vllm.model_executor.layers.quantization import fbgemm_fp8
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fbgemm_fp8, mxfp4
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w4a8_fp8 as w4a8_experts,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_wna16 as wna16_experts,
+)
 from vllm.platforms import CpuArchEnum, PlatformEnum, current_platform
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.executor import multiproc_executor
@@ -116,6 +125,11 @@ def scaled_fp8_quant(x, scale, **_):
     return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
+def topk_softmax(weights, ids, _, logits, renormalize, is_padding):
+    weights[:], ids[:] = logits.float().softmax(-1).topk(ids.shape[1])
+    weights /= weights.sum(-1, keepdim=True) if renormalize else 1
+
+
 class BlockKernel(next(x for name, x in vars(linear).items() if name.startswith("BlockWiseTorch"))):
     """vLLM must find a kernel of its own for twofold's to replace. It is never called."""
 
@@ -126,9 +140,26 @@ class BlockKernel(next(x for name, x in vars(linear).items() if name.startswith(
     can_implement = is_supported
 
 
+def never_called(base):
+    fits = classmethod(lambda *_, **__: (True, None))
+    methods = {"is_supported": fits, "can_implement": fits}
+    methods["_supports_quant_scheme"] = classmethod(lambda *_: True)
+    return type("NeverCalled", (base,), dict.fromkeys(base.__abstractmethods__) | methods)
+
+
 linear.register_linear_kernel(BlockKernel, PlatformEnum.CPU, "fp8_block")
+linear.register_linear_kernel(never_called(linear.MPLinearKernel), PlatformEnum.CPU, "mp")
+linear.register_linear_kernel(never_called(linear.MxFp4LinearKernel), PlatformEnum.CPU, "mxfp4")
+# Likewise for 4-bit experts, and for the checks that vLLM's kernels fit the GPU.
+for module in (mxfp4, auto_awq, auto_gptq, w4a8_experts, wna16_experts):
+    for name in vars(module).copy():
+        if name.startswith("select_") and name.endswith("_moe_backend"):
+            setattr(module, name, lambda *_, **__: (mxfp4.Mxfp4MoeBackend.MARLIN, None))
+        elif name in ("verify_marlin_supported", "check_moe_marlin_supports_layer"):
+            setattr(module, name, lambda *_, **__: True)
+CompressedTensorsConfig._is_fp8_w4a8_sm90 = staticmethod(CompressedTensorsConfig._is_fp8_w4a8)
 fbgemm_fp8.prepare_fp8_layer_for_marlin = lambda layer: None  # It is for GPUs with no FP8.
-_custom_ops.scaled_fp8_quant = scaled_fp8_quant
+_custom_ops.scaled_fp8_quant, _custom_ops.topk_softmax = scaled_fp8_quant, topk_softmax
 CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _: True)
 CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda *_: True)  # to be built, not run
 batch_invariant.init_batch_invariance = lambda: None  # It puts Triton behind torch's own ops.

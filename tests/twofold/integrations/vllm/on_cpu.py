@@ -5,12 +5,14 @@ noted, and its result then comes from `tests/emulation.py`.
 """
 
 import json
+import types
 from pathlib import Path
 
 import torch
 from vllm import ModelRegistry
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode
+from vllm.model_executor.layers.fused_moe.router import router_factory
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.platforms import current_platform
 
@@ -67,6 +69,8 @@ def compile_as_on_a_gpu(patch):
     """vLLM's CPU platform would only trace the model, and run none of the passes."""
     patch.setattr(MoERunner, "_select_forward", lambda _: torch.ops.vllm.moe_forward)
     patch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # of CUDA operators
+    a_gpu = types.SimpleNamespace(is_cpu=lambda: False, is_rocm=lambda: False)
+    patch.setattr(router_factory, "current_platform", a_gpu)
     adjust = current_platform.check_and_update_config
 
     def check_and_update_config(_, config):
@@ -91,7 +95,7 @@ def _recorded(function):
     return call
 
 
-for name in ("dense", "dense_of_quantized", "experts"):
+for name in ("dense", "packed_dense", "dense_of_quantized", "experts"):
     setattr(calls, name, _recorded(getattr(calls, name)))
 torch.cuda.current_device = lambda: 0
 precompile.load_all = lambda programs, *_, **__: prepared.append(programs) or 0

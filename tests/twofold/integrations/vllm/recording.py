@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from twofold.common.packing.weight import PackedWeight
 from twofold.integrations.vllm import calls
 
 FILE = Path(__file__).with_name("calls.jsonl")
@@ -25,6 +26,8 @@ def _described(x):
         }
     if isinstance(x, calls.Stack | calls.Scaling):
         return {type(x).__name__: [_described(each) for each in x]}
+    if isinstance(x, PackedWeight):  # These are not replayed: test_packed.py has its own GPU half.
+        return x.layout
     if isinstance(x, torch.dtype):
         return {"dtype": str(x).removeprefix("torch.")}
     return {"dict": x} if isinstance(x, dict) else x

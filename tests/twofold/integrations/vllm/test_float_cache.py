@@ -5,6 +5,7 @@ import torch
 
 from tests.emulation import emulated_kernels
 from tests.support import CUDA, clean_sass, same_bits
+from tests.twofold.integrations.vllm.engines import engine, needs_vllm, published
 from twofold.integrations.vllm import float_cache
 
 
@@ -32,6 +33,37 @@ def test_on_emulated_kernels():
         keys = torch.zeros(4, 2, 64, dtype=torch.bfloat16)
         with pytest.raises(ValueError, match=r"cannot write 4 of the keys \(4, 2, 64\)"):
             float_cache.write(None, keys, keys, keys.new_zeros(3, 2, 16, 64), torch.arange(4))
+
+
+@needs_vllm
+@pytest.mark.smoke
+def test_it_takes_flash_attentions_place_and_writes_where_that_reads(tmp_path, log, monkeypatch):
+    from tests.twofold.integrations.vllm import on_cpu  # isort: skip
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.attention.backends import flash_attn
+
+    from twofold.integrations.vllm import attention_choice, startup
+
+    def by_definition(key, value, key_cache, value_cache, slots, *_):
+        for cache, new in ((key_cache, key), (value_cache, value)):
+            cache[slots // 16, slots % 16] = new
+
+    monkeypatch.setattr(flash_attn, "reshape_and_cache_flash", by_definition, raising=False)
+    published(tmp_path, "qwen3", "fp8")
+    with engine(tmp_path) as llm, set_current_vllm_config(llm.llm_engine.vllm_config):
+        [layer] = llm.apply_model(lambda model: model.model.layers[0].self_attn.attn)
+        impl = object.__new__(flash_attn.FlashAttentionImpl)  # The CPU build cannot run it.
+        impl.__dict__, layer.impl = vars(layer.impl), impl
+        key, value = torch.randn(2, 9, 4, 64).bfloat16()
+        theirs, ours = torch.zeros(2, 3, 4, 16, 128).bfloat16()
+        impl.do_kv_cache_update(layer, key, value, theirs, slots := torch.arange(9) * 5)
+        attention_choice._offer_float_cache(layer)
+        startup._finish()
+        on_cpu.GPU.launched.clear()
+        impl.do_kv_cache_update(layer, key, value, ours, slots)
+    assert theirs.any() and same_bits(ours, theirs)
+    assert [x.program for x in on_cpu.GPU.launched] == on_cpu.prepared[-1]
+    assert "16-bit KV cache written by twofold: model.layers.*.self_attn.attn (1)" in "".join(log)
 
 
 @pytest.mark.L0
