@@ -63,7 +63,8 @@ def _check(
     if x.dim() != 2 or (residual.shape, weight.shape, gate.shape[1:]) != (x.shape, row, row):
         shapes = ", ".join(str(tuple(each.shape)) for each in (x, residual, weight, gate))
         raise ValueError(
-            f"x, residual, norm_weight and gate must be (T, H), (T, H), (H,) and (E, H); got {shapes}"
+            "x, residual, norm_weight and gate must be (T, H), (T, H), (H,) and (E, H); "
+            f"got {shapes}"
         )
     if not is_supported(int(x.shape[1]), int(gate.shape[0]), top_k):
         raise ValueError(

@@ -18,7 +18,7 @@ from twofold.common.device import HOPPER, DeviceInfo
 from twofold.common.dsl import smem
 from twofold.common.dsl.math import exp
 from twofold.common.dsl.utils import WARP_SIZE, element, float_at, pdl_wait_and_launch
-from twofold.common.dsl.vectors import LINE, SHARED, Values, Vector, Words
+from twofold.common.dsl.vectors import GLOBAL, LINE, SHARED, Values, Vector, Words
 from twofold.common.kernel.moe.routing import NO_EXPERT
 from twofold.common.kernel_base import Kernel
 from twofold.common.memory import address_of
@@ -28,7 +28,7 @@ MAX_EXPERTS, MAX_HIDDEN, MAX_TOP_K = 512, 8192, WARP_SIZE
 VECTOR = 8  # neighbouring elements that a lane loads
 TILES = 8, 32  # tokens of a cluster. Each tile reads the whole gate, so many tokens take the tall.
 
-_MOST_IN_SHORT_TILES = 256
+_MOST_IN_SHORT_TILES = 128
 _CLUSTER = _WARPS = _MMA_N = 8  # Of 8 tokens, each has a warp to normalise it and a CTA to rank it.
 _THREADS = _WARPS * WARP_SIZE
 _MMA_M = 16  # experts
@@ -99,7 +99,7 @@ class RouterProgram(Program):
     @property
     def groups(self) -> int:
         """Of 8 tokens."""
-        return self.tile // _MMA_N
+        return int(self.tile) // _MMA_N
 
     def buffers(self) -> dict[str, smem.Buffer]:
         listed = (
@@ -213,7 +213,7 @@ class RouterProgram(Program):
                 sums.append(_kept_if(is_real, words))
                 squares += sum(value * value for value in vector.unpack(sums[-1]))
                 address = p.total + self._offset(first + row, column)
-                vector.store_bits(address, words, predicate=is_real & (first + row < p.tokens))
+                _store_if(is_real & (first + row < p.tokens), address, words, GLOBAL)
             letter = sSquares[None, row].iterator + _rank()
             _post(lane < _CLUSTER, letter, _warp_sum(squares), barrier, lane)
             totals.append(sums)
@@ -237,10 +237,10 @@ class RouterProgram(Program):
                 terms = zip(vector.unpack(total), vector.unpack(gain), strict=True)
                 words = vector.pack([value * factor * weight for value, weight in terms])
                 start = Int32(sRows.iterator.toint()) + row * self.pitch + 2 * column
-                vector.store_bits(start, words, SHARED, column < self.width)
+                _store_if(column < self.width, start, words, SHARED)
                 is_wanted = self._is_real(column) & (first + row < p.tokens)
                 address = p.normalized + self._offset(first + row, column)
-                vector.store_bits(address, words, predicate=is_wanted)
+                _store_if(is_wanted, address, words, GLOBAL)
 
     def _multiply(
         self,
@@ -366,6 +366,15 @@ def _mma(dtype: torch.dtype, a: Words, b: Words, c: Values) -> Values:
         "{ {$r6}, {$r7}, {$r8}, {$r9} };"
     )
     return list(cute.arch.inline_ptx(ptx, write_only_types=[Float32] * 4, read_only_args=a + b + c))
+
+
+@cute.jit
+def _store_if(
+    wanted: cutlass.Boolean, address: Int64 | Int32, words: Words, space: Constexpr[str]
+) -> None:
+    """Inline PTX's own predicate does not assemble where the compiler finds it constant."""
+    if wanted:
+        Vector(torch.int32, 4).store_bits(address, words, space)
 
 
 @cute.jit

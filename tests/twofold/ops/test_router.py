@@ -50,8 +50,9 @@ def test_on_emulated_kernels():
 
 
 @pytest.mark.L0
-def test_compiles_cleanly():
-    program = RouterProgram(torch.bfloat16, 2048, 128, 8, True, 32)
+@pytest.mark.parametrize("sizes", [(2048, 128, 8, True, 32), (2888, 60, 4, False, 8)])
+def test_compiles_cleanly(sizes):
+    program = RouterProgram(torch.bfloat16, *sizes)
     clean_sass(program, instructions=["HMMA", "REDUX", "LDG.E.128"])
 
 
@@ -66,7 +67,7 @@ def test_compiles_cleanly():
     ],
 )
 def test_against_float64(hidden, experts, top_k, renormalize, dtype):
-    for tokens in (1, 9, 256, 1001):
+    for tokens in (1, 9, 128, 1001):
         is_padding = torch.arange(tokens + 2, device=CUDA) % 7 == 6
         assert_routes(inputs(tokens, hidden, experts, dtype), top_k, renormalize, is_padding)
 

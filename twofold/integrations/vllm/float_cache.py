@@ -41,7 +41,8 @@ def _run(_: None, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -
     if not (fits and slots.shape[0] <= tokens and all(map(addressable, halves))):
         raise ValueError(
             f"twofold cannot write {slots.shape[0]} of the keys {tuple(key.shape)} and values "
-            f"{tuple(value.shape)} to a cache {tuple(kv_cache.shape)} of strides {kv_cache.stride()}"
+            f"{tuple(value.shape)} to a cache {tuple(kv_cache.shape)}, "
+            f"of strides {kv_cache.stride()}"
         )
     task, cache = WriteKv(key.dtype, quantizes=False), KvCache(*halves, 1.0, 1.0)
     launch(WriteKvKernel(), task, aligned(key), aligned(value), cache, slots.contiguous())

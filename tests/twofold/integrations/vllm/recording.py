@@ -26,7 +26,9 @@ def _described(x):
         }
     if isinstance(x, calls.Stack | calls.Scaling):
         return {type(x).__name__: [_described(each) for each in x]}
-    if isinstance(x, PackedWeight):  # These are not replayed: test_packed.py has its own GPU half.
+    if isinstance(
+        x, PackedWeight
+    ):  # These are not replayed: `test_packed_weights` stands for them.
         return x.layout
     if isinstance(x, torch.dtype):
         return {"dtype": str(x).removeprefix("torch.")}

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+import twofold
 from tests.emulation import emulated_kernels
-from tests.support import CUDA, same_bits
+from tests.packed import KINDS, drawn
+from tests.support import CUDA, randn, same_bits
 from tests.twofold.integrations.vllm import emulation, recording
 from twofold import precompile
 from twofold.common import program
@@ -102,6 +104,31 @@ def test_under_inductor_with_any_number_of_tokens(function):
     compiled = torch.compile(call, fullgraph=True, dynamic=True)
     for text in texts:
         assert_right(compiled(*(both := filled(text))), *both)
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize(
+    "layout", ["mxfp4", pytest.param("int4-128-bfloat16", marks=pytest.mark.wide)]
+)
+def test_packed_weights(layout):
+    torch.manual_seed(0)
+    scaling, x = calls.Scaling(layout.split("-")[0], False, False), randn(24, 256)
+    shapes = (768, 256), (4, 512, 256), (4, 256, 256)
+    dense, up, down = (twofold.pack(**drawn(each, **KINDS[layout])).to(CUDA) for each in shapes)
+    rounded = twofold.dequantize(*twofold.quantize(x, "1x128")).double()
+    expected = rounded @ dense.dequantize(torch.float64).T
+    assert relative_error(calls.packed_dense(x, dense, None, scaling), expected) < 4e-3
+
+    shares, ids = torch.rand(24, 4, device=CUDA).topk(2)
+    stacks = (calls.Stack(each, None, None, None) for each in (up, down))
+    found = calls.experts(None, x, *stacks, ids.int(), shares, None, scaling, {})
+    hidden = emulation.activate(
+        torch.einsum("th,tknh->tkn", rounded, up.dequantize().double()[ids])
+    )
+    expected = torch.einsum(
+        "tk,tki,tkhi->th", shares.double(), hidden, down.dequantize().double()[ids]
+    )
+    assert relative_error(found, expected) < 4e-2  # The hidden values are rounded to FP8.
 
 
 @pytest.mark.L1

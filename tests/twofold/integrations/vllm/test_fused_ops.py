@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import twofold
+from tests.packed import KINDS, drawn
 from tests.support import CUDA, RECIPES, same_bits
 from twofold.common import program
 from twofold.common.formats import QuantizedWeight
 from twofold.integrations.vllm import fused_ops
+from twofold.nn.weights import of_packed
 from twofold.ops import fused
 from twofold.ops.gated_mm import Gate
 from twofold.ops.rms_norm_quantize import Norm
@@ -16,6 +18,8 @@ pytestmark = pytest.mark.L1
 
 
 def layer(n, k, recipe):
+    if recipe in KINDS:
+        return [of_packed(twofold.pack(**drawn((n, k), **KINDS[recipe])).to(CUDA), None)]
     weight, scale = twofold.quantize(torch.randn(n, k, device=CUDA) / k**0.5, RECIPES[recipe][1])
     if recipe == "tensor":
         return [QuantizedWeight(recipe, weight, scale.view(1, 1), None, scale.new_tensor(0.05))]
@@ -23,7 +27,7 @@ def layer(n, k, recipe):
 
 
 @pytest.mark.wide  # Each case compiles a whole menu of GEMMs.
-@pytest.mark.parametrize("recipe", ["tensor", "row", "block"])
+@pytest.mark.parametrize("recipe", ["tensor", "row", "block", "int4-128-bfloat16"])
 def test_only_a_sites_first_call_compiles(monkeypatch, recipe):
     torch.manual_seed(0)
     monkeypatch.setattr(fused_ops, "sites_seen", set())
