@@ -69,15 +69,16 @@ def choose(holder: Any, backend: str) -> Choice:
     """Of a method or scheme that `is_packed`. Raises `LeftToVllm`."""
     writer, format = SOURCES[type(holder).__name__]
     packing = Packing(writer, format, *_groups(holder)) if format == "int4" else Packing(*_MXFP4)
+    is_declared = _has_fp8_activations(holder)
+    if not (is_declared or is_asked_for()):
+        raise LeftToVllm(
+            f"its {format.upper()} weights expect no FP8 input, and {FOUR_BIT} is not 1"
+        )
     require_kernels([HOPPER], backend)
     if getattr(get_current_vllm_config().kernel_config, "monokernel", False):
         raise LeftToVllm("--monokernel reads 4-bit weights in vLLM's layout")
     scaling = Scaling(format, False, bool(envs.VLLM_BATCH_INVARIANT))
-    if _has_fp8_activations(holder):
-        return Choice(packing, scaling, str(scaling))
-    if not is_asked_for():
-        raise LeftToVllm(f"its {format.upper()} weights expect no FP8 activations ({FOUR_BIT}=1)")
-    return Choice(packing, scaling, f"{scaling}, as {FOUR_BIT}=1 asks")
+    return Choice(packing, scaling, f"{scaling}" + f", as {FOUR_BIT}=1 asks" * (not is_declared))
 
 
 def _groups(holder: Any) -> tuple[int, bool]:

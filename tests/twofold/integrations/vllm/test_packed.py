@@ -72,7 +72,7 @@ def test_others_are_taken_only_if_the_user_asks(tmp_path, log, monkeypatch, kind
     source = written(tmp_path, kind, name)
     only_create(tmp_path)
     assert not taken(log)
-    assert re.search(r"expect no FP8 activations \(TWOFOLD_VLLM_4BIT=1\): .*qkv_proj", log[-1])
+    assert re.search(r"no FP8 input, and TWOFOLD_VLLM_4BIT is not 1: .*qkv_proj", log[-1])
     monkeypatch.setenv("TWOFOLD_VLLM_4BIT", "1")
     with engine(tmp_path) as llm:
         assert_serves(llm, source)
@@ -87,6 +87,14 @@ def test_gpt_oss(tmp_path, log, monkeypatch):
     with engine(tmp_path, kv_cache_dtype="fp8") as llm:  # twofold's attention has sinks.
         assert_serves(llm, source, error=0.12)
     assert re.search(r"MXFP4 weights .*experts \(1\)", taken(log))
+
+
+@pytest.mark.smoke
+def test_deepseek_v4s_experts_are_taken_and_its_dense_layers_left(tmp_path, log):
+    written(tmp_path, "deepseek_v4", "deepseek-v4", num_key_value_heads=1, head_dim=512)
+    only_create(tmp_path, kv_cache_dtype="fp8")
+    assert re.fullmatch(r".*MXFP4 weights and FP8 activations: \S*experts \(1\)", taken(log))
+    assert "Left to vLLM, as the model has its own DeepseekV4FP8Config" in "".join(log)
 
 
 def test_two_ranks(tmp_path, monkeypatch):
