@@ -46,6 +46,7 @@ from twofold.hopper.kernel.cross_entropy.kernel import (
     block_softmax_reference,
     refine_reference,
 )
+from twofold.hopper.kernel.glu_gemm.kernel import GluGemm, glu_reference
 from twofold.hopper.kernel.moe.kernel import HopperMoe
 
 NAN_BYTE = 0xFF  # in every float type
@@ -71,6 +72,7 @@ def emulated_kernels(note_launches=False):
             RmsNormQuantize: _norm,
             LayerNormQuantize: _layer_norm,
             NormRope: _norm_rope,
+            GluGemm: _glu_gemm,
             GemmKernel: _gemm,
             Refine: lambda _, task: refine_reference(task),
             PadKGroups: _pad,
@@ -167,6 +169,23 @@ def _transposing(_, task):
                 own.get(granularity, scale),
                 granularity not in own,
             )
+
+
+def _glu_gemm(_, task):
+    exact, others, offs = glu_reference(task.inputs), task.others, task.inputs.offs
+    result = exact.pop("result")
+    for name in exact.keys() & others.keys():
+        others[name][: len(result)] = exact[name]
+    if not len(result):
+        return
+    _cast(result, "1x128", task.data[: len(result)], task.scale[: len(result)])
+    if "data_t" in others:
+        if offs is not None:
+            assert torch.equal(task.inputs.offs_t.long(), padded_ends(offs))
+            groups = [functional.pad(result[a:b], (0, 0, 0, (a - b) % 128)) for a, b in spans(offs)]
+            result = torch.cat(groups)
+        ends = len(result), -(-len(result) // 128)
+        _cast(result.T, "1x128", others["data_t"][:, : ends[0]], others["scale_t"][:, : ends[1]])
 
 
 def _norm(_, task, operands):

@@ -24,11 +24,14 @@ def amax(values: cute.Tensor) -> Float32:
     """The largest magnitude. 16-bit values are compared in pairs, and never widened."""
     if values.element_type is Float32:
         return functools.reduce(nan_max, _elements(cute.math.absf(values.load())))
+    return amax_of_words(_elements(cute.recast_tensor(values, Int32).load()), values.element_type)
+
+
+def amax_of_words(words: list[Int32], dtype: Any) -> Float32:
+    """Of words that each hold two values of a 16-bit type."""
     pair = cute.make_rmem_tensor(1, Int32)
-    pair[0] = _amax_of_pairs(
-        _elements(cute.recast_tensor(values, Int32).load()), values.element_type
-    )
-    halves = cute.make_tensor(cute.recast_ptr(pair.iterator, dtype=values.element_type), 2)
+    pair[0] = _amax_of_pairs(words, dtype)
+    halves = cute.make_tensor(cute.recast_ptr(pair.iterator, dtype=dtype), 2)
     return nan_max(*_elements(cute.math.absf(halves.load().to(Float32))))
 
 

@@ -177,6 +177,7 @@ class GemmTensors:
     inputs: dict[str, cute.Tensor]  # each like mD, by its name in `Variant.inputs`
     outputs: dict[str, cute.Tensor]  # the op's: like mD or, for a row reduction, like mScaleD
     mScaleD: cute.Tensor | None  # (M, block of 128, L)
+    side_tensors: dict[str, ExtraTensor]
 
     @staticmethod
     def create(
@@ -220,6 +221,7 @@ class GemmTensors:
             inputs,
             outputs,
             mScaleD,
+            {name: extra[name] for name in variant.side_tensors},
         )
 
 

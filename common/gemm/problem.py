@@ -78,6 +78,7 @@ class Variant:
     # element of each, and D has N / 2 columns.
     gate: str | None = None
     gather_a: bool = False  # the rows of A and of its scale are those that an index names
+    side_tensors: tuple[str, ...] = ()  # by name: those that only a plan's own parts understand
 
     def __post_init__(self) -> None:
         a, b, d, fp8 = self.a, self.b, self.d, self.a.dtype in FP8
@@ -169,6 +170,7 @@ class Variant:
     def extra_names(self) -> list[str]:
         """All of the kernel's extra tensors, in the order in which it takes them."""
         others = ["scale_d"] * self.d.block_scaled + ["a_index"] * self.gather_a
+        others += self.side_tensors
         return [*self.inputs, *others, *(f"output.{name}" for name in self.output_names)]
 
     @property
@@ -279,11 +281,12 @@ class Extras(NamedTuple):
     a_index: torch.Tensor | None = None  # int32 (M,), contiguous; every entry is a row of A
     # By name. Outputs are laid out as D is, and row reductions may have any strides.
     op_outputs: tuple[tuple[str, torch.Tensor], ...] = ()
+    side_tensors: tuple[tuple[str, torch.Tensor], ...] = ()  # by name, with any shape and strides
 
     def named(self, variant: Variant) -> dict[str, torch.Tensor]:
         """The tensors that the variant declares, as `Variant.extra_names` lists them."""
         given = self._asdict() | dict(zip(variant.named_op_inputs, self.op_inputs, strict=True))
-        given |= {f"output.{name}": x for name, x in self.op_outputs}
+        given |= {f"output.{name}": x for name, x in self.op_outputs} | dict(self.side_tensors)
         return {name: given[name] for name in variant.extra_names}
 
 

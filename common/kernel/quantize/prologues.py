@@ -106,6 +106,21 @@ class Center(Prologue):
 
 
 @dataclass(frozen=True)
+class Scale(Prologue):
+    """x times an fp32 column and an fp32 row, such as a norm's 1 / RMS and its weight."""
+
+    def rows(self, block: Block) -> Iterable[Values]:
+        x = block.read(None, 0)
+        weights = [block.scalar(1, 0, block.nearest_column(j)) for j in range(VECTOR)]
+        for i in range(VECTOR):
+            factor = block.scalar(0, block.nearest_row(i), 0)
+            yield [a * factor * b for a, b in zip(_row(x, i), weights, strict=True)]
+
+    def reference(self, x: Tensor, *inputs: Tensor) -> Tensor:
+        return x * inputs[0] * inputs[1]
+
+
+@dataclass(frozen=True)
 class Dequantize(Prologue):
     """FP8 x times its 1x128 scales."""
 
@@ -165,8 +180,16 @@ class Glu(Prologue):
     def rows(self, block: Block) -> Iterable[Values]:
         gates, ups = block.read(None, 0), block.read(None, block.shape[1])
         for i in range(VECTOR):
-            pairs = zip(_row(gates, i), _row(ups, i), strict=True)
-            yield [gate * self._sigmoid(gate) * up for gate, up in pairs]
+            yield list(map(self.value, _row(gates, i), _row(ups, i)))
+
+    def value(self, gate: Float32, up: Float32) -> Float32:
+        return gate * self._sigmoid(gate) * up
+
+    def slopes(self, gate: Float32, up: Float32) -> tuple[Float32, Float32]:
+        """Those of `value`, by the gate and by up."""
+        sigmoid, (a, b) = self._sigmoid(gate), SIGMOID_GATES[self.activation]
+        activated, rate = gate * sigmoid, gate * gate * (3 * b) + a if b else a
+        return (sigmoid + activated * (1 - sigmoid) * rate) * up, activated
 
     def _sigmoid(self, x: Float32) -> Float32:
         a, b = (-math.log2(math.e) * each for each in SIGMOID_GATES[self.activation])
@@ -185,17 +208,15 @@ class GluBackward(Glu):
         return of_x
 
     def rows(self, block: Block) -> Iterable[Values]:
-        half, (a, b) = block.shape[1] // 2, SIGMOID_GATES[self.activation]
+        half = block.shape[1] // 2
         of_up = block.column >= half
         left = -half * Int32(of_up)
         sources = (None, left), (None, left + half), (block.inputs[0], left)
         loaded = [block.read(*each) for each in sources]
 
         def gradient(gate: Float32, up: Float32, dy: Float32) -> Float32:
-            sigmoid = self._sigmoid(gate)
-            value, rate = gate * sigmoid, gate * gate * (3 * b) + a if b else a
-            slope = sigmoid + value * (1 - sigmoid) * rate
-            return dy * dsl_math.choose(of_up, value, slope * up)
+            by_gate, by_up = self.slopes(gate, up)
+            return dy * dsl_math.choose(of_up, by_up, by_gate)
 
         for i in range(VECTOR):
             yield list(map(gradient, *(_row(x, i) for x in loaded)))
@@ -211,6 +232,7 @@ class GluBackward(Glu):
 # An operator takes only plain values, so a prologue goes by its name.
 PROLOGUES: dict[str, Prologue] = {
     "center": Center(),
+    "scale": Scale(),
     "dequantize": Dequantize(),
     "dequantize capped": DequantizeCapped(),
     **{name: Glu(name) for name in SIGMOID_GATES},

@@ -94,7 +94,7 @@ class TransposingProgram(Program):
     def ctas_per_sm(self) -> int:
         """As many as leave a thread the registers for its block, and for its addresses."""
         if self.prologue is not None:
-            return self.prologue.ctas_per_sm if self.aligned and self.x_dtype.itemsize < 4 else 1
+            return self.prologue.ctas_per_sm - (self.x_dtype.itemsize == 4) if self.aligned else 1
         if self.x_dtype == torch.float32 or not self.aligned:
             return 2
         return 4 if len(self.orientations) == 2 and not self.two_passes else 3

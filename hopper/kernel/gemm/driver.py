@@ -168,6 +168,9 @@ class Gemm(Program):
             else:
                 state = stages.skip(state, tile.k_tiles)
                 epilogue.consumer_wait(vectors)
+            if const_expr(store.needs_every_warp):
+                if self.first_row(warp) >= tile.valid_m:
+                    store.assist(epilogue, tile, warp)
             epilogue.consumer_release(vectors)
             vectors = vectors.next()
             self.mark(stamps, 4, step == first)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
@@ -39,6 +39,7 @@ class Store(Part):
     mPlaces: cute.Tensor  # its coordinates, for TMA
     l2_policy: Int64
     sD: cute.Tensor = UNPREPARED  # (row, column, buffer, warp)
+    needs_every_warp: ClassVar[bool] = False  # whether those with no rows must call `assist`
 
     @classmethod
     def check(cls, traits: KernelTraits) -> None:
@@ -93,6 +94,9 @@ class Store(Part):
             else:
                 self._store(values, sChunk, lane, *where)
             cute.arch.cp_async_bulk_commit_group()
+
+    def assist(self, epilogue: Epilogue, tile: WorkTile, warp: Int32) -> None:
+        """What a warp with no rows of the tile does in place of `write`."""
 
     def _chunks(self, acc: cute.Tensor, warp: Int32) -> tuple[list[tma.Place], list[Chunk]]:
         """Each chunk's place in D's tile, and the accumulators that make it."""

@@ -28,6 +28,9 @@ def test_the_backward_reference_is_the_forward_ones_gradient(name):
     [
         ("dequantize", "1x128", E4M3, (1,)),
         ("silu backward", "1x128", BF16, (0, 1)),
+        pytest.param("scale", "1x128", BF16, (0, 1), marks=WIDE),
+        pytest.param("scale", "row", torch.float32, (0, 1), marks=WIDE),
+        pytest.param("scale", "1x128", torch.float32, (0, 1), marks=WIDE),
         pytest.param("center", "128x128", BF16, (0,), marks=WIDE),
         pytest.param("center", "128x128", torch.float32, (1,), marks=WIDE),
         pytest.param("dequantize capped", "1x128", E4M3, (0, 1), marks=WIDE),
@@ -42,6 +45,9 @@ def test_compiles_cleanly(name, granularity, dtype, sides):
 def operands_of(name, rows, width):
     if name == "center":
         return randn(rows, width) + 5, [randn(1, width, dtype=torch.float32, seed=1) + 5]
+    if name == "scale":
+        factors = (randn(*x, dtype=torch.float32, seed=1) for x in ((rows, 1), (1, width)))
+        return randn(rows, width), list(factors)
     if name.startswith("dequantize"):
         x, scale = quantised_by_definition(randn(rows, width).abs(), "1x128")
         return x, [scale, *[scale * 100, torch.full((1, 1), 0.2, device=CUDA)] * ("capped" in name)]

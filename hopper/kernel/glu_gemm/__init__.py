@@ -1,0 +1,1 @@
+"""The GEMMs of a gated MLP that trains, with the gate and the casts in their epilogues."""
