@@ -3,11 +3,13 @@
     python -m twofold.benchmark.convergence --plot curves.png
 
 The text is Python's own standard library, byte by byte. All runs of a model share its initial
-weights and its batches. Needs `twofold[transformers,plot]`.
+weights and its batches. With --pretrained, that model is fine-tuned on the same text instead.
+Needs `twofold[transformers,plot]`.
 """
 
 import argparse
 import importlib
+import itertools
 import json
 import math
 import sysconfig
@@ -42,6 +44,7 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 _SEQUENCES, _LENGTH = 32, 256
 _PEAK_RATE, _WARM_UP = 1e-3, 50
+_TUNING_SEQUENCES, _TUNING_RATE = 8, 1e-4  # for a pretrained model
 _HELD_OUT_BATCHES = 16
 _SMOOTHING = 20  # steps, in the plot
 
@@ -51,22 +54,32 @@ class Run(NamedTuple):
     held_out: float  # after the last
 
 
-def text_batches(count: int) -> torch.Tensor:
-    """(batch, sequence, byte) in a fixed random order. The held-out batches come first."""
+def text_batches(count: int, tokenizer: Any = None) -> torch.Tensor:
+    """(batch, sequence, token) in a fixed random order. The held-out batches come first."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, files))), dtype=torch.uint8)
+    if tokenizer is None:
+        data, size = bytearray(b"".join(map(Path.read_bytes, files))), _SEQUENCES
+        text = torch.frombuffer(data, dtype=torch.uint8)
+    else:
+        ids = tokenizer([x.read_text("utf-8") for x in files], verbose=False).input_ids
+        text, size = torch.tensor(list(itertools.chain(*ids))), _TUNING_SEQUENCES
     sequences = text.unfold(0, _LENGTH + 1, _LENGTH + 1)
     order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(0))
-    held_out, rest = order.tensor_split([_HELD_OUT_BATCHES * _SEQUENCES])
-    rest = rest[torch.arange(count * _SEQUENCES) % len(rest)]
-    return sequences[torch.cat([held_out, rest])].view(-1, _SEQUENCES, _LENGTH + 1).long()
+    held_out, rest = order.tensor_split([_HELD_OUT_BATCHES * size])
+    rest = rest[torch.arange(count * size) % len(rest)]
+    return sequences[torch.cat([held_out, rest])].view(-1, size, _LENGTH + 1).long()
 
 
 def new_model(kind: str, recipe: str, seed: int, fused: bool) -> Any:
-    transformers = importlib.import_module("transformers")
-    config = transformers.AutoConfig.for_model(kind, **_SIZES, **MODELS[kind], use_cache=False)
+    """One of MODELS, or else the pretrained one of that name."""
+    transformers, options = importlib.import_module("transformers"), {"dtype": torch.bfloat16}
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if kind in MODELS:
+        config = transformers.AutoConfig.for_model(kind, **_SIZES, **MODELS[kind])
+        model = transformers.AutoModelForCausalLM.from_config(config, **options)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(kind, **options).train()
+    model.config.use_cache = False
     if recipe != "bf16":
         convert_for_training(model, recipe)
         if fused:
@@ -82,7 +95,7 @@ def loss_of(model: Any, batch: torch.Tensor) -> torch.Tensor:
     return loss
 
 
-def train(model: Any, batches: torch.Tensor) -> Run:
+def train(model: Any, batches: torch.Tensor, peak_rate: float = _PEAK_RATE) -> Run:
     """AdamW on fp32 copies of the weights, with a cosine schedule. A step is one CUDA graph."""
     held_out, batches = batches.tensor_split([_HELD_OUT_BATCHES])
     weights = list(model.parameters())
@@ -102,7 +115,7 @@ def train(model: Any, batches: torch.Tensor) -> Run:
     graph, losses = timing.capture([step]), []  # Its trial step has a rate of 0.
     for i, each in enumerate(batches):
         decay = (1 + math.cos(math.pi * i / len(batches))) / 2
-        rate.fill_(_PEAK_RATE * min((i + 1) / _WARM_UP, 1) * decay)
+        rate.fill_(peak_rate * min((i + 1) / _WARM_UP, 1) * decay)
         batch.copy_(each)
         graph.replay()
         losses.append(loss.clone())
@@ -134,6 +147,8 @@ def plot(runs: dict[str, dict[str, Run]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--pretrained", metavar="NAME", help="a model on the hub, or its folder")
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0, help="of the initial weights")
     parser.add_argument("--fuse", action="store_true", help="the layers, and the head too")
@@ -143,12 +158,16 @@ def main() -> None:
     if flags.steps < _SMOOTHING:
         parser.error(f"--steps must be {_SMOOTHING} or more")
     require_cuda("training")
-    batches, runs = text_batches(flags.steps).cuda(), {}
-    for kind in flags.models:
+    kinds, tokenizer, rate = flags.models, None, _PEAK_RATE
+    if flags.pretrained:
+        kinds, rate = [flags.pretrained], _TUNING_RATE
+        tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(*kinds)
+    batches, runs = text_batches(flags.steps, tokenizer).cuda(), {}
+    for kind in kinds:
         curves = runs[kind] = dict[str, Run]()
-        for recipe in ("bf16", *RECIPES):
+        for recipe in ("bf16", *flags.recipes):
             model = new_model(kind, recipe, flags.seed, flags.fuse)
-            run = curves[recipe] = train(model.cuda(), batches)
+            run = curves[recipe] = train(model.cuda(), batches, rate)
             change = run.held_out / curves["bf16"].held_out - 1
             print(f"{kind} {recipe}: held-out loss {run.held_out:.4f}, {change:+.2%}", flush=True)
     if flags.json:
