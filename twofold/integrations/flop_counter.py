@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from twofold.ops import (
+    adapted_linear,
     attention,
     block_softmax,
     fused,
     gated_mm,
+    glu_gemm,
     linear,
     linear_backward,
     matmul,
@@ -45,6 +47,10 @@ def _layers(x: Tensor, *layers: Any) -> int:
     return sum(2 * x.shape[:-1].numel() * math.prod(each.shape[-2:]) for each in layers)
 
 
+def _rows(inputs: Any) -> int:
+    return int((inputs.a if inputs.a_index is None else inputs.a_index).shape[0])
+
+
 def _moe(args: Any) -> int:
     rows = (args.scale_up if args.layout_up else args.w_up).shape[1]  # of the gate and up
     inner = rows // (2 if args.gate else 1)
@@ -64,7 +70,9 @@ _FORMULAS: dict[Operator[Any], Callable[..., int]] = {
     linear.operator: lambda input, layer: _layers(input, layer),
     fused.norm_linear: lambda x, layers: _layers(x, *layers),
     fused.gated_mlp: lambda x, up, down: _layers(x, *up, *down),
-    linear_backward.operator: lambda dy, weight: _product(dy, weight),
+    linear_backward.operator: lambda dy, weights: _product(dy, weights[0]),
+    adapted_linear.operator: lambda x, weights: _layers(x, *weights),
+    glu_gemm.operator: lambda inputs: 2 * _rows(inputs) * math.prod(inputs.b.shape[-2:]),
     k_grouped.weight_gradient: lambda a, b: 2 * a.numel() * b.shape[0],
     block_softmax.operator: lambda operands: _product(operands.x8, operands.w8.mT),
     moe.operator: _moe,

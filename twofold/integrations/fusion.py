@@ -37,11 +37,12 @@ def fuse(model: torch.nn.Module, *, head: bool = True) -> Fusion:
         remove_override(module)
     report = _fuse_for_inference(model)
     if any(isinstance(x, Fp8Module) or hasattr(x, "base_layer") for x in modules):
-        finders = [training_pass]
+        finders = [partial(training_pass, float_dtype(model))]
         if "peft" in sys.modules:
             finders.append(importlib.import_module("twofold.integrations.peft_fusion").lora_pass)
         for fused, skipped in (fuse_each(model, finder) for finder in finders):
-            report = Fusion(report.fused + fused, report.skipped | skipped)
+            reasons = {k: why for k, why in report.skipped.items() if k not in fused} | skipped
+            report = Fusion(list(dict.fromkeys(report.fused + fused)), reasons)
         _fuse_heads(model, head, report)
     return report
 

@@ -20,7 +20,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from twofold.common.device import HOPPER, get_sm_version
 from twofold.integrations.patches import extends
-from twofold.nn.analysis.guards import Mismatch, is_plain
+from twofold.nn.analysis.guards import Mismatch, has_backward_hooks, is_plain
 from twofold.nn.analysis.twins import on_meta
 from twofold.nn.convert.swapping import float_class
 from twofold.nn.fusion.override import NAME, Overlay, Override, Result
@@ -28,7 +28,6 @@ from twofold.nn.linear import is_placeholder
 from twofold.ops.checks import version_of
 from twofold.precompile.programs import Rehearsal, rehearse, train_step
 from twofold.training.cross_entropy import linear_cross_entropy
-from twofold.training.fusion import has_backward_hooks
 from twofold.training.operands import result_dtype
 
 Tensor = torch.Tensor

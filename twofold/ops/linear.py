@@ -117,7 +117,7 @@ class _Frozen(torch.autograd.Function):
         if for_x and ctx.packed_k is not None:
             dx = no_gradient(None, dy, dy.new_empty((*dy.shape[:-1], ctx.packed_k)), "input")
         elif for_x:
-            dx = input_gradient(rows, weight, scale, offs).view(*dy.shape[:-1], weight.shape[-1])
+            dx = input_gradient(rows, [weight], scale, offs).view(*dy.shape[:-1], weight.shape[-1])
         if for_bias:
             dbias = bias_gradient(rows, offs).to(ctx.bias_dtype)
         return dx, *refusals, dbias, None, None, None

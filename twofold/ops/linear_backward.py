@@ -1,11 +1,14 @@
 """The backward pass of a layer with frozen FP8 weights, which is what LoRA needs of it."""
 
+from collections.abc import Sequence
+
 import torch
 
 from twofold.common.dtypes import E4M3
 from twofold.common.gemm.scales import spread
 from twofold.ops import quantize
 from twofold.ops.base import shared_op
+from twofold.ops.fused import joined
 from twofold.ops.gemm.dense import Arguments
 from twofold.ops.operator import Operator
 from twofold.ops.quantize_both import k_major_fp8
@@ -32,19 +35,22 @@ def refuse_changed(weight: Tensor, version: int | None) -> None:
         )
 
 
-def input_gradient(dy: Tensor, weight: Tensor, scale: Tensor, offs: Tensor | None) -> Tensor:
-    """dy (M, N) times the FP8 weight (..., N, K), whose transpose lives only for this call."""
+def input_gradient(
+    dy: Tensor, weights: Sequence[Tensor], scale: Tensor, offs: Tensor | None
+) -> Tensor:
+    """dy (M, N) times the FP8 `cat(weights)`, (..., N, K), transposed for this call alone."""
     dtype = dy.dtype
-    if scale.shape[-2] == weight.shape[-2] > 1:
+    if scale.shape[-2] == dy.shape[1] > 1:
         # The sum runs over N, and a GEMM takes only scales that hold for 128 of it.
         if scale.shape[-1] == 1:
             of_rows = scale[..., 0].bfloat16()  # fp16 lacks the range for the product.
             dy = dy.bfloat16() * (of_rows if offs is None else of_rows[_groups(dy, offs)])
             scale = scale.new_ones(1, 1)
         else:
-            wide = weight.bfloat16() * spread(scale.bfloat16(), weight.shape)
-            weight, scale = (x.mT for x in quantize.quantize(wide.mT, "128x128"))
-    return operator(None, dy, weight, scale, offs, dtype)
+            wide = torch.cat([x.bfloat16() for x in weights])
+            wide = wide * spread(scale.bfloat16(), wide.shape)
+            *weights, scale = (x.mT for x in quantize.quantize(wide.mT, "128x128"))
+    return operator(None, dy, weights, scale, offs, dtype)
 
 
 def bias_gradient(dy: Tensor, offs: Tensor | None) -> Tensor:
@@ -63,9 +69,14 @@ def _groups(rows: Tensor, offs: Tensor) -> Tensor:
 
 
 def _run(
-    _: None, dy: Tensor, weight: Tensor, scale: Tensor, offs: Tensor | None, dtype: torch.dtype
+    _: None,
+    dy: Tensor,
+    weights: Sequence[Tensor],
+    scale: Tensor,
+    offs: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    granularity = "1x128" if scale.shape[-2] > 1 else "row"
+    weight, granularity = joined(weights), "1x128" if scale.shape[-2] > 1 else "row"
     a, scale_a = quantize.run(None, dy, granularity, E4M3)
     args = Arguments(a, k_major_fp8(weight.mT).mT, scale_a, scale, out_dtype=dtype)
     if offs is None:
@@ -79,8 +90,8 @@ operator = Operator(
     "input_gradient",
     None,
     _run,
-    lambda dy, weight, dtype: dy.new_empty((dy.shape[0], weight.shape[-1]), dtype=dtype),
-    weights=("weight", "scale"),
+    lambda dy, weights, dtype: dy.new_empty((dy.shape[0], weights[0].shape[-1]), dtype=dtype),
+    weights=("scale", "weights"),
 )
 
 

@@ -26,6 +26,7 @@ from twofold.ops.operator import Operator, TraceableOp, launch
 Tensor = torch.Tensor
 
 MATRIX = "matrix"  # a granularity for stacks of weights: as "tensor", but each matrix has its own
+_ABSENT = None, None
 
 
 class Orientations(NamedTuple):
@@ -83,11 +84,11 @@ def quantize_both(
 def cast_both(*args: Any, **options: Any) -> Orientations:
     """Takes the fields of a `Request`. What is not asked for is None."""
     request = Request(*args, **options)
-    found = list(_quantize_both(None, request))
-    wanted = request.plain, request.plain, request.transposed, request.transposed
-    fields: list[Any] = [found.pop(0) if each else None for each in wanted]
-    fields.append(None if request.offs is None else found[0][1])  # See `Groups.of`.
-    return Orientations(*fields)
+    found: Any = _quantize_both(None, request)
+    plain = found[:2] if request.plain else _ABSENT
+    transposed = found[2 * request.plain :][:2] if request.transposed else _ABSENT
+    offs_t: Any = None if request.offs is None else found[-1][1]  # See `Groups.of`.
+    return Orientations._make((*plain, *transposed, offs_t))
 
 
 def require_granularity(granularity: str, extra: tuple[str, ...] = ()) -> None:
@@ -178,8 +179,9 @@ def _as_batches(x: Tensor, contiguous_rows: bool = True) -> Tensor:
 _quantize_both = Operator("quantize_both", TransposingOp, run, allocate)
 
 
-def _run_again(op: TransposingOp, x: Tensor, scale: Tensor, transposed: bool) -> Tensor:
-    data = _empty_again(x, transposed)
+def run_again(op: TransposingOp, x: Tensor, scale: Tensor, transposed: bool) -> Tensor:
+    """The E4M3 data of a matrix, or of its transpose, by the scale that it was given before."""
+    data = empty_data(x, tuple((x.mT if transposed else x).shape), E4M3)
     if x.numel():
         output = Output(_as_batches(data), _as_batches(scale))
         plain, other = (None, output) if transposed else (output, None)
@@ -188,14 +190,6 @@ def _run_again(op: TransposingOp, x: Tensor, scale: Tensor, transposed: bool) ->
         )
         launch(op.kernel, task)
     return data
-
-
-def _empty_again(x: Tensor, transposed: bool) -> Tensor:
-    return empty_data(x, tuple((x.mT if transposed else x).shape), E4M3)
-
-
-# The E4M3 data of a matrix, or of its transpose, by the "tensor" scale that it was given before.
-quantize_again = Operator("quantize_again", TransposingOp, _run_again, _empty_again)
 
 
 def is_transposed_view(x: Tensor) -> bool:

@@ -36,6 +36,7 @@ from twofold.ops.operator import OPERATORS
 from twofold.ops.paged_attention import PagedAttentionOp, paged_attention
 from twofold.training.fusion import Joining
 from twofold.training.modules import Fp8Experts, Fp8Linear, Fp8Module
+from twofold.training.norm import Input, Norm
 
 Tensor = torch.Tensor
 
@@ -246,9 +247,12 @@ def _(fused: Joining, calls: Rehearsal) -> None:
     twin.references, first = list(map(weakref.ref, layers)), layers[0]
     first._options = lambda x: fused.joined[0]._options(x)._replace(dtype=calls.dtype)
     for dtype, tokens in itertools.product({calls.dtype, first.weight.dtype}, (2, 2 * SCALE_BLOCK)):
-        twin.run(x := calls.empty(tokens, first.in_features, dtype=dtype))
-        for for_dx in (False, True):
-            train_step(twin.run, x.detach().requires_grad_(for_dx))
+        x = calls.empty(tokens, first.in_features, dtype=dtype)
+        norm = calls.empty(first.in_features, dtype=dtype), Norm(1.0, 0.0)
+        for of_norm in ((), norm) if fused.exclusive else [()]:
+            twin.run(Input(x, *of_norm))
+            for for_dx in (False, True):
+                train_step(twin.run, Input(x.detach().requires_grad_(for_dx), *of_norm))
 
 
 @torch.enable_grad()

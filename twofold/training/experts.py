@@ -7,9 +7,11 @@ import torch
 
 from twofold.nn.convert.swapping import Projection
 from twofold.nn.experts import Experts, activate, equal_runs, finish_experts
+from twofold.nn.fusion.override import NAME
 from twofold.nn.routing import Routing, route
 from twofold.nn.weights import quantized
-from twofold.training.linear import grouped_linear
+from twofold.training.gated_experts import gated_experts
+from twofold.training.grouped import grouped_linear
 from twofold.training.operands import Options, require_operands, weight_for_y
 
 Tensor = torch.Tensor
@@ -17,10 +19,13 @@ Tensor = torch.Tensor
 
 def experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor, options: Options) -> Tensor:
     """For tokens x (T, H), the sum over their experts `ids` (T, top k), times the `weights`."""
-    up, down = _layers(module)
+    up, down = layers_of(module)
     groups, _, hidden = up.weight.shape
     require_operands("hidden_states", x, up.parameter)
     routing = route(x, ids, weights, groups, hidden)
+    if (fused := module._modules.get(NAME)) is not None and fused.applies(module, x):
+        operands = x, up.parameter, down.parameter, routing, weights
+        return gated_experts(*operands, fused.activation, options).to(x.dtype)
     rows = grouped_linear(x, up, routing, options, gathers=True)
     project = partial(grouped_linear, layer=down, routing=routing, options=options)
     if getattr(module, "has_post_expert_norm", False) or len(list(module.parameters())) > 2:
@@ -32,7 +37,7 @@ def experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor, options: Optio
 
 def batched_experts(module: Any, x: Tensor, options: Options) -> Tensor:
     """Each expert takes an equal run of the rows of x."""
-    up, down = _layers(module)
+    up, down = layers_of(module)
     groups, _, hidden = up.weight.shape
     require_operands("hidden_states", x, up.parameter)
     rows, offs = equal_runs(x, groups, hidden)
@@ -52,7 +57,7 @@ def served_twin(module: Any, recipe: str) -> tuple[Experts]:
 
     up, down = (
         quantized(recipe, on_meta(each.weight), on_meta(each.bias), None)
-        for each in _layers(module)
+        for each in layers_of(module)
     )
     return (Experts(module, up, down, batch_invariant=True),)
 
@@ -66,7 +71,7 @@ def served_experts(
     """
     if not module._served[0].is_current(module):
         module._served = served_twin(module, options.recipe)
-    twin, layers = module._served[0], _layers(module)
+    twin, layers = module._served[0], layers_of(module)
     require_operands("hidden_states", x, layers[0].parameter)
     with torch.no_grad():
         state: dict[str, Tensor] = {}
@@ -92,7 +97,7 @@ class _WithValue(torch.autograd.Function):
         return dy, None
 
 
-def _layers(module: Any) -> list[Projection]:
+def layers_of(module: Any) -> list[Projection]:
     """As `projections`, which Dynamo cannot always trace."""
     return [
         Projection(

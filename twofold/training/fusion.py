@@ -1,7 +1,8 @@
-"""The fused passes of a model that trains: for attention's projections, gated MLPs and norms."""
+"""The fused passes of a model that trains: for decoder layers and all that is in them."""
 
 import weakref
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,36 +10,67 @@ from torch.nn import functional
 
 from twofold.common.dtypes import FLOATS
 from twofold.common.formats import SCALE_BLOCK
-from twofold.common.kernel.quantize.prologues import SIGMOID_GATES
 from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.nn.analysis import probes
-from twofold.nn.analysis.gating import Gating
-from twofold.nn.analysis.guards import Guard, Mismatch, Skippable, is_plain, twin_of
+from twofold.nn.analysis.guards import (
+    Guard,
+    Mismatch,
+    Skippable,
+    check_guards,
+    has_backward_hooks,
+    is_plain,
+    twin_of,
+)
 from twofold.nn.fusion import in_each_mode, require_own_forward, require_plain, role_of
-from twofold.nn.fusion.override import Modes, Overlay, Override, Result, place_end_to_end
+from twofold.nn.fusion.modules import _pass as pass_of
+from twofold.nn.fusion.modules import has_hooks
+from twofold.nn.fusion.override import NAME, Modes, Overlay, Override, Result, place_end_to_end
 from twofold.nn.linear import is_placeholder
-from twofold.training.joined import gated_mlp, joined_linear
-from twofold.training.modules import Fp8Linear
+from twofold.training.fused_experts import experts_pass, require_sigmoid_gate
+from twofold.training.gated_mlp import gated_mlp
+from twofold.training.linear import joined_linear
+from twofold.training.modules import Fp8Experts, Fp8Linear
+from twofold.training.norm import Input, Norm
 from twofold.training.operands import require_operands
 
 Tensor = torch.Tensor
 
 
-def training_pass(module: Any, _: dict[str, str]) -> Override | None:
-    """A `Finder` for RMSNorms, and for the modules that hold layers which train in FP8."""
+def training_pass(dtype: torch.dtype, module: Any, _: dict[str, str]) -> Override | None:
+    """A `Finder` for RMSNorms, and for what holds layers that train in FP8, in that dtype."""
     if "RMSNorm" in type(module).__name__ and not isinstance(module, torch.nn.RMSNorm | Override):
         require_own_forward(module)
         return _norm(module)
+    if isinstance(module, Fp8Experts):
+        return experts_pass(module)
     role = role_of(module)
-    if role in (None, "layer") or not any(isinstance(x, Fp8Linear) for x in module.modules()):
+    if role is None or not any(isinstance(x, Fp8Linear) for x in module.modules()):
         return None
     require_own_forward(module)
+    if role == "layer":
+        return _layer(module, dtype)
     return _attention(module) if role == "attention" else _mlp(module)
+
+
+def _layer(module: Any, dtype: torch.dtype) -> Override:
+    form, modes = in_each_mode(lambda training: probes.layer_form(module, training, dtype))
+    pairs, reasons = [], []
+    for norm, block in ((form.norm, form.attention), (form.mlp_norm, form.mlp)):
+        fused = module._modules[block]._modules.get(NAME)
+        if not isinstance(module._modules[norm]._modules.get(NAME), FusedNorm):
+            reasons.append(f"{norm} is not fused")
+        elif not (isinstance(fused, Joining) and fused.exclusive):
+            reasons.append(f"{block} needs the result of {norm} in float")
+        else:
+            pairs.append((norm, block, fused.argument))
+    if not pairs:
+        raise Mismatch(", and ".join(reasons))
+    return NormingLayer(module, modes, pairs)
 
 
 def _attention(module: Any) -> Override | None:
     form, guards = probes.attention_form(module, _is_joinable)
-    if len(form.inputs) == 1:
+    if len(form.inputs) == 1 and not form.exclusive:
         return None
     require_plain(module, form.inputs)
     _require_alike(module, form.inputs)
@@ -49,8 +81,7 @@ def _mlp(module: Any) -> Override:
     form, modes = in_each_mode(lambda training: probes.mlp_form(module, training, _is_joinable))
     require_plain(module, [x.name for x in modes[False] if x.skipped])
     _require_alike(module, form.inputs)
-    if form.gating not in [Gating(name, "stacked") for name in SIGMOID_GATES]:
-        raise Mismatch(f"only plain {' and '.join(SIGMOID_GATES)} gates have a fused backward pass")
+    require_sigmoid_gate(form.gating)
     fused = JoinedMlp(module, form, modes)
     if why := fused.obstacle():
         raise Mismatch(why)
@@ -93,16 +124,25 @@ def _require_alike(module: Any, names: Sequence[str]) -> None:
         raise Mismatch(f"a scale block of {SCALE_BLOCK} would span two of {' and '.join(names)}")
 
 
-def has_backward_hooks(module: torch.nn.Module) -> bool:
-    every = torch.nn.modules.module
-    return bool(
-        module._backward_hooks or module._backward_pre_hooks
-        or every._global_backward_hooks or every._global_backward_pre_hooks
-    )  # fmt: skip
+def with_slices(owner: Any, names: Sequence[str], x: Tensor, joint: Tensor, as_views: bool) -> Any:
+    """The owner, in which each of those layers has run on x and gives its slice of `joint`."""
+    layers = [owner._modules[name] for name in names]
+    # Nothing else reads the whole result, so the owner may change a slice in place.
+    parts = joint.unsafe_split_with_sizes([layer.weight.shape[0] for layer in layers], -1)
+    results = {}
+    for name, layer, part in zip(names, layers, parts, strict=True):
+        results[name] = Result(layer, x, part if as_views else part.contiguous())
+    return Overlay(owner, results)
 
 
 class Joining(Override):
-    """It keeps the float weights of the layers `inputs` end to end, to quantise them as one."""
+    """It keeps the float weights of the layers `inputs` end to end, to quantise them as one.
+
+    Its `forward` takes the norm that the input has yet to pass as `twofold_norm`.
+    """
+
+    argument = ""  # the input's keyword, if it may have one
+    exclusive = False  # whether nothing but those layers reads the input's values
 
     def __init__(self, owner: Any, modes: Modes, inputs: Sequence[str], *others: str) -> None:
         # The layers' classes are made at run time, which a pickled guard could not name.
@@ -138,7 +178,7 @@ class Joining(Override):
         fits = x.dim() > 0 and x.shape[-1] == first.weight.shape[1]
         return fits and all(_traits(layer) == _traits(first) for layer in others)
 
-    def run(self, x: Tensor) -> Tensor:
+    def run(self, input: Input) -> Tensor:
         """The fused layers' result."""
         raise NotImplementedError
 
@@ -161,28 +201,27 @@ class JoinedAttention(Joining):
 
     def __init__(self, owner: Any, form: probes.AttentionForm, modes: Modes) -> None:
         super().__init__(owner, modes, form.inputs)
-        self.argument, self.takes_views = form.argument, form.takes_views
+        self.argument, _, self.exclusive, self.takes_views = form
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, twofold_norm: Any = (), **kwargs: Any) -> Any:
         owner: Any = self.owner()
         x: Any = args[0] if args else kwargs.get(self.argument)
-        if not self.applies(owner, x):
+        if not (twofold_norm or self.applies(owner, x)):
             return type(owner).forward(owner, *args, **kwargs)
-        # Nothing else reads the whole result, so the attention may change a slice in place.
-        parts = self.run(x).unsafe_split_with_sizes([y.weight.shape[0] for y in self.joined], -1)
-        results = {}
-        for name, layer, part in zip(self.inputs, self.joined, parts, strict=True):
-            results[name] = Result(layer, x, part if self.takes_views else part.contiguous())
-        return type(owner).forward(Overlay(owner, results), *args, **kwargs)
+        joint = self.run(Input(x, *twofold_norm))
+        overlay = with_slices(owner, self.inputs, x, joint, self.takes_views)
+        return type(owner).forward(overlay, *args, **kwargs)
 
-    def run(self, x: Tensor) -> Tensor:
-        weights, options = self.operands(x)
+    def run(self, input: Input) -> Tensor:
+        weights, options = self.operands(input.x)
         bias = None if self.joined[0].bias is None else torch.cat([y.bias for y in self.joined])
-        return joined_linear(x, weights, bias, options)
+        return joined_linear(input, weights, bias, options)
 
 
 class JoinedMlp(Joining):
-    """Two GEMMs in each direction, with the gate inside the quantiser between them."""
+    """Two GEMMs in each direction, with the gate between them in an epilogue or a quantiser."""
+
+    exclusive = True
 
     def __init__(self, owner: Any, form: probes.MlpForm, modes: Modes) -> None:
         super().__init__(owner, modes, form.inputs, form.down)
@@ -197,15 +236,18 @@ class JoinedMlp(Joining):
             return "its layers differ in their recipe"
         return None if ups[0].bias is None and down.bias is None else "its layers have a bias"
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        owner: Any = self.owner()
-        if len(args) != 1 or kwargs or not self.applies(owner, args[0]) or self.obstacle():
-            return type(owner).forward(owner, *args, **kwargs)
-        return self.run(args[0])
+    def applies(self, owner: Any, x: Any) -> bool:
+        return super().applies(owner, x) and not self.obstacle()
 
-    def run(self, x: Tensor) -> Tensor:
-        ups, options = self.operands(x)
-        return gated_mlp(x, ups, self.joined[-1].weight, self.activation, options)
+    def forward(self, *args: Any, twofold_norm: Any = (), **kwargs: Any) -> Any:
+        owner: Any = self.owner()
+        if twofold_norm or (len(args) == 1 and not kwargs and self.applies(owner, args[0])):
+            return self.run(Input(args[0], *twofold_norm))
+        return type(owner).forward(owner, *args, **kwargs)
+
+    def run(self, input: Input) -> Tensor:
+        ups, options = self.operands(input.x)
+        return gated_mlp(input, ups, self.joined[-1].weight, self.activation, options)
 
 
 class FusedNorm(Override, Skippable):
@@ -217,12 +259,16 @@ class FusedNorm(Override, Skippable):
         super().__init__(owner, dict.fromkeys((False, True), guards))
         self.eps_name, self.weight_offset = form
 
+    def applies(self, owner: Any, x: Any) -> bool:
+        if not super().applies(owner, x):
+            return False
+        weight = owner.weight
+        return bool(x.dtype == weight.dtype and x.dtype in FLOATS and x.shape[-1:] == weight.shape)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         owner: Any = self.owner()
-        if len(args) == 1 and not kwargs and self.applies(owner, x := args[0]):
-            weight = owner.weight
-            if x.dtype == weight.dtype and x.dtype in FLOATS and x.shape[-1:] == weight.shape:
-                return self.normalize(owner, x)
+        if len(args) == 1 and not kwargs and self.applies(owner, args[0]):
+            return self.normalize(owner, args[0])
         return type(owner).forward(owner, *args, **kwargs)
 
     def normalize(self, owner: Any, x: Tensor) -> Tensor:
@@ -232,3 +278,72 @@ class FusedNorm(Override, Skippable):
                 return functional.rms_norm(x, weight.shape, weight, eps)
             unit = functional.rms_norm(x, weight.shape, None, eps)
             return unit.addcmul(unit, weight)  # In 16 bits, 1 + weight would lose small updates.
+
+
+class NormingLayer(Override):
+    """A decoder layer whose norms write their results in FP8, for the GEMMs that follow them.
+
+    Its own code runs, but each norm waits until its block is called.
+
+    Args:
+        pairs: The names of each such norm, of its block, and of that block's input.
+    """
+
+    def __init__(self, owner: Any, modes: Modes, pairs: Sequence[tuple[str, ...]]) -> None:
+        super().__init__(owner, modes)
+        self.pairs, self.skipped = tuple(pairs), tuple(x[0] for x in pairs)
+        self.kind = type(owner)
+        self._settle()
+
+    def _settle(self) -> None:
+        self.overlay = _overlay_with(self.kind.forward)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"overlay": None}
+
+    def applies(self, owner: Any, x: object) -> bool:
+        guards, bases = self.guards[1 if owner.training else 0], type(owner).__bases__
+        sharded = bases[0].__name__ == "FSDPModule" and bases[1:] == (self.kind,)
+        return guards is not None and check_guards(guards, owner, self.kind if sharded else None)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        owner: Any = self.owner()
+        if not self.applies(owner, None):
+            return type(owner).forward(owner, *args, **kwargs)
+        children: dict[str, Any] = {}
+        for norm, block, first in self.pairs:
+            modules = owner._modules[norm], owner._modules[block]
+            children[norm], children[block] = _unchanged, partial(_after_norm, *modules, first)
+        return self.kind.forward(self.overlay(owner, children), *args, **kwargs)
+
+
+@cache
+def _overlay_with(forward: Any) -> Any:
+    """transformers checkpoints a layer only in the `forward` that it finds on `type(self)`."""
+    return type("LayerOverlay", (Overlay,), {"forward": forward})
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def _after_norm(norm: Any, block: Any, first: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the block on the norm's result. Its argument named `first` is the norm's input."""
+    x = args[0] if args else kwargs[first]
+    if _may_skip(norm, block, x):
+        fused = norm._modules[NAME]
+        how = Norm(getattr(norm, fused.eps_name), fused.weight_offset)
+        return block(*args, twofold_norm=(norm.weight, how), **kwargs)
+    if args:
+        return block(norm(x), *args[1:], **kwargs)
+    return block(**kwargs | {first: norm(x)})
+
+
+def _may_skip(norm: Any, block: Any, x: Tensor) -> bool:
+    """Whether both are still fused, and no hook would meet the input that is not normalised."""
+    of_norm, of_block = pass_of(norm), pass_of(block)
+    if not (isinstance(of_norm, FusedNorm) and isinstance(of_block, Joining) and is_plain(norm)):
+        return False
+    if has_hooks(block, True) or has_backward_hooks(norm) or has_backward_hooks(block):
+        return False
+    return of_norm.applies(norm, x) and of_block.applies(block, x)

@@ -1,40 +1,24 @@
-"""The three GEMMs of a linear layer, or of a stack of experts' weights, as an autograd function."""
+"""The three GEMMs of a linear layer, or of several with one input, as an autograd function."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import distributed as dist
 
-from twofold.functional import scaled_grouped_mm, scaled_mm
-from twofold.nn.convert.swapping import Projection
-from twofold.nn.routing import Routing
 from twofold.ops.linear_backward import bias_gradient, refuse_double_backward
 from twofold.ops.quantize_both import Orientations
-from twofold.ops.routing import sum_slots
+from twofold.ops.quantize_joined import Weights, cast_mm
+from twofold.training.norm import Input, Norm, Saved, norm_gradients, quantize_normalized
 from twofold.training.operands import (
-    Operand,
     Options,
     quantize_gradient,
-    quantize_input,
     require_operands,
-    weight_for_dx,
-    weight_for_y,
     weight_gradient,
+    weight_granularity,
 )
 from twofold.training.shared_input import forget, quantize_shared
 
 Tensor = torch.Tensor
-
-
-class _Grouping(NamedTuple):
-    """For experts. Gathering and summing are each the other's gradient."""
-
-    gathers: bool = False  # x has a row for each token, and the quantiser picks them
-    sums: bool = False  # y has a row for each token, and there is no bias
-    keeps_weight: bool = False  # in FP8, for the backward pass
-
-
-_DENSE, _UNROUTED = _Grouping(), Routing()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -45,10 +29,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> 
         raise ValueError(
             f"the input's last dimension must be in_features={k}; got shape {tuple(x.shape)}"
         )
-    rows = x.reshape(x.shape[:-1].numel(), k)
+    rows = as_rows(x)
     x8 = quantize_shared(x, rows, weight, options)
-    y: Tensor = _Linear.apply(rows, weight, bias, options, _DENSE, x8, _UNROUTED)  # type: ignore[no-untyped-call]
+    y: Tensor = _Linear.apply(rows, None, None, options, x8, bias, weight)  # type: ignore[no-untyped-call]
     return unflatten_rows(y, x)
+
+
+def joined_linear(
+    input: Input, weights: Sequence[Tensor], bias: Tensor | None, options: Options
+) -> Tensor:
+    """The input times `cat(weights)`, plus a bias for all of them."""
+    x, *norm = input
+    y: Tensor = _Linear.apply(as_rows(x), *norm, options, trains(weights), bias, *weights)  # type: ignore[no-untyped-call]
+    return unflatten_rows(y, x)
+
+
+def trains(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 def unflatten_rows(y: Tensor, x: Tensor) -> Tensor:
@@ -58,78 +59,71 @@ def unflatten_rows(y: Tensor, x: Tensor) -> Tensor:
     return y if x.dim() == 2 else torch.ops.aten._unsafe_view.default(y, shape)
 
 
-def grouped_linear(
-    x: Tensor,
-    layer: Projection,
-    routing: Routing,
-    options: Options,
-    gathers: bool = False,
-    sums: bool = False,
-) -> Tensor:
-    """Each sorted row times its expert's weight, plus its bias."""
-    for_dx, for_dw = (torch.is_grad_enabled() and t.requires_grad for t in (x, layer.parameter))
-    # An expert sees few tokens, so casting its weight is much of its time, and is done just once.
-    # But with several ranks, FSDP may shard the weights, and a copy would undo that.
-    how = _Grouping(gathers, sums, for_dx and not (dist.is_available() and dist.is_initialized()))
-    index = routing.tokens if gathers else None
-    x8 = quantize_input(x.detach(), options, for_dw, routing.offs, index)
-    y: Tensor = _Linear.apply(x, layer.parameter, layer.bias, options, how, x8, routing)  # type: ignore[no-untyped-call]
-    return y
+def project(
+    x8: Orientations, weights: Sequence[Tensor], bias: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor | None]:
+    """The forward GEMM's result and, with the "tensor" recipe, the weights' scale."""
+    recipe, transposed, dtype, invariant = options
+    b = Weights(weights, weight_granularity(recipe), transposed)
+    y, scale = cast_mm(x8.data, x8.scale, b, bias, dtype, invariant)
+    return y, scale if recipe == "tensor" else None
+
+
+def input_gradients(
+    ctx: Any, dy8: Orientations, weights: Sequence[Tensor], scale: Tensor | None, of_norm: Saved
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those of x and of the norm's weight, which are the function's first two arguments."""
+    for_dx, for_norm = ctx.needs_input_grad[:2]
+    if not (for_dx or for_norm):
+        return None, None
+    b = Weights(weights, weight_granularity(ctx.options.recipe), not ctx.options.transposed, scale)
+    dx, _ = cast_mm(dy8.data, dy8.scale, b, None, ctx.x_dtype, False)
+    return norm_gradients(dx, of_norm, ctx.norm, for_norm)
+
+
+def weight_gradients(
+    dy8: Orientations, x8_t: Any, x_scale_t: Any, weights: Sequence[Tensor], options: Options
+) -> Sequence[Tensor | None]:
+    if x8_t is None:
+        return [None] * len(weights)
+    whole = weight_gradient(dy8, x8_t, x_scale_t, weights[0], options)
+    return [whole] if len(weights) == 1 else whole.split_with_sizes([x.shape[0] for x in weights])
 
 
 class _Linear(torch.autograd.Function):
-    """It reads x only as FP8: as it lies for y and, if the weight learns, transposed for dw."""
+    """It reads x only as FP8: as it lies for y and, if the weights learn, transposed for dw."""
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
+        norm_weight: Tensor | None,
+        norm: Norm | None,
         options: Options,
-        grouping: _Grouping,
-        x8: Orientations,
-        routing: Routing,
+        x8: Orientations | bool,  # x in FP8, or else whether to cast it for dw too
+        bias: Tensor | None,
+        *weights: Tensor,
     ) -> Tensor:
-        w8, kept = weight_for_y(weight, options, grouping.keeps_weight)
-        ctx.save_for_backward(x8.data_t, x8.scale_t, weight, *routing, *kept)
-        ctx.options, ctx.grouping, ctx.x_dtype = options, grouping, x.dtype
+        of_norm: Saved = None, None, None
+        if isinstance(x8, bool):
+            x8, of_norm = quantize_normalized(x, norm_weight, norm, options, x8)
+        y, scale = project(x8, weights, bias, options)
+        ctx.save_for_backward(*of_norm, x8.data_t, x8.scale_t, scale, *weights)
+        ctx.norm, ctx.options, ctx.x_dtype = norm, options, x.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
-        a = x8.data, x8.scale
-        y = _multiply(a, w8, routing.offs, options.dtype, bias, options.batch_invariant)
-        return sum_slots(None, y, routing.slot_rows) if grouping.sums else y
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         refuse_double_backward()
         if not torch.compiler.is_compiling():
             forget()
-        x8_t, x_scale_t, weight, offs, tokens, slot_rows, *kept = ctx.saved_tensors
-        options, (for_dx, for_dw, for_bias, *for_others) = ctx.options, ctx.needs_input_grad
-        dx = dw = None
-        if for_dx or for_dw:
-            index = tokens if ctx.grouping.sums else None
-            dy8 = quantize_gradient(dy, options.recipe, for_dx, for_dw, offs, index)
-        if for_dx:
-            w8 = weight_for_dx(weight, options, *kept)
-            dx = _multiply((dy8.data, dy8.scale), w8, offs, ctx.x_dtype)
-            del w8  # before dw is allocated
-            dx = sum_slots(None, dx, slot_rows) if ctx.grouping.gathers else dx
-        if for_dw:
-            dw = weight_gradient(dy8, x8_t, x_scale_t, weight, options)
-        dbias = bias_gradient(dy, offs).to(ctx.bias_dtype) if for_bias else None
-        return dx, dw, dbias, *[None] * len(for_others)
-
-
-def _multiply(
-    a: Operand,
-    b: Operand,
-    offs: Tensor | None,
-    dtype: torch.dtype,
-    bias: Tensor | None = None,
-    invariant: bool = False,
-) -> Tensor:
-    if offs is None:
-        return scaled_mm(a[0], b[0], a[1], b[1], bias, out_dtype=dtype, batch_invariant=invariant)
-    scale_a = a[1][None]  # With a dimension for the groups, it is never taken for torch's form.
-    return scaled_grouped_mm(a[0], b[0], scale_a, b[1], offs, bias, out_dtype=dtype)
+        saved, options, for_dx = ctx.saved_tensors, ctx.options, any(ctx.needs_input_grad[:2])
+        x8_t, x_scale_t, scale, *weights = saved[3:]
+        dy8: Any = None
+        if for_dx or x8_t is not None:
+            dy8 = quantize_gradient(dy, options.recipe, for_dx, x8_t is not None)
+        of_input = input_gradients(ctx, dy8, weights, scale, saved[:3])
+        dbias = bias_gradient(dy, None).to(ctx.bias_dtype) if ctx.needs_input_grad[5] else None
+        dws = weight_gradients(dy8, x8_t, x_scale_t, weights, options)
+        return *of_input, None, None, None, dbias, *dws

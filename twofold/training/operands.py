@@ -14,11 +14,11 @@ from twofold.common.dtypes import E4M3, E5M2, FLOATS, require_tensor
 from twofold.common.formats import RECIPES
 from twofold.ops.gemm import k_grouped
 from twofold.ops.quantize import quantize
-from twofold.ops.quantize_both import MATRIX, Orientations, cast_both, quantize_again
+from twofold.ops.quantize_both import MATRIX, Orientations, cast_both
 
 Tensor = torch.Tensor
 Operand = tuple[Tensor, Tensor]  # FP8 data and its scale
-Kept = tuple[Any, Any]  # the same, or only the scale, or neither
+Kept = tuple[Any, Any]  # the same, or neither
 
 
 class Options(NamedTuple):
@@ -67,27 +67,21 @@ def quantize_gradient(
 
 
 def weight_for_y(weight: Tensor, options: Options, keep: bool = False) -> tuple[Operand, Kept]:
-    """The forward GEMM's b (..., K, N) with its scale, and what to save for `weight_for_dx`.
+    """Experts' forward b (G, K, N) with its scale, and what to save for `weight_for_dx`.
 
     Unless `keep`, the backward pass quantises the weight again: a copy costs a byte a parameter.
     """
     flipped = options.transposed
     found = _cast_weight(weight, options, keep or not flipped, keep or flipped)
     ours, other = found.side(flipped), found.side(not flipped)
-    if options.recipe == "tensor" and weight.dim() == 2:
-        other = other[0], ours[1]  # One scale serves both orientations.
     return (ours[0].mT, ours[1].mT), other
 
 
-def weight_for_dx(
-    weight: Tensor, options: Options, data: Tensor | None, scale: Tensor | None
-) -> Operand:
-    """The backward GEMM's b (..., N, K) with its scale, from what the forward pass saved."""
+def weight_for_dx(weight: Tensor, options: Options, data: Any, scale: Any) -> Operand:
+    """Experts' backward b (G, N, K) with its scale, from what the forward pass saved."""
     flipped = not options.transposed
     if scale is None:
         data, scale = _cast_weight(weight, options, not flipped, flipped).side(flipped)
-    elif data is None:
-        data = quantize_again(None, weight, scale, flipped)
     return data.mT, scale.mT
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from twofold.common.jit import torch_internals
 from twofold.nn.writes import is_unwritten, watch
 from twofold.ops.quantize_both import Orientations
 from twofold.training.operands import Options, quantize_input
@@ -31,7 +32,7 @@ def quantize_shared(x: Tensor, rows: Tensor, weight: Tensor, options: Options) -
         or (x.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
         return quantize_input(rows.detach(), options, for_dw)
-    stream = x.is_cuda and torch.cuda.current_stream(x.device).cuda_stream
+    stream = x.is_cuda and torch_internals.raw_stream(x.get_device())
     unwritten = is_unwritten(x)  # This comes first, as taking the address counts as a write.
     key = x._version, maker._sequence_nr(), x.data_ptr(), rows.shape, options, for_dw, stream
     source, last_key, served, found = _last.pop("entry", (None, None, (), None))

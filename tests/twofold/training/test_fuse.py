@@ -18,6 +18,7 @@ from tests.twofold.nn.models import small, tokens
 from twofold.common.reference import relative_error
 from twofold.ops.fused import end_to_end
 
+EXPERTS = f"{MLP}.experts"
 VOCAB = 520  # the width of nothing else
 NORMS = [f"{LAYER}.input_layernorm", f"{LAYER}.post_attention_layernorm", "model.norm"]
 LORA = {"target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"}
@@ -28,7 +29,9 @@ def pair(place, kind="llama", recipe="block", lora=False, **changes):
     plain = build(kind, place, vocab_size=VOCAB, **changes)
     (twofold.convert if lora else twofold.convert_for_training)(plain, recipe)
     if lora:
-        plain = peft.get_peft_model(plain, peft.LoraConfig(**LORA))
+        plain = peft.get_peft_model(
+            plain, peft.LoraConfig(**LORA | (lora if isinstance(lora, dict) else {}))
+        )
     twofold.fuse(fused := copy.deepcopy(plain.train()))
     return plain, fused
 
@@ -66,7 +69,7 @@ class Calls(TorchDispatchMode):
 def gemms(model, place):
     with Calls() as calls:
         step(model, place)
-    ours = "scaled_mm", "weight_gradient", "block_softmax"
+    ours = "scaled_mm", "weight_gradient", "block_softmax", "glu_gemm", "adapted_linear"
     assert (2, 24, VOCAB) not in calls.shapes or "block_softmax" not in calls.names  # no logits
     return sum(map(calls.names.count, ours))
 
@@ -100,15 +103,115 @@ def test_experts_keep_their_auxiliary_loss(place):
     assert_alike(*pair(place, "qwen3_moe", **changes)[::-1], place)
 
 
+def names_of_calls(model, place):
+    with Calls() as calls:
+        step(model, place)
+    return calls.names
+
+
+def experts_pair(place, **changes):
+    """A layer of experts in floats, and fused. Some get no token, and one slot has no expert."""
+    model = build("qwen3_moe", place, moe_intermediate_size=128, num_experts=6, **changes).train()
+    exact = copy.deepcopy(model.get_submodule(EXPERTS)).float()
+    twofold.convert_for_training(model)
+    assert EXPERTS in twofold.fuse(model).fused
+    return exact, model
+
+
+def experts_step(layer, place, count):
+    rng, dtype = torch.Generator().manual_seed(0), layer.down_proj.dtype
+    x, dy = (torch.randn(count, 256, generator=rng).bfloat16().to(place, dtype) for _ in "xd")
+    weights, ids = (each.to(place) for each in torch.rand(count, 4, generator=rng).topk(2))
+    ids[:1, 0] = 6
+    layer.zero_grad()
+    (y := layer(x.requires_grad_(), ids + (ids == 1), weights.requires_grad_())).backward(dy)
+    return y.detach(), x.grad, weights.grad, layer.gate_up_proj.grad, layer.down_proj.grad
+
+
+@pytest.mark.parametrize("frozen", [(), ("down_proj",), ("gate_up_proj", "down_proj")])
+@on_the_gpu_if_wide
+def test_experts_gate_and_gather_inside_their_gemms(place, frozen):
+    exact, model = experts_pair(place)
+    exact.config._experts_implementation = "eager"
+    for layer in (exact, fused := model.get_submodule(EXPERTS)):
+        for name in frozen:
+            getattr(layer, name).requires_grad_(False)
+    with Calls() as calls:
+        found = experts_step(fused, place, 150)
+    assert calls.names.count("glu_gemm") == 2
+    assert not any(name.startswith("silu") for name in calls.names)
+    for x, y in zip(found, experts_step(exact, place, 150), strict=True):
+        assert x is y is None or (relative_error(x, y.double()) < 0.09 and not x[y == 0].any())
+    assert not any(x is not None and x.any() for x in experts_step(fused, place, 0))
+
+
+def test_fused_experts_follow_their_module(place):
+    _, model = experts_pair(place)
+    for each in (copy.deepcopy(model), pickled(model)):
+        assert "glu_gemm" in names_of_calls(each, place)
+    hook = model.get_submodule(EXPERTS).act_fn.register_forward_hook(lambda *_: None)
+    assert "glu_gemm" not in names_of_calls(model, place)
+    hook.remove()
+    twofold.convert_for_training(model, "row")
+    assert "glu_gemm" not in names_of_calls(model, place)
+    assert "'block' recipe" in twofold.fuse(copy.deepcopy(model)).skipped[EXPERTS]
+    twofold.convert(model.eval(), "block")
+    with torch.no_grad():
+        assert torch.equal(pickled(model)(tokens(place)).logits, model(tokens(place)).logits)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_a_norm_before_a_gemm_writes_only_fp8(place, kind):
+    _, model = pair(place, kind)
+    layer, calls = model.get_submodule(LAYER), []
+    for name, *_ in layer.twofold_fused.pairs:
+        layer.get_submodule(name).twofold_fused.normalize = lambda *_: calls.append(None)
+    assert names_of_calls(model, place).count("linalg_vector_norm") == 2 and not calls
+
+
+@pytest.mark.parametrize("name", [ATTENTION, MLP])
+def test_a_hook_on_a_block_sees_its_input_normalised(place, name):
+    models, seen = pair(place), []
+    for model in models:
+        model.get_submodule(name).register_forward_pre_hook(
+            lambda _, args, kwargs: seen.append(args[0] if args else kwargs["hidden_states"]),
+            with_kwargs=True,
+        )
+    assert_alike(*models[::-1], place)
+    assert relative_error(seen[0], seen[1].double()) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "count"),
+    [
+        ("tensor", {"target_modules": ["q_proj", "v_proj", "up_proj"], "lora_alpha": 24}, 2),
+        ("block", {"lora_dropout": 0.3, "rank_pattern": {"k_proj": 4}}, 4),
+    ],
+)
+@on_the_gpu_if_wide
+def test_adapters_add_to_joined_layers(place, recipe, settings, count):
+    models = [model.bfloat16() for model in pair(place, "qwen2", recipe, settings)]
+    copied = pickled(models[1])
+    for model in models:  # for the same dropout
+        model.register_forward_pre_hook(lambda *_: torch.manual_seed(0) and None)
+    assert_alike(*models[::-1], place)
+    assert names_of_calls(copied, place).count("adapted_linear") == count
+    mlp = copied.get_submodule(f"base_model.model.{MLP}")
+    assert end_to_end([mlp.gate_proj.weight, mlp.up_proj.weight])
+    with models[0].disable_adapter(), models[1].disable_adapter(), torch.no_grad():
+        assert relative_error(*(x(tokens(place)).logits.double() for x in models)) < 0.07
+
+
 @pytest.mark.parametrize(("kind", "recipe"), [("llama", "block"), ("qwen2", "row")])
 @on_the_gpu_if_wide
 def test_lora_adds_in_the_epilogue_and_gets_the_norms_and_the_head(place, kind, recipe):
     plain, fused = pair(place, kind, recipe, lora=True)
     names = [x.removeprefix("base_model.model.") for x in twofold.fuse(fused).fused]
-    assert (names[:3], names[-1], len(names)) == (NORMS, "lm_head", 3 + 7 + 1)
+    assert (names[:3], names[-1], len(names)) == (NORMS, "lm_head", 3 + 2 + 7 + 1)
+    assert {ATTENTION, MLP} < set(names)
     with torch.autocast(torch.device(place).type, torch.bfloat16):  # The adapters are fp32.
         assert_alike(fused, plain, place)
-        assert gemms(fused, place) == 7 + 2  # and the frozen head has no third
+        assert gemms(fused, place) == 4 + 2  # and the frozen head has no third
 
 
 @pytest.mark.parametrize(
@@ -138,7 +241,7 @@ def test_a_fused_adapter_follows_its_settings(place, change):
 
 def test_the_report_and_a_head_in_float(place):
     plain, model = pair(place)
-    assert twofold.fuse(model) == ([ATTENTION, MLP, *NORMS, "lm_head"], {})
+    assert twofold.fuse(model) == ([LAYER, ATTENTION, MLP, *NORMS, "lm_head"], {})
     assert twofold.fuse(model, head=False).skipped == {"lm_head": "fuse was given head=False"}
     assert gemms(model, place) == 3 * 4
     model.loss_function = lambda logits, **_: logits.mean()

@@ -70,11 +70,16 @@ class Guard:
         return Guard, (self.name, *code), {"settings": self.settings}
 
 
-def check_guards(guards: Iterable[Guard], owner: torch.nn.Module) -> bool:
-    """Whether the owner and its children are still as they were when they were probed."""
+def check_guards(guards: Iterable[Guard], owner: torch.nn.Module, kind: Any = None) -> bool:
+    """Whether the owner and its children are still as they were when they were probed.
+
+    `kind` stands for the owner's class, where that is known to add nothing to it.
+    """
     for guard in guards:
         module: Any = owner._modules.get(guard.name) if guard.name else owner
-        if type(module) is not guard.kind or (guard.skipped and not is_plain(module)):
+        if type(module) is not guard.kind and (guard.name or not kind or kind is not guard.kind):
+            return False
+        if guard.skipped and not is_plain(module):
             return False
         for name, function in guard.methods:
             if getattr(guard.kind, name) is not function:
@@ -102,6 +107,14 @@ def is_plain(module: torch.nn.Module) -> bool:
     return not (
         module._forward_hooks or module._forward_pre_hooks
         or every._global_forward_hooks or every._global_forward_pre_hooks
+    )  # fmt: skip
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    every = torch.nn.modules.module
+    return bool(
+        module._backward_hooks or module._backward_pre_hooks
+        or every._global_backward_hooks or every._global_backward_pre_hooks
     )  # fmt: skip
 
 

@@ -296,7 +296,8 @@ def _run_layer(
             raise Mismatch  # A fused layer passes no keyword, and a hook would notice.
         (source,) = [received.pop(names[0])] if is_attention else args
         calls.append((name, source.clone(), y))
-        is_mlp = bool(layer._modules[name]._modules)  # A norm has no children.
+        # A norm has no children but for a fused pass, which has no weights.
+        is_mlp = any(True for x in layer._modules[name].children() for _ in x.parameters())
         return (y.clone(), None) if is_attention or (is_mlp and mlp_gives_tuple) else y.clone()
 
     x = _values(3, 5, 64, dtype=dtypes[0])

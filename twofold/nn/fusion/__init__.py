@@ -57,7 +57,8 @@ def fuse_each(model: torch.nn.Module, fused_form_of: Finder) -> Fusion:
 
 def role_of(module: torch.nn.Module) -> str | None:
     """Whether it is a decoder "layer", an "attention" or an "mlp", by the names of the classes."""
-    kind, children = type(module).__name__, list(module.children())
+    kind = type(module).__name__
+    children = [x for x in module.children() if not isinstance(x, Override)]
     if any(_ATTENTION.search(type(child).__name__) for child in children):
         return "layer" if any("Norm" in type(child).__name__ for child in children) else None
     if not any(probes.is_linear(child) for child in children):
