@@ -19,14 +19,14 @@ from twofold.nn.analysis.guards import Mismatch, Skippable, has_backward_hooks, 
 from twofold.nn.analysis.twins import on_meta
 from twofold.nn.fusion import require_own_forward, require_plain, role_of
 from twofold.nn.fusion.modules import difference
-from twofold.nn.fusion.override import Modes, Override, place_end_to_end, remove_override
-from twofold.nn.linear import Linear, is_placeholder
+from twofold.nn.fusion.override import Modes, Override, remove_override
+from twofold.nn.linear import Linear
 from twofold.nn.transforms import refuse_transforms
 from twofold.ops import adapted_linear
 from twofold.ops.checks import version_of
 from twofold.ops.linear_backward import input_gradient, refuse_changed, refuse_double_backward
 from twofold.precompile.programs import Rehearsal, rehearse, train_step
-from twofold.training.fusion import with_slices
+from twofold.training.fusion import join_weights, with_slices
 from twofold.training.linear import unflatten_rows
 from twofold.training.operands import result_dtype
 
@@ -124,14 +124,16 @@ class JoinedLora(Override):
         return [owner._modules.get(name) for name in self.inputs]
 
     def _settle(self) -> None:
-        modules = getattr(self.owner(), "_modules", {})  # It has none while it is unpickled.
-        bases = [
-            getattr(x, "_modules", {}).get("base_layer", x) for x in map(modules.get, self.inputs)
-        ]
-        weights = [getattr(x, "_parameters", {}).get("weight") for x in bases]
-        if all(type(x) is torch.nn.Parameter and not is_placeholder(x) for x in weights):
-            if len({(x.dtype, x.device, x.shape[1]) for x in weights}) == 1:
-                place_end_to_end(weights)
+        if "_modules" in vars(owner := self.owner()):
+            join_weights(list(map(_base, self.layers(owner))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the layers, since a copy's owner has no children yet when this gets its state."""
+        return super().__getstate__() | {"bases": list(map(_base, self.layers(self.owner())))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        join_weights(state.pop("bases"))
+        super().__setstate__(state)
 
 
 def _is_bare(module: Any) -> bool:

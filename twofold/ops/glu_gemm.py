@@ -1,5 +1,7 @@
 """A training MLP's GEMM with the gate or its gradient after it, and the casts of that, as an op."""
 
+from typing import Any
+
 import torch
 
 from twofold.common.formats import SCALE_BLOCK, Granularity
@@ -22,7 +24,7 @@ class GluGemmOp(TraceableOp):
 
 def glu_gemm(
     inputs: GluInputs, granularity: str, transposed: bool, saves: bool = False
-) -> tuple[Orientations, Tensor | None]:
+) -> tuple[Orientations, Any]:
     """The result in a's type and, if there is one, "gate_up" forward or "dots" backward.
 
     Unless `fits_epilogue`, the inputs may have any recipe's scales, but no experts.
@@ -30,7 +32,7 @@ def glu_gemm(
     data, scale, *others = operator(None, inputs, granularity, transposed, saves)
     of_transpose = others[:2] if transposed else [None, None]
     last = others[-1] if len(others) > 2 * transposed else None
-    return Orientations(data, scale, *of_transpose, inputs.offs_t), last
+    return Orientations._make((data, scale, *of_transpose, inputs.offs_t)), last
 
 
 def fits_epilogue(granularity: str, hidden: int, inner: int) -> bool:

@@ -124,6 +124,14 @@ def _require_alike(module: Any, names: Sequence[str]) -> None:
         raise Mismatch(f"a scale block of {SCALE_BLOCK} would span two of {' and '.join(names)}")
 
 
+def join_weights(layers: Sequence[Any]) -> None:
+    """Moves their weights end to end, unless one is gone or sharded, or they now differ."""
+    weights = [x and x._parameters.get("weight") for x in layers]
+    if all(type(x) is torch.nn.Parameter and not is_placeholder(x) for x in weights):
+        if len({(x.dtype, x.device, x.shape[1]) for x in weights}) == 1:
+            place_end_to_end(weights)
+
+
 def with_slices(owner: Any, names: Sequence[str], x: Tensor, joint: Tensor, as_views: bool) -> Any:
     """The owner, in which each of those layers has run on x and gives its slice of `joint`."""
     layers = [owner._modules[name] for name in names]
@@ -190,10 +198,7 @@ class Joining(Override):
         return weights, options
 
     def _settle(self) -> None:
-        weights = [x and x._parameters.get("weight") for x in self.joined[: len(self.inputs)]]
-        if all(type(x) is torch.nn.Parameter and not is_placeholder(x) for x in weights):
-            if len({(x.dtype, x.device, x.shape[1]) for x in weights}) == 1:
-                place_end_to_end(weights)
+        join_weights(self.joined[: len(self.inputs)])
 
 
 class JoinedAttention(Joining):

@@ -44,7 +44,9 @@ def run(
     kernel, arch = QuantizeTransposing(), get_sm_version() or HOPPER
 
     def task_for(x: torch.Tensor) -> TransposingTask:
-        return TransposingTask(granularity, x, _output(x, granularity), _output(x.mT, granularity))
+        return TransposingTask(
+            granularity, x, empty_output(x, granularity), empty_output(x.mT, granularity)
+        )
 
     def random_task() -> TransposingTask:
         return task_for(gaussian((1, *shape), dtype, generator()).contiguous())
@@ -64,7 +66,7 @@ def run(
     return trial.run(arch, build, check, lambda: partial(kernel, random_task()))
 
 
-def _output(x: torch.Tensor, granularity: str) -> Output:
+def empty_output(x: torch.Tensor, granularity: str) -> Output:
     scale = empty_scale(x, granularity)
     return Output(empty_data(x, x.shape, E4M3), scale if scale.dim() else scale.view(1, 1, 1))
 

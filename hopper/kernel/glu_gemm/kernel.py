@@ -39,6 +39,8 @@ from twofold.hopper.kernel.glu_gemm.transposing import TILE, SideEpilogue
 
 Tensor = torch.Tensor
 
+_BAND_SHIFT = SCALE_BLOCK.bit_length() - 1
+
 
 class GluInputs(NamedTuple):
     """E4M3 operands with the "block" recipe's scales and aligned rows. I is a multiple of 128.
@@ -116,7 +118,7 @@ class GluTask(NamedTuple):
             self.data.shape[0], x.b.shape[-2], x.b.shape[-1], 1,
             Strides.of(x.a), Strides.of(x.b), Strides.of(self.data), variant,
             ScaleStrides(0, *x.scale_a.stride()),
-            ScaleStrides(*(0, *x.scale_b.stride())[-3:], shift=7),
+            ScaleStrides._make((0, *x.scale_b.stride(), _BAND_SHIFT)[-4:]),
             groups=x.b.shape[0] if grouped else 0, offsets=grouped,
         )  # fmt: skip
 

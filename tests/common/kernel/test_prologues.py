@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from tests.support import CUDA, clean_sass, quantised_by_definition, randn
-from twofold import dequantize
+from tests.emulation import emulated_kernels
+from tests.support import clean_sass
 from twofold.common.dtypes import E4M3
+from twofold.common.harness import Trial
 from twofold.common.kernel.quantize.prologues import PROLOGUES, Glu, GluBackward
+from twofold.common.kernel.quantize.quantize_after import compare, random_task, run
+from twofold.common.kernel.quantize.transposing import QuantizeTransposing
 from twofold.common.kernel.quantize.transposing_program import TransposingProgram
-from twofold.common.reference import relative_error
-from twofold.ops.quantize_both import cast_both
 
 pytestmark = pytest.mark.either_gpu
 BF16, WIDE = torch.bfloat16, pytest.mark.wide
@@ -42,16 +43,21 @@ def test_compiles_cleanly(name, granularity, dtype, sides):
     clean_sass(TransposingProgram(granularity, dtype, E4M3, sides, prologue=PROLOGUES[name]), 90)
 
 
-def operands_of(name, rows, width):
-    if name == "center":
-        return randn(rows, width) + 5, [randn(1, width, dtype=torch.float32, seed=1) + 5]
-    if name == "scale":
-        factors = (randn(*x, dtype=torch.float32, seed=1) for x in ((rows, 1), (1, width)))
-        return randn(rows, width), list(factors)
-    if name.startswith("dequantize"):
-        x, scale = quantised_by_definition(randn(rows, width).abs(), "1x128")
-        return x, [scale, *[scale * 100, torch.full((1, 1), 0.2, device=CUDA)] * ("capped" in name)]
-    return 2 * randn(rows, width), [randn(rows, width // 2, seed=1)] * ("backward" in name)
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="prologue must be one of"):
+        run((4, 16), "relu")
+    with pytest.raises(ValueError, match="multiple of 16"):
+        run((4, 24), "silu")
+
+
+@pytest.mark.parametrize("name", PROLOGUES)
+def test_the_check_notices_a_wrong_output(name):
+    with emulated_kernels():
+        QuantizeTransposing()(task := random_task((130, 272), name, "1x128", "cpu"))
+    compare(task, 0.005)
+    task.transposed.data[0, :9] = 0
+    with pytest.raises(AssertionError, match="error"):
+        compare(task, 0.005)
 
 
 @pytest.mark.L1
@@ -64,10 +70,11 @@ def operands_of(name, rows, width):
     ],
 )
 def test_it_quantises_the_reference(name, granularity, width):
-    x, inputs = operands_of(name, 300, width)
-    found = cast_both(x, granularity, E4M3, prologue=name, inputs=inputs)
-    exact = PROLOGUES[name].reference(x.float(), *(each.float() for each in inputs)).bfloat16()
-    for ours, source in ((found[:2], exact), (found[2:4], exact.mT)):
-        expected = quantised_by_definition(source, granularity)
-        torch.testing.assert_close(ours[1], expected[1], rtol=0.01, atol=1e-7)
-        assert relative_error(dequantize(*ours), dequantize(*expected).double()) < 0.005
+    assert run((300, width), name, granularity) > 0
+
+
+@pytest.mark.bench
+@pytest.mark.parametrize("name", ["scale", "silu", "silu backward"])
+def test_speed(bench_row, name):
+    trial = Trial(iterations=10, skip_ref_check=True, use_cold_l2=True)
+    bench_row(f"quantize_both after {name}, 8192x8192", run((8192, 8192), name, trial=trial), 0)

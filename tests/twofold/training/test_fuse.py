@@ -191,7 +191,7 @@ def test_a_hook_on_a_block_sees_its_input_normalised(place, name):
 @on_the_gpu_if_wide
 def test_adapters_add_to_joined_layers(place, recipe, settings, count):
     models = [model.bfloat16() for model in pair(place, "qwen2", recipe, settings)]
-    copied = pickled(models[1])
+    copied = pickled(copy.deepcopy(models[1]))
     for model in models:  # for the same dropout
         model.register_forward_pre_hook(lambda *_: torch.manual_seed(0) and None)
     assert_alike(*models[::-1], place)
