@@ -5,6 +5,7 @@ Here the narrow one is scaled, and the sum is taken in the epilogue of the base 
 with one input, such as q, k and v, share that GEMM, and their adapters share theirs.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ from torch.nn import functional
 
 from twofold.common.dtypes import FLOATS, FP8
 from twofold.common.formats import SCALE_BLOCK, QuantizedWeight, scale_shape
+from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.nn.analysis import probes
 from twofold.nn.analysis.guards import Mismatch, Skippable, has_backward_hooks, is_plain, unchanged
 from twofold.nn.analysis.twins import on_meta
-from twofold.nn.fusion import require_own_forward, require_plain, role_of
+from twofold.nn.fusion import in_each_mode, require_own_forward, require_plain, role_of
 from twofold.nn.fusion.modules import difference
 from twofold.nn.fusion.override import Modes, Override, remove_override
 from twofold.nn.linear import Linear
@@ -26,7 +28,9 @@ from twofold.ops import adapted_linear
 from twofold.ops.checks import version_of
 from twofold.ops.linear_backward import input_gradient, refuse_changed, refuse_double_backward
 from twofold.precompile.programs import Rehearsal, rehearse, train_step
+from twofold.training.fused_experts import require_sigmoid_gate
 from twofold.training.fusion import join_weights, with_slices
+from twofold.training.glu import glu
 from twofold.training.linear import unflatten_rows
 from twofold.training.operands import result_dtype
 
@@ -40,7 +44,7 @@ def lora_pass(module: Any, _: dict[str, str]) -> Override | None:
         return FusedLora(module, _in_both_modes([unchanged("", module, skipped=False)]))
     if role_of(module) in (None, "layer") or not any(map(_is_adapted, module.children())):
         return None
-    form, guards = probes.attention_form(module, lambda x: _is_adapted(x) or _is_fp8(x))
+    form, guards = probes.attention_form(module, _may_join)
     layers = [module._modules[name] for name in form.inputs]
     if len(layers) == 1 or not any(map(_is_adapted, layers)):
         return None
@@ -49,7 +53,22 @@ def lora_pass(module: Any, _: dict[str, str]) -> Override | None:
         raise Mismatch(f"{' and '.join(form.inputs)} {why}")
     remove_override(module)  # that for inference, of the layers with no adapter
     require_own_forward(module)
+    with contextlib.suppress(Mismatch):
+        if role_of(module) == "mlp":
+            return _gated(module, form)
     return JoinedLora(module, form, _in_both_modes(guards))
+
+
+def _gated(module: Any, form: probes.AttentionForm) -> Override:
+    mlp, modes = in_each_mode(lambda training: probes.mlp_form(module, training, _may_join))
+    activation, inner = require_sigmoid_gate(mlp.gating), module._modules[mlp.down].in_features
+    if inner % VECTOR or len(modes) == 1:
+        raise Mismatch
+    return GatedLora(module, form._replace(inputs=mlp.inputs), modes, mlp.down, activation)
+
+
+def _may_join(layer: Any) -> bool:
+    return _is_adapted(layer) or _is_fp8(layer)
 
 
 def _in_both_modes(guards: Any) -> Modes:
@@ -117,6 +136,9 @@ class JoinedLora(Override):
         refuse_transforms(input=x)
         layers, cast = self.layers(owner), x.to(result_dtype(x))
         joint = _with_update(cast, [_base(y) for y in layers], _update(layers, names, cast))
+        return self.finish(owner, x, joint, args, kwargs)
+
+    def finish(self, owner: Any, x: Tensor, joint: Tensor, args: Any, kwargs: Any) -> Any:
         overlay = with_slices(owner, self.inputs, x, joint, self.takes_views)
         return type(owner).forward(overlay, *args, **kwargs)
 
@@ -134,6 +156,23 @@ class JoinedLora(Override):
     def __setstate__(self, state: dict[str, Any]) -> None:
         join_weights(state.pop("bases"))
         super().__setstate__(state)
+
+
+class GatedLora(JoinedLora):
+    """A gated MLP, whose gate is one kernel. The adapter after it needs its result in floats."""
+
+    def __init__(
+        self, owner: Any, form: probes.AttentionForm, modes: Modes, down: str, activation: str
+    ) -> None:
+        super().__init__(owner, form, modes)
+        self.down, self.activation = down, activation
+
+    def finish(self, owner: Any, x: Tensor, joint: Tensor, args: Any, kwargs: Any) -> Any:
+        hooked = any(has_backward_hooks(owner._modules[name]) for name in self.skipped)
+        # A compiler fuses the owner's own code with what comes before and after it.
+        if hooked or joint.dtype != torch.bfloat16 or torch.compiler.is_compiling():
+            return super().finish(owner, x, joint, args, kwargs)
+        return owner._modules[self.down](glu(joint, self.activation))
 
 
 def _is_bare(module: Any) -> bool:
@@ -261,3 +300,6 @@ def _(fused: Any, calls: Rehearsal) -> None:
         bases = list(map(on_meta, bases))
         x = calls.empty(2, bases[0].in_features).requires_grad_(calls.backward)
         train_step(_with_update, x, bases, calls.empty(2, sum(y.out_features for y in bases)))
+        if isinstance(fused, GatedLora) and calls.dtype == torch.bfloat16:
+            joint = calls.empty(2, 2 * bases[0].out_features).requires_grad_(calls.backward)
+            train_step(glu, joint, fused.activation)

@@ -192,6 +192,22 @@ def run_again(op: TransposingOp, x: Tensor, scale: Tensor, transposed: bool) -> 
     return data
 
 
+def _apply(op: TransposingOp, x: Tensor, prologue: str, inputs: Sequence[Tensor]) -> Tensor:
+    """The prologue's result for a matrix, in bf16."""
+    result = _empty_result(x, prologue)
+    if x.numel():
+        task = TransposingTask("1x128", _as_batches(x), Output(result[None]), None)
+        launch(op.kernel, task._replace(prologue=PROLOGUES[prologue], inputs=tuple(inputs)))
+    return result
+
+
+def _empty_result(x: Tensor, prologue: str) -> Tensor:
+    return x.new_empty(x.shape[0], PROLOGUES[prologue].width(x.shape[1]), dtype=torch.bfloat16)
+
+
+apply_prologue = Operator("apply_prologue", TransposingOp, _apply, _empty_result)
+
+
 def is_transposed_view(x: Tensor) -> bool:
     """Whether x's columns, and not its rows, are contiguous."""
     return x.dim() > 1 and x.stride(-1) != 1 and x.stride(-2) == 1 and 1 not in x.shape[-2:]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from twofold.common.arith import ceil_div, round_up
-from twofold.common.dtypes import E4M3
+from twofold.common.dtypes import E4M3, FP8
 from twofold.common.formats import SCALE_BLOCK, Granularity
 from twofold.common.kernel.quantize import Quantize
 from twofold.common.kernel.quantize.column_program import ColumnProgram
@@ -18,6 +18,7 @@ from twofold.common.kernel.quantize.transposing_program import (
     TRANSPOSED,
     TransposingProgram,
 )
+from twofold.common.kernel.quantize.uncast_program import UncastProgram
 from twofold.common.kernel_base import Kernel
 from twofold.common.memory import ALIGNMENT, address_of
 from twofold.common.program import build
@@ -29,7 +30,7 @@ class Output(NamedTuple):
     """FP8 (batches, lines, length) data, and its fp32 scale, whose three dimensions may be 1."""
 
     data: torch.Tensor
-    scale: torch.Tensor | None = None  # None if x is FP8 already
+    scale: torch.Tensor | None = None  # None if x is FP8 already, or `data` is bf16
 
 
 class TransposingTask(NamedTuple):
@@ -70,6 +71,7 @@ class QuantizeTransposing(Kernel):
         flags = task.given_scale, task.offs is not None, task.row_index is not None, task.own_scale
         by_columns = task.granularity == Granularity.ROW and task.plain is None and not any(flags)
         kind = ColumnProgram if by_columns and not task.prologue else TransposingProgram
+        kind = kind if dtype in FP8 else UncastProgram
         return kind(task.granularity, x.dtype, dtype, tuple(datas), aligned, *flags, task.prologue)
 
     def compile(self, arch: int, task: TransposingTask | None = None) -> None:

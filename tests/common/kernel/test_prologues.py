@@ -11,6 +11,8 @@ from twofold.common.kernel.quantize.prologues import PROLOGUES, Glu, GluBackward
 from twofold.common.kernel.quantize.quantize_after import compare, random_task, run
 from twofold.common.kernel.quantize.transposing import QuantizeTransposing
 from twofold.common.kernel.quantize.transposing_program import TransposingProgram
+from twofold.common.kernel.quantize.uncast_program import UncastProgram
+from twofold.ops.quantize_both import apply_prologue
 
 pytestmark = pytest.mark.either_gpu
 BF16, WIDE = torch.bfloat16, pytest.mark.wide
@@ -71,6 +73,21 @@ def test_the_check_notices_a_wrong_output(name):
 )
 def test_it_quantises_the_reference(name, granularity, width):
     assert run((300, width), name, granularity) > 0
+
+
+@pytest.mark.L0
+@pytest.mark.parametrize("name", ["silu backward", pytest.param("gelu_tanh", marks=WIDE)])
+def test_a_result_in_bf16_compiles_cleanly(name):
+    clean_sass(UncastProgram("1x128", BF16, BF16, (0,), prologue=PROLOGUES[name]), 90)
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize("name", ["silu", "silu backward"])
+def test_a_result_in_bf16_is_the_reference(name):
+    task = random_task((300, 400), name, "1x128", "cuda")
+    exact = PROLOGUES[name].reference(*(x.float() for x in (task.x[0], *task.inputs)))
+    found = apply_prologue(None, task.x[0], name, task.inputs)
+    torch.testing.assert_close(found.float(), exact, rtol=2**-7, atol=1e-4)
 
 
 @pytest.mark.bench

@@ -118,13 +118,16 @@ def experts_pair(place, **changes):
     return exact, model
 
 
-def experts_step(layer, place, count):
+def experts_step(layer, place, count, skips=True):
     rng, dtype = torch.Generator().manual_seed(0), layer.down_proj.dtype
     x, dy = (torch.randn(count, 256, generator=rng).bfloat16().to(place, dtype) for _ in "xd")
     weights, ids = (each.to(place) for each in torch.rand(count, 4, generator=rng).topk(2))
-    ids[:1, 0] = 6
+    ids[:1, 0], factors = 6 if skips else 0, torch.ones_like(weights)
+    factors[:1, 0] = skips  # Not every version of transformers skips a slot.
     layer.zero_grad()
-    (y := layer(x.requires_grad_(), ids + (ids == 1), weights.requires_grad_())).backward(dy)
+    (y := layer(x.requires_grad_(), ids + (ids == 1), weights.requires_grad_() * factors)).backward(
+        dy
+    )
     return y.detach(), x.grad, weights.grad, layer.gate_up_proj.grad, layer.down_proj.grad
 
 
@@ -140,7 +143,7 @@ def test_experts_gate_and_gather_inside_their_gemms(place, frozen):
         found = experts_step(fused, place, 150)
     assert calls.names.count("glu_gemm") == 2
     assert not any(name.startswith("silu") for name in calls.names)
-    for x, y in zip(found, experts_step(exact, place, 150), strict=True):
+    for x, y in zip(found, experts_step(exact, place, 150, skips=False), strict=True):
         assert x is y is None or (relative_error(x, y.double()) < 0.09 and not x[y == 0].any())
     assert not any(x is not None and x.any() for x in experts_step(fused, place, 0))
 
@@ -195,7 +198,8 @@ def test_adapters_add_to_joined_layers(place, recipe, settings, count):
     for model in models:  # for the same dropout
         model.register_forward_pre_hook(lambda *_: torch.manual_seed(0) and None)
     assert_alike(*models[::-1], place)
-    assert names_of_calls(copied, place).count("adapted_linear") == count
+    names = names_of_calls(copied, place)
+    assert (names.count("adapted_linear"), names.count("apply_prologue")) == (count, 2)
     mlp = copied.get_submodule(f"base_model.model.{MLP}")
     assert end_to_end([mlp.gate_proj.weight, mlp.up_proj.weight])
     with models[0].disable_adapter(), models[1].disable_adapter(), torch.no_grad():
