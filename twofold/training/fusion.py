@@ -22,8 +22,7 @@ from twofold.nn.analysis.guards import (
     twin_of,
 )
 from twofold.nn.fusion import in_each_mode, require_own_forward, require_plain, role_of
-from twofold.nn.fusion.modules import _pass as pass_of
-from twofold.nn.fusion.modules import has_hooks
+from twofold.nn.fusion.modules import has_hooks, pass_of
 from twofold.nn.fusion.override import NAME, Modes, Overlay, Override, Result, place_end_to_end
 from twofold.nn.linear import is_placeholder
 from twofold.training.fused_experts import experts_pass, require_sigmoid_gate

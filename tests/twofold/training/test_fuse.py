@@ -17,6 +17,7 @@ from tests.twofold.nn.fusion.test_fuse import ATTENTION, LAYER, MLP, build, pick
 from tests.twofold.nn.models import small, tokens
 from twofold.common.reference import relative_error
 from twofold.ops.fused import end_to_end
+from twofold.training.norm import Norm
 
 EXPERTS = f"{MLP}.experts"
 VOCAB = 520  # the width of nothing else
@@ -146,6 +147,29 @@ def test_experts_gate_and_gather_inside_their_gemms(place, frozen):
     for x, y in zip(found, experts_step(exact, place, 150, skips=False), strict=True):
         assert x is y is None or (relative_error(x, y.double()) < 0.09 and not x[y == 0].any())
     assert not any(x is not None and x.any() for x in experts_step(fused, place, 0))
+
+
+@on_the_gpu_if_wide
+def test_fused_experts_compile_as_one_graph(place):
+    layer = experts_pair(place)[1].get_submodule(EXPERTS)
+    eager = [x.clone() for x in experts_step(layer, place, 150)]
+    torch.compiler.reset()
+    layer.compile(fullgraph=True, backend="aot_eager" if place == "cpu" else "inductor")
+    torch.testing.assert_close(list(experts_step(layer, place, 150)), eager)
+
+
+@on_the_gpu_if_wide
+def test_a_norm_and_its_mlp_take_no_tokens_and_show_a_nan(place):
+    layer = pair(place)[1].get_submodule(LAYER)
+    norm = layer.post_attention_layernorm.weight, Norm(1e-6, 0.0)
+    for count in (0, 130):
+        layer.zero_grad()
+        x = torch.randn(count, 256, device=place, dtype=torch.bfloat16, requires_grad=True)
+        (dy := torch.ones_like(x))[:1, 0] = torch.nan
+        layer.mlp(x, twofold_norm=norm).backward(dy)
+        assert x.grad[:1].isnan().all() and x.grad[1:].isfinite().all()
+        for each in (norm[0], layer.mlp.up_proj.weight):
+            assert each.grad.isnan().any() if count else not each.grad.any()
 
 
 def test_fused_experts_follow_their_module(place):

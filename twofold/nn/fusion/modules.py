@@ -161,7 +161,7 @@ class FusedLayer(Fused):
         norm, attention, post_attention, mlp_norm, mlp, post_mlp = self.children_of(owner)
         # A user's code around the attention must get its arguments as the layer spells them.
         if has_hooks(attention, True) or (
-            "forward" in attention.__dict__ and _pass(attention) is None
+            "forward" in attention.__dict__ and pass_of(attention) is None
         ):
             return type(owner).forward(owner, *args, **kwargs)
         for name in self.unused:
@@ -197,12 +197,12 @@ class FusedLayer(Fused):
         weight = norm._parameters.get("weight")
         if self.norms[half] is None or weight is None or weight.dtype != x.dtype:
             return None
-        if (fused := _pass(module)) is None or (half == 1 and has_hooks(module)):
+        if (fused := pass_of(module)) is None or (half == 1 and has_hooks(module)):
             return None
         return fused if fused.applies(module, x) else None
 
 
-def _pass(module: Any) -> Any:
+def pass_of(module: Any) -> Any:
     """The module's fused pass, if that is its forward."""
     fused = module._modules.get(NAME)
     # Not by getattr, in which torch 2.11's compiler takes the default.
