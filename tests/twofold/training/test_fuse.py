@@ -17,6 +17,7 @@ from tests.twofold.nn.fusion.test_fuse import ATTENTION, LAYER, MLP, build, pick
 from tests.twofold.nn.models import small, tokens
 from twofold.common.reference import relative_error
 from twofold.ops.fused import end_to_end
+from twofold.precompile.programs import model_programs
 from twofold.training.norm import Norm
 
 EXPERTS = f"{MLP}.experts"
@@ -265,6 +266,19 @@ def test_a_fused_adapter_follows_its_settings(place, change):
         (y := layer(x := torch.randn(2, 9, 256, device=place, requires_grad=True))).sum().backward()
         found.append([y, x.grad, *(each.grad for each in layer.parameters())])
     torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("kind", "lora"), [("llama", False), ("qwen2_moe", False), ("llama", True)]
+)
+def test_warm_up_lists_all_that_a_step_launches(kind, lora):
+    with emulated_kernels(note_launches=True) as gpu:
+        model = pair("cpu", kind, lora=lora)[1].bfloat16()
+        gpu.launched.clear()
+        step(model, "cpu")
+        listed = model_programs(model, gpu.card, torch.bfloat16, backward=True)
+    assert {each.program for each in gpu.launched} <= set(listed)
 
 
 def test_the_report_and_a_head_in_float(place):
