@@ -188,7 +188,7 @@ class RouterProgram(Program):
     def _load_gate(self, p: RouterParams, top: int, start: int) -> list[list[Words]]:
         """For each step of K from `start`, this lane's vectors of its two experts."""
         lane, vector = cute.arch.lane_idx(), Vector(self.dtype, VECTOR)
-        rows = [cutlass.min(_expert(top) + down, self.experts - 1) for down in (0, 8)]
+        rows = [cutlass.min(_expert(top) + down, self.experts - 1) for down in (0, 1)]
         steps = range(start, min(start + _IN_FLIGHT * _STEP_K, self.width), _STEP_K)
         return [
             [vector.load_bits(p.gate + self._offset(row, k + lane % 4 * VECTOR)) for row in rows]
@@ -215,7 +215,7 @@ class RouterProgram(Program):
                 address = p.total + self._offset(first + row, column)
                 _store_if(is_real & (first + row < p.tokens), address, words, GLOBAL)
             letter = sSquares[None, row].iterator + _rank()
-            _post(lane < _CLUSTER, letter, _warp_sum(squares), barrier, lane)
+            _post(lane < _CLUSTER, letter, [_warp_sum(squares).bitcast(Int32)], barrier, lane)
             totals.append(sums)
         return totals
 
@@ -267,11 +267,10 @@ class RouterProgram(Program):
                         for i in (0, 2):
                             a = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
                             sums[group] = _mma(self.dtype, a, b[i : i + 2], sums[group])
+            expert, peer = _expert(top) & -4, lane % 4 * 2 + lane // 4 % 2
             for group, values in enumerate(sums):
-                for i, value in enumerate(values):
-                    expert, peer = _expert(top) + i // 2 * 8, lane % 4 * 2 + i % 2
-                    letter = sLogits[None, _rank(), group].iterator + expert
-                    _post(expert < self.padded_experts, letter, value, barrier, peer)
+                letter = sLogits[None, _rank(), group].iterator + expert
+                _post(expert < self.padded_experts, letter, _of_one_token(values), barrier, peer)
 
     @cute.jit
     def _choose(
@@ -344,8 +343,17 @@ def _rank() -> Int32:
 
 
 def _expert(top: int) -> Int32:
-    """The upper of this lane's two rows in an MMA."""
-    return top + _warp() * _MMA_M + cute.arch.lane_idx() // 4
+    """The first of this lane's two experts, which take its upper and lower row of an MMA."""
+    return top + _warp() * _MMA_M + cute.arch.lane_idx() // 4 * 2
+
+
+def _of_one_token(sums: Values) -> Words:
+    """A lane has two experts of two tokens. It swaps with the next quad, to post four at once."""
+    is_odd, words = cute.arch.lane_idx() // 4 % 2 == 1, [x.bitcast(Int32) for x in sums]
+    pairs = words[:2], words[2:]  # by expert
+    own = [_select(is_odd, second, first) for first, second in pairs]
+    got = [cute.arch.shuffle_sync_bfly(_select(is_odd, *pair), 4) for pair in pairs]
+    return [_select(is_odd, *each) for each in zip(got + own, own + got, strict=True)]
 
 
 def _warp_sum(value: Float32) -> Float32:
@@ -379,12 +387,13 @@ def _store_if(
 
 @cute.jit
 def _post(
-    wanted: cutlass.Boolean, letter: cute.Pointer, x: Float32, barrier: cute.Pointer, peer: Int32
+    wanted: cutlass.Boolean, letter: cute.Pointer, words: Words, barrier: cute.Pointer, peer: Int32
 ) -> None:
-    """Writes x at that place in another CTA's shared memory, and counts it on its barrier."""
+    """Writes to that place in another CTA's shared memory, and counts the bytes on its barrier."""
+    target = cute.recast_ptr(letter, dtype=Int32).align(4 * len(words))
+    value = tuple(words) if const_expr(len(words) > 1) else words[0]
     if wanted:
-        target = cute.recast_ptr(letter, dtype=Int32)
-        cute.arch.store_async_dsmem(target, x.bitcast(Int32), barrier, peer)
+        cute.arch.store_async_dsmem(target, value, barrier, peer)
 
 
 @cute.jit
