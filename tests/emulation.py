@@ -237,10 +237,10 @@ def _norm_rope(_, task, operands):
     out.copy_(y)
 
 
-def _gemm(_, p, operands, extras=None):
+def _gemm(kernel, p, operands, extras=None):
     a, b, d, scale_a, scale_b, _, _, counts = operands
     v, cuts_k = p.variant, p.variant.gemm_type is GemmType.K_GROUPED
-    if v.side_tensors:  # The kernel that has them is emulated as a whole.
+    if isinstance(kernel, GluGemm):  # which is emulated as a whole
         return
     assert not (v.mx or v.gather_a) and 0 not in (p.m, p.n, p.k, p.batches)
     a = _matrices(a, 1 if cuts_k else p.batches, p.m, p.k, p.a, v.a_transposed)
