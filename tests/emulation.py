@@ -25,7 +25,7 @@ from twofold.common.kernel.moe.arguments import MoeArguments
 from twofold.common.kernel.moe.router import Router
 from twofold.common.kernel.moe.testing import exact_moe
 from twofold.common.kernel.norm_rope import NormRope
-from twofold.common.kernel.quantize import Quantize
+from twofold.common.kernel.quantize import Quantize, empty_scale
 from twofold.common.kernel.quantize.layer_norm_program import LayerNormQuantize
 from twofold.common.kernel.quantize.rms_norm_program import RmsNormQuantize
 from twofold.common.kernel.quantize.transposing import QuantizeTransposing
@@ -244,6 +244,8 @@ def _gemm(kernel, p, operands, extras=None):
         return
     assert not (v.mx or v.gather_a) and 0 not in (p.m, p.n, p.k, p.batches)
     a = _matrices(a, 1 if cuts_k else p.batches, p.m, p.k, p.a, v.a_transposed)
+    if v.prologue:
+        a, scale_a = _prologue(p, a[0], scale_a, **dict(extras.side_tensors))
     if v.packed:
         b, scale_b = _decoded(p, b, scale_b), 1.0
     else:
@@ -261,6 +263,16 @@ def _gemm(kernel, p, operands, extras=None):
             left = _scaled(a[batch % len(a)], scale_a, p.scale_a, group, rows, k)
             right = _scaled(b[group], scale_b, p.scale_b, group, slice(0, p.n), k)
             _epilogue(p, operands, extras or Extras(), left @ right.T, d, (batch, rows), group)
+
+
+def _prologue(p, x, scale, weight=None, residual=None, total=None):
+    how, data = p.variant.prologue, x.new_empty(x.shape, dtype=p.variant.a.dtype)
+    scale = scale if how.is_static else empty_scale(x, how.granularity)
+    if how.norm:
+        _norm(None, how, (x, residual, weight, total, data, scale))
+    else:
+        _cast(x, how.granularity, data, scale, how.is_static)
+    return data[None], scale
 
 
 def _decoded(p, data, scale):

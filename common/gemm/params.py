@@ -210,8 +210,9 @@ class GemmTensors:
             mScaleD = _by_blocks(extra["scale_d"], of_d)
         if variant.gather_a:
             mIndex = cute.make_tensor(global_pointer(torch.int32, extra["a_index"].address), m)
+        a_dtype = variant.prologue.dtype if variant.prologue else variant.a.dtype
         return GemmTensors(
-            matrix(variant.a.dtype, ptrs.a, (m, k, batches), shape.a, variant.a_transposed),
+            matrix(a_dtype, ptrs.a, (m, k, batches), shape.a, variant.a_transposed),
             mB,
             matrix(variant.d.dtype, ptrs.d, of_d, shape.d),
             Scale(ptrs.scale_a, ptrs.scale_a_number, shape.scale_a, m, mIndex),

@@ -23,6 +23,9 @@ STAGE_K_BYTES = 128  # of each row of A in one pipeline stage: the widest swizzl
 FP8_TILE_K = 128  # the elements in those bytes
 MMAS_PER_STAGE = 4  # an MMA covers 32 bytes of K
 MAX_SIZE = 2**31 - 2**16  # coordinates are 32-bit, and a last tile may overhang
+PIECE = 1024  # the columns of a row that one warp quantises in a `Prologue`
+PIECES = 8  # in all its rows. With more, a kernel of its own is faster.
+_MOST_FLOAT_ROWS = 4  # that one warp copies to a stage at once
 TRIANGLES = "upper", "lower"
 # The tensor cores cut each addition off at fp32's last bit. Over this much of K, the drift can
 # reach half of what rounding to fp16 costs, so longer sums of 16-bit operands are promoted too.
@@ -36,6 +39,30 @@ class TileInput(NamedTuple):
     dtype: torch.dtype
     by_row: bool = True
     by_column: bool = True
+
+
+class Prologue(NamedTuple):
+    """How a kernel makes A from floats: RMSNorm of x + residual if `norm`, and then the cast."""
+
+    dtype: torch.dtype  # of x, the residual and the norm's weight
+    granularity: str  # "row", "1x128", or "tensor" for a scale that is given
+    norm: bool = False
+    has_residual: bool = False
+    eps: float = 0.0
+    weight_offset: float = 0.0
+
+    @property
+    def is_static(self) -> bool:
+        return self.granularity == Granularity.TENSOR
+
+    @property
+    def side_tensors(self) -> tuple[str, ...]:
+        """Matrices like x, but for the weight's one row. x + residual goes to "total"."""
+        return ("weight",) * self.norm + ("residual", "total") * self.has_residual
+
+    @staticmethod
+    def most_rows(k: int) -> int:
+        return min(PIECES // ceil_div(k, PIECE), _MOST_FLOAT_ROWS)
 
 
 class GemmType(Enum):
@@ -79,6 +106,7 @@ class Variant:
     gate: str | None = None
     gather_a: bool = False  # the rows of A and of its scale are those that an index names
     side_tensors: tuple[str, ...] = ()  # by name: those that only a plan's own parts understand
+    prologue: Prologue | None = None  # with one, `Operands.a` is the floats that make A
 
     def __post_init__(self) -> None:
         a, b, d, fp8 = self.a, self.b, self.d, self.a.dtype in FP8
@@ -104,6 +132,15 @@ class Variant:
                 d.granularity not in (None, Granularity.TENSOR, Granularity.ROW_BLOCK)
             ),
             "a quantised result cannot be added to": d.granularity and self.accumulate,
+            "a prologue needs a dense GEMM of plain FP8": self.prologue
+            and (
+                self.gemm_type is not GemmType.DENSE
+                or not a.per_row
+                or self.packed
+                or self.gather_a
+            ),
+            "a prologue's 1x128 scales must be A's": self.prologue
+            and (a.block_scaled != (self.prologue.granularity == Granularity.ROW_BLOCK)),
         }
         for fault, found in faults.items():
             if found:
@@ -138,7 +175,9 @@ class Variant:
     @property
     def fused(self) -> bool:
         """Whether the kernel must do more than scale the product and add a bias."""
-        return bool(self.op or self.residual or self.d.granularity or self.gather_a)
+        return bool(
+            self.op or self.residual or self.d.granularity or self.gather_a or self.prologue
+        )
 
     @cached_property
     def named_op_inputs(self) -> dict[str, TileInput]:

@@ -10,15 +10,15 @@ from collections.abc import Sequence
 
 import torch
 
-from twofold.common.dtypes import E4M3
 from twofold.common.formats import SCALE_BLOCK, QuantizedWeight
 from twofold.common.jit.replay import defer
-from twofold.ops import gated_mm, quantize, rms_norm_quantize
+from twofold.ops import gated_mm
 from twofold.ops.base import shared_op
 from twofold.ops.gated_mm import Gate, GatedMmOp
 from twofold.ops.gemm.dense import Arguments
+from twofold.ops.gemm.prologue import NO_NORM, Input, input_of
 from twofold.ops.operator import Operator
-from twofold.ops.rms_norm_quantize import Norm, RmsNormQuantizeOp
+from twofold.ops.rms_norm_quantize import Norm
 from twofold.ops.scaled_mm import ScaledMmOp
 
 Tensor = torch.Tensor
@@ -71,41 +71,30 @@ def _joined_scale(layers: Projection) -> Tensor:
     return joined([_by_row(x.scale, x.shape[0]) for x in layers])
 
 
-def gemm_of(a: Tensor, scale_a: Tensor, layers: Projection, batch_invariant: bool) -> Arguments:
-    weights = [x.weight for x in layers]
+def gemm_of(x: Input, layers: Projection, batch_invariant: bool) -> Arguments:
+    weights = [layer.weight for layer in layers]
     if not end_to_end(weights):
         message = "fused weights were replaced, and each call now copies them: fuse again"
         warnings.warn(message, stacklevel=1)
-    biases = [x.bias for x in layers if x.bias is not None]
+    biases = [layer.bias for layer in layers if layer.bias is not None]
     b, scale_b, bias = joined(weights), _joined_scale(layers), joined(biases) if biases else None
-    args = Arguments(a, b.mT, scale_a, scale_b.mT, bias, batch_invariant=batch_invariant)
-    return args._replace(b_layout=layers[0].layout)
+    args = Arguments(x.a, b.mT, x.scale, scale_b.mT, bias, batch_invariant=batch_invariant)
+    return args._replace(b_layout=layers[0].layout, source=x.source)
 
 
 def _shape(x: Tensor, layers: Projection) -> tuple[int, ...]:
     return *x.shape[:-1], sum(layer.shape[0] for layer in layers)
 
 
-def _normalized(x: Tensor, norm: Norm, layers: Projection) -> tuple[Tensor, Tensor, Tensor]:
-    """The layers' quantised input as a matrix, its scale, and x + residual."""
-    rows, granularity = x.shape[:-1].numel(), layers[0].input_granularity
-    how = granularity, E4M3, layers[0].input_scale
-    if norm.weight is None:
-        return *quantize.run(None, x.reshape(rows, x.shape[-1]), *how), x
-    a, scale, total = rms_norm_quantize.run(shared_op(RmsNormQuantizeOp, x), x, norm, *how)
-    if granularity != "tensor":
-        scale = scale.view(rows, scale.shape[-1])
-    return a.view(rows, x.shape[-1]), scale, total
-
-
 def _norm_linear(
     _: None, x: Tensor, norm: Norm, layers: Projection, batch_invariant: bool
 ) -> list[Tensor]:
     """[layers(norm(x + residual))] and, with a residual, x + residual after it."""
-    a, scale, total = _normalized(x, norm, layers)
-    args = gemm_of(a, scale, layers, batch_invariant)._replace(out_dtype=x.dtype)
-    y = shared_op(ScaledMmOp, x).multiply(args).view(_shape(x, layers))
-    return [y] if norm.residual is None else [y, total]
+    gemm = shared_op(ScaledMmOp, x)
+    first = input_of(gemm, x, norm, layers[0])
+    args = gemm_of(first, layers, batch_invariant)._replace(out_dtype=x.dtype)
+    y = gemm.multiply(args).view(_shape(x, layers))
+    return [y] if norm.residual is None else [y, first.total]
 
 
 def _gated_mlp(
@@ -119,16 +108,20 @@ def _gated_mlp(
     batch_invariant: bool,
 ) -> list[Tensor]:
     """Likewise for a gated MLP. With `add`, the one result has x + residual added to it."""
-    a, scale, total = _normalized(x, norm, up)
+    gated, gemm = shared_op(GatedMmOp, x), shared_op(ScaledMmOp, x)
+    first = input_of(gated, x, norm, up[0])
     args, how = (
-        gemm_of(a, scale, up, batch_invariant),
+        gemm_of(first, up, batch_invariant),
         (down[0].input_granularity, down[0].input_scale),
     )
-    a, scale = gated_mm.run_quantized(shared_op(GatedMmOp, x), args, gate, *how)
-    residual = total.reshape(a.shape[0], x.shape[-1]) if add else None
-    args = gemm_of(a, scale, down, batch_invariant)._replace(out_dtype=x.dtype, residual=residual)
-    y = shared_op(ScaledMmOp, x).multiply(args).view(_shape(x, down))
-    return [y] if add or norm.residual is None else [y, total]
+    if (found := gated_mm.run_in_one_pass(gated, args, gate, *how)) is None:
+        second = input_of(gemm, gated_mm.run_unquantized(gated, args, gate), NO_NORM, down[0])
+    else:
+        second = Input(*found, x)
+    residual = first.total.reshape(first.a.shape) if add else None
+    args = gemm_of(second, down, batch_invariant)._replace(out_dtype=x.dtype, residual=residual)
+    y = gemm.multiply(args).view(_shape(x, down))
+    return [y] if add or norm.residual is None else [y, first.total]
 
 
 def _fake(x: Tensor, norm: Norm, down: Projection, add: bool) -> list[Tensor]:

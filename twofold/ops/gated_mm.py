@@ -106,6 +106,22 @@ def run_quantized(
     op: GatedMmOp, args: Arguments, gate: Gate, granularity: str, given: Any
 ) -> tuple[Tensor, Tensor]:
     """FP8 data and its scale, for a b whose block scales count from its first column."""
+    if (found := run_in_one_pass(op, args, gate, granularity, given)) is not None:
+        return found
+    dtype = args.out_dtype or E4M3
+    return quantize.run(None, run_unquantized(op, args, gate), granularity, dtype, given)
+
+
+def run_unquantized(op: GatedMmOp, args: Arguments, gate: Gate) -> Tensor:
+    """The result in bf16, for a quantiser to read."""
+    gating = Gating(gate.op(rough=True))
+    return op.multiply(_gated(args._replace(out_dtype=torch.bfloat16), gating))
+
+
+def run_in_one_pass(
+    op: GatedMmOp, args: Arguments, gate: Gate, granularity: str, given: Any
+) -> tuple[Tensor, Tensor] | None:
+    """As `run_quantized`, or None if no CTA would see all that shares one of these scales."""
     dtype = args.out_dtype or E4M3
     require_dtype("with out_granularity, out_dtype", dtype, FP8)
     gating = Gating(gate.op(rough=True))
@@ -118,8 +134,8 @@ def run_quantized(
     elif granularity == "1x128" and given is None and _has_tiles(op, args):
         scale = empty_scale(like, granularity)
         args = args._replace(gating=Gating(gating.op, granularity, scale))
-    else:  # No CTA sees all that shares one of these scales, so they take a pass of their own.
-        return quantize.run(None, op.multiply(args), granularity, dtype, given)
+    else:
+        return None
     return op.multiply(args._replace(out_dtype=dtype)), scale
 
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from twofold.common.dtypes import E4M3, FLOATS, require_tensor
+from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.formats import QuantizedWeight
-from twofold.ops import checks, quantize
+from twofold.ops import checks
 from twofold.ops.base import shared_op
 from twofold.ops.gemm.dense import Arguments
+from twofold.ops.gemm.prologue import NO_NORM, input_of
 from twofold.ops.linear_backward import (
     bias_gradient,
     input_gradient,
@@ -49,13 +50,12 @@ def _run(
     shape = _result_shape(input, layer)
     if not input.is_meta:  # which serves to list the launches
         checks.common_device({"the input": input, "the layer's weight": layer.weight})
-    rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
-    a, scale_a = quantize.run(None, rows, layer.input_granularity, E4M3, layer.input_scale)
-    args = Arguments(
-        a, layer.weight.mT, scale_a, layer.scale.mT, layer.bias,
-        out_dtype=input.dtype, batch_invariant=batch_invariant, offs=offs, b_layout=layer.layout,
-    )  # fmt: skip
     gemm = shared_op(ScaledMmOp if offs is None else ScaledGroupedMmOp, input)
+    a, scale_a, _, source = input_of(gemm, input, NO_NORM, layer)
+    args = Arguments(
+        a, layer.weight.mT, scale_a, layer.scale.mT, layer.bias, out_dtype=input.dtype,
+        batch_invariant=batch_invariant, offs=offs, b_layout=layer.layout, source=source,
+    )  # fmt: skip
     return gemm.multiply(args).view(shape)
 
 

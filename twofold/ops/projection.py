@@ -13,6 +13,7 @@ from twofold.ops.base import shared_op
 from twofold.ops.fused import Projection, end_to_end, gemm_of
 from twofold.ops.gated_mm import GatedMmOp
 from twofold.ops.gemm import epilogue
+from twofold.ops.gemm.prologue import Input
 from twofold.ops.operator import Operator
 from twofold.ops.scaled_mm import ScaledMmOp
 
@@ -48,7 +49,7 @@ def _run(
         data = a.new_empty(shape, dtype=E4M3)
         scale = empty_scale(data, finish.granularity) if finish.scale is None else finish.scale
         extras["scale_d" if finish.scale is None else "scale_result"] = scale
-        args = gemm_of(a, scale_a, layers, batch_invariant)
+        args = gemm_of(Input(a, scale_a, a), layers, batch_invariant)
         gemm.multiply(args._replace(out=data, out_granularity=finish.granularity, **extras))
         return quantize.new_tensors(data, scale, finish.scale)
 
@@ -58,7 +59,7 @@ def _run(
         y[..., :start].copy_(finish.prefix)
     # Offloading moves each weight by itself. Their own GEMMs then cost less than joining them.
     for group in [layers] if end_to_end([x.weight for x in layers]) else [[x] for x in layers]:
-        args = gemm_of(a, scale_a, group, batch_invariant)
+        args = gemm_of(Input(a, scale_a, a), group, batch_invariant)
         gemm.multiply(args._replace(out=y[..., start : start + args.b.shape[-1]], **extras))
         start += args.b.shape[-1]
     if finish.granularity is None:

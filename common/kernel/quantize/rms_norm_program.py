@@ -45,6 +45,18 @@ class NormParams(NamedTuple):
     eps: Float32
 
 
+def times_weight(
+    total: cute.Tensor, weight: cute.Tensor, offset: float
+) -> tuple[cute.Tensor, Float32]:
+    """total * (weight + offset) in fp32, and the sum of the squares of `total`."""
+    values, gains, squares = widen(total), widen(weight), Float32(0)
+    for i in range(cute.size(total)):
+        squares = cute.math.fma(values[i], values[i], squares)
+    weighted = cute.make_rmem_tensor(total.shape, Float32)
+    weighted.store(values * (gains + offset if offset else gains))
+    return weighted, squares
+
+
 @dataclass(frozen=True)
 class RmsNormQuantizeProgram(RowCast):
     """The fields are `NormTask`'s."""
@@ -107,12 +119,7 @@ class RmsNormQuantizeProgram(RowCast):
             )
             if keep:
                 tile.store(total, self.x_dtype, p.total)
-        values, gains, squares = widen(total), widen(weight), Float32(0)
-        for i in range(cute.size(total)):
-            squares = cute.math.fma(values[i], values[i], squares)
-        weighted = cute.make_rmem_tensor(total.shape, Float32)
-        weighted.store(values * (gains + self.weight_offset if self.weight_offset else gains))
-        return weighted, squares
+        return times_weight(total, weight, self.weight_offset)
 
     @cute.jit
     def _across_cta(

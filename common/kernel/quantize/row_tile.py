@@ -50,8 +50,12 @@ class RowTile:
 
     @staticmethod
     def of_thread(lanes: int, aligned: bool, row: Int32, width: Int32) -> "RowTile":
-        thread = cute.arch.thread_idx()[0]
-        warp, lane = thread >> 5, thread & (WARP_SIZE - 1)
+        return RowTile.of_warp(cute.arch.thread_idx()[0] >> 5, lanes, aligned, row, width)
+
+    @staticmethod
+    def of_warp(warp: Int32, lanes: int, aligned: bool, row: Int32, width: Int32) -> "RowTile":
+        """This thread's, if its warp were that one."""
+        lane = cute.arch.thread_idx()[0] & (WARP_SIZE - 1)
         column = warp * _WARP_COLUMNS + (lane + (lane & -lanes)) * VECTOR
         return RowTile(lanes, aligned, row, column, width)
 
@@ -79,6 +83,11 @@ class RowTile:
 
     def _start(self, dtype: torch.dtype, address: Int64, row_stride: Int64) -> Int64:
         return address + (self.row * row_stride + self.column) * dtype.itemsize
+
+
+def lanes_for(granularity: str | None) -> int:
+    """A `RowTile`'s `lanes`, such that those that share a 1x128 scale are neighbours."""
+    return SCALE_BLOCK // (2 * VECTOR) if granularity == Granularity.ROW_BLOCK else WARP_SIZE
 
 
 def launch_rows(kernel: Any, rows: Int32, width: Int32, stream: CUstream) -> None:
@@ -124,9 +133,7 @@ class RowCast(Program):
 
     @property
     def lanes(self) -> int:
-        return (
-            SCALE_BLOCK // (2 * VECTOR) if self.granularity == Granularity.ROW_BLOCK else WARP_SIZE
-        )
+        return lanes_for(self.granularity)
 
     def _finish(
         self,

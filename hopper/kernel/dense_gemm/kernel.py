@@ -1,5 +1,7 @@
 """The Hopper GEMM as `ScaledMmOp` sees it."""
 
+from dataclasses import replace
+
 from twofold.common.device import CARDS, HOPPER, DeviceInfo
 from twofold.common.gemm.kernel import GemmKernel, Launcher
 from twofold.common.gemm.problem import Problem
@@ -16,6 +18,9 @@ class HopperGemm(GemmKernel[Plan]):
     recordable = supports_epilogues = supports_outputs = supports_packed = True
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
+        if problem.variant.prologue:  # One kernel serves its few rows, and sums as the plain one.
+            plain = replace(problem.variant, prologue=None, side_tensors=())
+            problem = replace(problem, m=1, variant=plain)
         return (packed if problem.variant.packed else heuristic).choose(problem, card)
 
     def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:

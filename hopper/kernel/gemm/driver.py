@@ -149,6 +149,7 @@ class Gemm(Program):
         mainloop = traits.parts.mainloop.create(stages, warp)
         acc = cute.make_rmem_tensor(traits.acc.shape, Float32)
         state, vectors, queued = stages.pipeline.start(), epilogue.start(), queue.pipeline.start()
+        loader.prologue(warp)
         cute.arch.griddepcontrol_wait()
         self.mark(stamps, 1)
         if const_expr(self.stamped):

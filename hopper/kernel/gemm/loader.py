@@ -128,7 +128,14 @@ class Loader(Part):
             self._load_by_tma(self.stages, scheduler)
         if const_expr(self.traits.variant.block_scaled):
             if warp == SCALE_WARP:
-                load_block_scales(self.stages, scheduler, self.scale_a, self.scale_b)
+                load_block_scales(self._scale_stages(), scheduler, self.scale_a, self.scale_b)
+
+    def _scale_stages(self) -> Stages:
+        """Those that the scale load warp fills."""
+        return self.stages
+
+    def prologue(self, warp: Int32) -> None:
+        """What each consumer warp does for the loader, before it waits for the last kernel."""
 
     @cute.jit
     def _prefetch_b(self, warp: Int32, scheduler: TileScheduler) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from twofold.common.dtypes import FP8
-from twofold.common.formats import SplitFormat
+from twofold.common.formats import Granularity, SplitFormat
 from twofold.common.gemm.epilogue import Epilogue
 from twofold.common.gemm.problem import GemmType, Variant
 from twofold.common.gemm.schedulers.base import TileScheduler
@@ -20,6 +20,7 @@ from twofold.hopper.kernel.gemm.loader import L2Policy, Loader
 from twofold.hopper.kernel.gemm.mainloops import MAINLOOPS, Mainloop
 from twofold.hopper.kernel.gemm.op_outputs import OutputEpilogue
 from twofold.hopper.kernel.gemm.quantizing import QuantizingEpilogue
+from twofold.hopper.kernel.gemm.quantizing_loader import FoundScalesEpilogue, QuantizingLoader
 from twofold.hopper.kernel.gemm.reduction import Reduction
 from twofold.hopper.kernel.gemm.split_k import ClusterSplitK
 from twofold.hopper.kernel.gemm.splitting import SplittingLoader
@@ -55,7 +56,11 @@ class Parts(NamedTuple):
             parts = parts._replace(loader=SplittingLoader)
         elif variant.gather_a:
             parts = parts._replace(loader=GatherLoader)
-        if variant.d.block_scaled:
+        elif variant.prologue:
+            parts = parts._replace(loader=QuantizingLoader)
+        if variant.prologue and variant.prologue.granularity == Granularity.ROW:
+            parts = parts._replace(epilogue=FoundScalesEpilogue)
+        elif variant.d.block_scaled:
             parts = parts._replace(epilogue=QuantizingEpilogue)
         elif variant.output_names:
             parts = parts._replace(epilogue=OutputEpilogue)

@@ -35,7 +35,7 @@ def test_an_mlp_is_one_recording_whose_programs_are_known_ahead(fake_gpu, recipe
 
     ahead = gated_mlp.programs(CARDS["H100"], None, *arguments(1, "meta"))
     fake_gpu.recordings = 0
-    for m in (2, 9, 70, 3000):
+    for m in (3, 9, 70, 3000):  # With fewer rows, the GEMMs quantise.
         (y,) = gated_mlp(None, *arguments(m, "cpu"))
         assert y.shape == (2, m, 256) and y._base is None
     assert (len(fake_gpu.launched), fake_gpu.recordings) == (4 * count, 1)

@@ -17,6 +17,7 @@ from twofold.common.gemm.problem import (
     MAX_SIZE,
     MMAS_PER_STAGE,
     Problem,
+    Prologue,
     Strides,
     TileInput,
     Variant,
@@ -37,6 +38,14 @@ class Gating(NamedTuple):
     op: EpilogueOp  # of an element of b's first half, and one of its second
     granularity: str | None = None  # of an FP8 result: `scale_result` divides a "tensor" one
     scale_d: torch.Tensor | None = None  # for the kernel to fill with the result's 1x128 scales
+
+
+class FloatInput(NamedTuple):
+    """What a kernel makes `a` from, and `scale_a` too unless that is static."""
+
+    prologue: Prologue
+    x: torch.Tensor  # (M, K)
+    tensors: tuple[torch.Tensor, ...]  # as `Prologue.side_tensors` names them
 
 
 class Arguments(NamedTuple):
@@ -65,6 +74,7 @@ class Arguments(NamedTuple):
     # Without a gate, what `Gating` calls `granularity` and `scale_d`.
     out_granularity: Internal[str | None] = None
     scale_d: Internal[torch.Tensor | None] = None
+    source: Internal[FloatInput | None] = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +140,9 @@ def assemble(
     )
     variant = _with_epilogue(variant, args, shape)
     b = k_major(b)
+    if args.source is not None:
+        prologue, a, _ = args.source
+        variant = replace(variant, prologue=prologue, side_tensors=prologue.side_tensors)
     copy_a, copy_b = not addressable(a), not addressable(b)
     # TMA stores whole runs of 16 bytes, so a row of the output must end on one.
     copy_out = width * dtype.itemsize % ALIGNMENT != 0 or not (out is None or addressable(out))

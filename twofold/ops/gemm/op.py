@@ -9,7 +9,7 @@ import torch
 from twofold.common.gemm import mx
 from twofold.common.gemm.problem import Extras, GemmType, Operands
 from twofold.common.jit.replay import defer
-from twofold.common.kernel_base import target_card
+from twofold.common.kernel_base import current_listing, target_card
 from twofold.common.memory import ALIGNMENT, aligned_copy, new_aligned, overlap, same_view
 from twofold.ops.base import Op
 from twofold.ops.gemm import epilogue
@@ -30,6 +30,8 @@ class GemmOp(TraceableOp):
 
     def multiply(self, args: Arguments) -> torch.Tensor:
         """Checks, copies what the kernel cannot read in place, and launches. Operators call it."""
+        if args.source is not None and current_listing():  # More rows come quantised.
+            self.multiply(args._replace(source=None))
         call = self.describe(args)
         variant, out = call.problem.variant, args.out
         kernel, grouped = self.kernels["gemm"], variant.gemm_type is GemmType.M_GROUPED
@@ -57,6 +59,9 @@ class GemmOp(TraceableOp):
             d.copy_(out)
         rows = args.live_rows if args.offs is None else args.offs
         operands = Operands(a, b, d, args.scale_a, args.scale_b, args.bias, args.scale_result, rows)
+        if args.source is not None:
+            scale = args.scale_a if args.source.prologue.is_static else 1.0
+            operands = operands._replace(a=args.source.x, scale_a=scale)
         extras = [_extras(args, call)] if variant.fused else []
         launch(kernel, call.problem, operands, *extras)
         if call.copy_out:
@@ -130,7 +135,10 @@ def _extras(args: Arguments, call: Call) -> Extras:
     if scale_d is not None:
         scale_d = by_rows(scale_d)
     outputs = tuple((name, by_rows(x)) for name, x in args.op_outputs)
-    return Extras(tuple(map(like_d, args.activation_inputs)), residual, scale_d, op_outputs=outputs)
+    inputs = tuple(map(like_d, args.activation_inputs))
+    tensors = () if args.source is None else args.source.tensors
+    beside = tuple(zip(call.problem.variant.side_tensors, tensors, strict=True))
+    return Extras(inputs, residual, scale_d, op_outputs=outputs, side_tensors=beside)
 
 
 def claim(out: torch.Tensor, args: Arguments) -> None:

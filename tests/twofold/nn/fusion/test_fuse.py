@@ -295,7 +295,8 @@ def test_all_its_kernels_are_known_ahead(fake_gpu, recipe):
     ahead = set(model_programs(model, CARDS["H100"], torch.float32))
     for length in (1, 40, 300):
         model.model(tokens("cpu", 1, length))
-    assert len(fake_gpu.launched) == 3 * {"row": 8, "block": 7, "tensor": 10}[recipe]
+    # With one row, the down projection quantises its own input.
+    assert len(fake_gpu.launched) == {"row": 3 * 8 - 1, "block": 3 * 7, "tensor": 3 * 10}[recipe]
     assert {launch.program for launch in fake_gpu.launched} <= ahead
 
 
