@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int16, Int32, Int64, cute
 from cutlass._mlir.dialects import cute as cute_ir
 from cutlass._mlir.dialects import cute_nvgpu
 from cutlass.cute.nvgpu import cpasync
@@ -36,6 +36,16 @@ def descriptor_at(address: Int64) -> cute.Pointer:
 def _descriptor_pointer_type() -> Any:
     descriptor = cute_nvgpu.TmaDescriptorTiledType.get()
     return cute_ir.PtrType.get(descriptor, cute.AddressSpace.generic, _DESCRIPTOR_ALIGNMENT)
+
+
+def prefetch(atom: cute.CopyAtom, box: cute.Tensor, l2_policy: Int64 | None) -> None:
+    """As `cute.prefetch`, which takes no eviction policy."""
+    unused = {
+        "tma_bar_ptr": cute.make_ptr(Int64, 0, cute.AddressSpace.smem),
+        "mcast_mask": Int16(0),
+    }
+    hint = {} if l2_policy is None else {"cache_policy": l2_policy}
+    cute_ir.prefetch(atom._unpack(**unused, **hint), [box.value])
 
 
 def store_op(reduce_add: bool) -> Any:

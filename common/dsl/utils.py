@@ -41,6 +41,13 @@ def pdl_wait_and_launch() -> None:
     cute.arch.griddepcontrol_launch_dependents()
 
 
+@cute.jit
+def pdl_launch_if(early: Int32) -> None:
+    """Lets the next kernel start while the previous one may still be at work."""
+    if early != 0:
+        cute.arch.griddepcontrol_launch_dependents()
+
+
 def prefetch_l2(address: Int64, size: Int32) -> None:
     """Has L2 fetch that many bytes; both are multiples of 16. It may come before the PDL wait."""
     ptx = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"

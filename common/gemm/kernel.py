@@ -104,7 +104,14 @@ class GemmKernel(Generic[APlan], Kernel):
         if is_recording():
             p, key = (
                 problem,
-                (self, problem.variant, problem.batch_invariant, problem.offsets, device),
+                (
+                    self,
+                    problem.variant,
+                    problem.batch_invariant,
+                    problem.offsets,
+                    problem.in_layer,
+                    device,
+                ),
             )
             table = _launchers.get(key) or _launchers.keep(key, _PlanTable(*key))
             choice = derive(table.choose, p.m, p.n, p.k, p.batches, p.groups)
@@ -155,10 +162,16 @@ class _PlanTable:
     """A kernel's plans for one variant, by bucket of M. A replay looks its launcher up here."""
 
     def __init__(
-        self, kernel: GemmKernel[Any], variant: Variant, invariant: bool, offsets: bool, device: int
+        self,
+        kernel: GemmKernel[Any],
+        variant: Variant,
+        invariant: bool,
+        offsets: bool,
+        in_layer: bool,
+        device: int,
     ) -> None:
         kernel.require_arch(card_of(device).arch)
-        self._kernel, self._device = kernel, device
+        self._kernel, self._device, self._in_layer = kernel, device, in_layer
         self._variant, self._invariant, self._offsets = variant, invariant, offsets
         self._choices: Memo[tuple[int, ...], tuple[Any, Launcher]] = Memo(limit=2**15)
         self._plans: Memo[tuple[int, ...], dict[int, Any]] = Memo(limit=256)
@@ -190,4 +203,5 @@ class _PlanTable:
         return Problem(
             m, n, k, batches, _ANY, _ANY, _ANY, self._variant,
             batch_invariant=self._invariant, groups=groups, offsets=self._offsets,
+            in_layer=self._in_layer,
         )  # fmt: skip

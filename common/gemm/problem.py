@@ -269,6 +269,7 @@ class Problem:
     batch_invariant: bool = False
     groups: int = 0  # of a grouped variant
     offsets: bool = False  # whether they share the rows of one batch, or are a batch each
+    in_layer: bool = False  # whether it runs among a model's layers, whose kernels overlap ours
 
     def __hash__(self) -> int:
         return hash((self.m, self.n, self.k, self.batches, self.groups))  # the rest seldom differ

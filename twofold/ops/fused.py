@@ -79,7 +79,7 @@ def gemm_of(x: Input, layers: Projection, batch_invariant: bool) -> Arguments:
     biases = [layer.bias for layer in layers if layer.bias is not None]
     b, scale_b, bias = joined(weights), _joined_scale(layers), joined(biases) if biases else None
     args = Arguments(x.a, b.mT, x.scale, scale_b.mT, bias, batch_invariant=batch_invariant)
-    return args._replace(b_layout=layers[0].layout, source=x.source)
+    return args._replace(b_layout=layers[0].layout, source=x.source, in_layer=True)
 
 
 def _shape(x: Tensor, layers: Projection) -> tuple[int, ...]:

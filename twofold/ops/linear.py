@@ -55,6 +55,7 @@ def _run(
     args = Arguments(
         a, layer.weight.mT, scale_a, layer.scale.mT, layer.bias, out_dtype=input.dtype,
         batch_invariant=batch_invariant, offs=offs, b_layout=layer.layout, source=source,
+        in_layer=True,
     )  # fmt: skip
     return gemm.multiply(args).view(shape)
 

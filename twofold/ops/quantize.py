@@ -56,9 +56,18 @@ class QuantizeOp(TraceableOp):
 
 
 def run(
-    op: QuantizeOp | None, x: torch.Tensor, granularity: str, dtype: torch.dtype, given: Any = None
+    op: QuantizeOp | None,
+    x: torch.Tensor,
+    granularity: str,
+    dtype: torch.dtype,
+    given: Any = None,
+    early: bool = False,
 ) -> Quantized:
-    """Checks, allocates and launches. Other operators call it too, with None for the shared op."""
+    """Checks, allocates and launches. Other operators call it too, with None for the shared op.
+
+    With `early`, the next kernel may start before the previous one has ended. So it must read
+    nothing until it has waited for ours, as a dense GEMM does.
+    """
     check(x, granularity, dtype, given)
     data, scale = outputs(x, granularity, dtype, given)
     if not x.numel():
@@ -77,7 +86,7 @@ def run(
     )
     starts = x.data_ptr(), *(stride * x.element_size() for stride in x_strides[:2])
     aligned = all(start % ALIGNMENT == 0 for start in starts)
-    layout = QuantizeParams._make((*x.shape, x_strides[:2], scale_strides))
+    layout = QuantizeParams._make((*x.shape, x_strides[:2], scale_strides, int(early)))
     task = Task(granularity, x.dtype, dtype, given is not None, aligned, layout)
     if [t.data_ptr() for t in given_tensors] == [x.data_ptr(), plain_scale.data_ptr()]:
         x, plain_scale = given_tensors  # With nothing copied, a kernel sees the caller's shapes.

@@ -68,22 +68,31 @@ class RmsNormQuantizeOp(TraceableOp):
 
 
 def run(
-    op: RmsNormQuantizeOp, x: Tensor, norm: Norm, granularity: str, dtype: torch.dtype, given: Any
+    op: RmsNormQuantizeOp,
+    x: Tensor,
+    norm: Norm,
+    granularity: str,
+    dtype: torch.dtype,
+    given: Any,
+    early: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The data, its scale, and x + residual. Other operators call it too."""
+    """The data, its scale, and x + residual. Other operators call it too.
+
+    `early` is as in `quantize.run`.
+    """
     check_norm(x, norm)
     quantize.check(x, granularity, dtype, given)
     total = x if norm.residual is None else x.new_empty(x.shape)
     in_one_pass = granularity == "tensor" if given is not None else granularity in ("row", "1x128")
     if in_one_pass and x.numel():
         data, scale = quantize.outputs(x, granularity, dtype, given)
-        _launch(op, x, norm, granularity, total, data, scale.float())
+        _launch(op, x, norm, granularity, total, data, scale.float(), early)
         return data, scale, total
     # These scales span rows, or have a layout of their own, so they take a second pass.
     normalized = x.new_empty(x.shape)
     if x.numel():
         _launch(op, x, norm, None, total, normalized, None)
-    return *quantize.run(None, normalized, granularity, dtype, given), total
+    return *quantize.run(None, normalized, granularity, dtype, given, early), total
 
 
 def check_norm(x: Tensor, norm: Norm) -> None:
@@ -118,6 +127,7 @@ def _launch(
     total: Tensor,
     data: Tensor,
     scale: Tensor | None,
+    early: bool = False,
 ) -> None:
     rows, width = x.shape[:-1].numel(), x.shape[-1]
 
@@ -139,7 +149,7 @@ def _launch(
     aligned = width % VECTOR == 0 and all(start % ALIGNMENT == 0 for start in starts)
     task = NormTask(
         granularity, x.dtype, weight.dtype, data.dtype, residual is not None, aligned,
-        float(norm.weight_offset), width, apply(float, norm.eps),
+        float(norm.weight_offset), width, apply(float, norm.eps), early,
     )  # fmt: skip
     launch(op.kernels["norm"], task, NormOperands(x, residual, weight, kept, matrix(data), scale))
 

@@ -15,7 +15,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from twofold.common.arith import ceil_div
 from twofold.common.dsl.amax import MAX_WARPS, amax, amax_across, nan_max
 from twofold.common.dsl.cast import divide, divide_by_given, scale_for
-from twofold.common.dsl.utils import WARP_SIZE, float_at, pdl_wait_and_launch
+from twofold.common.dsl.utils import WARP_SIZE, float_at, pdl_launch_if, pdl_wait_and_launch
 from twofold.common.dsl.vectors import copy_vector, widen
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.formats import SCALE_BLOCK, Granularity
@@ -33,6 +33,7 @@ class QuantizeParams(NamedTuple):
     width: Int32
     x: tuple[Int64, Int64]  # strides of a batch and a row
     scale: tuple[Int64, Int64, Int64]  # strides of a batch, a row or band, and a block of columns
+    early: Int32 = 0  # whether the next kernel reads nothing before its wait, and so may start now
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,7 @@ class QuantizeProgram(Program):
     def cast(self, x: Int64, data: Int64, scale: Int64, layout: QuantizeParams) -> None:
         lanes, down, across = self.shape
         tile = self._tile(layout, cute.arch.block_idx()[0])
+        pdl_launch_if(layout.early)
         pdl_wait_and_launch()
         values = tile.load(x)
         if const_expr(self.given_scale or self.granularity == Granularity.TENSOR):

@@ -16,6 +16,7 @@ from twofold.common.dsl.amax import MAX_WARPS, amax, nan_max, warp_amax
 from twofold.common.dsl.utils import (
     WARP_SIZE,
     float_at,
+    pdl_launch_if,
     pdl_wait_and_launch,
     prefetch_l2,
 )
@@ -43,6 +44,7 @@ class NormParams(NamedTuple):
     residual_stride: Int64
     scale_strides: tuple[Int64, Int64]  # of a row, and of a block of columns
     eps: Float32
+    early: Int32  # as in `QuantizeParams`
 
 
 def times_weight(
@@ -83,6 +85,9 @@ class RmsNormQuantizeProgram(RowCast):
             if thread == 0:  # This keeps HBM busy while the previous kernel ends.
                 size = min(p.width, MAX_HELD) * self.x_dtype.itemsize
                 prefetch_l2(p.x + tile.row * p.x_stride * self.x_dtype.itemsize, size)
+                if tile.row == 0:  # In a large model, the weight is no longer in L2.
+                    prefetch_l2(p.weight, min(p.width, MAX_HELD) * self.weight_dtype.itemsize)
+        pdl_launch_if(p.early)
         pdl_wait_and_launch()
 
         if const_expr(self.wide):
@@ -156,6 +161,7 @@ class NormTask(NamedTuple):
     weight_offset: float
     width: int
     eps: float = 0.0
+    early: bool = False  # as in `QuantizeParams`
 
 
 class NormOperands(NamedTuple):
@@ -178,7 +184,7 @@ class RmsNormQuantize(Kernel):
 
     def program(self, task: NormTask) -> RmsNormQuantizeProgram:
         built_in = task._asdict()
-        del built_in["width"], built_in["eps"]
+        del built_in["width"], built_in["eps"], built_in["early"]
         return RmsNormQuantizeProgram(**built_in, wide=task.width > MAX_HELD)
 
     def compile(self, arch: int, task: NormTask = _TYPICAL) -> None:
@@ -193,5 +199,5 @@ class RmsNormQuantize(Kernel):
         of_scale = (
             (0, 0) if scale is None or task.granularity == Granularity.TENSOR else scale.stride()
         )
-        params = *addresses, x.shape[0], task.width, *strides, of_scale, task.eps
+        params = *addresses, x.shape[0], task.width, *strides, of_scale, task.eps, int(task.early)
         self._launch(self.program(task), device, params)

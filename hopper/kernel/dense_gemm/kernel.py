@@ -1,13 +1,17 @@
 """The Hopper GEMM as `ScaledMmOp` sees it."""
 
+import math
 from dataclasses import replace
 
 from twofold.common.device import CARDS, HOPPER, DeviceInfo
 from twofold.common.gemm.kernel import GemmKernel, Launcher
 from twofold.common.gemm.problem import Problem
 from twofold.hopper.kernel.dense_gemm import heuristic
+from twofold.hopper.kernel.gemm.cost import resident_clusters
 from twofold.hopper.kernel.gemm.launch import Plan, launcher
 from twofold.hopper.kernel.packed_gemm import heuristic as packed
+
+_WIDE = 96  # rows of B, with which one CTA can take in all that its SM can
 
 
 class HopperGemm(GemmKernel[Plan]):
@@ -21,10 +25,27 @@ class HopperGemm(GemmKernel[Plan]):
         if problem.variant.prologue:  # One kernel serves its few rows, and sums as the plain one.
             plain = replace(problem.variant, prologue=None, side_tensors=())
             problem = replace(problem, m=1, variant=plain)
-        return (packed if problem.variant.packed else heuristic).choose(problem, card)
+        plan = (packed if problem.variant.packed else heuristic).choose(problem, card)
+        if problem.in_layer and _needs_whole_sms(plan, problem, card):
+            return replace(plan, exclusive=True)
+        return plan
 
     def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
         return (packed if problem.variant.packed else heuristic).contenders(problem, card)
 
     def launcher(self, problem: Problem, plan: Plan, device: int) -> Launcher:
         return launcher(problem, plan, device, self.fingerprint)
+
+
+def _needs_whole_sms(plan: Plan, p: Problem, card: DeviceInfo) -> bool:
+    """CTAs that start early go in pairs to the first SMs that are free, and leave the rest idle.
+
+    An SM takes in less than twice its share of HBM's rate. So they are kept apart if they still
+    make one wave, or enough of a second.
+    """
+    config = plan.config
+    if config.ctas_per_sm == 1 or p.m > config.tile[0]:
+        return False
+    room = resident_clusters(replace(config, ctas_per_sm=1), card)
+    waves = math.prod(config.grid(p.m, p.n)) * p.batches / room
+    return waves <= 1 or (waves >= 1.5 and config.split_k == 1 and config.tile[1] >= _WIDE)

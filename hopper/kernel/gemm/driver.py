@@ -79,7 +79,7 @@ class Gemm(Program):
             grid=(scheduler.clusters * config.ctas, 1, 1),
             block=(traits.threads, 1, 1),
             cluster=(config.ctas, 1, 1) if const_expr(config.ctas > 1) else None,
-            smem=traits.smem_bytes,
+            smem=max(traits.smem_bytes, params.least_smem),
             min_blocks_per_mp=config.ctas_per_sm,
             preferred_smem_carveout=100,  # or the DSL asks the driver, and compiling needs a GPU
             use_pdl=True,

@@ -21,8 +21,10 @@ from twofold.common.program import load
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.driver import PHASES, Gemm
 from twofold.hopper.kernel.gemm.parts import Parts, fit
+from twofold.hopper.kernel.gemm.traits import SM_SMEM
 
 _TOKEN = secrets.randbits(62) + 1  # of every `Workspace`
+_OVER_HALF = SM_SMEM // 2  # with what the system keeps for each CTA
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Plan:
     # Like the order, these compile nothing.
     tile_m: int | None = None  # the most rows in a tile, for a config with `variable_m`
     k_slices: int = 1  # the most parts in which `stream_k` cuts a tile's K
+    exclusive: bool = False  # whether CTAs that could share an SM each keep one to themselves
     handover: int = 0
 
     def __str__(self) -> str:
@@ -63,6 +66,7 @@ class Plan:
     def params(self, max_clusters: int) -> SchedulerParams:
         tile_m = self.tile_m or self.config.tile[0]
         params = self.order.params(max_clusters)
+        params = params._replace(least_smem=_OVER_HALF * self.exclusive)
         return params._replace(tile_m=tile_m, slices=self.k_slices, handover=self.handover)
 
 
@@ -76,10 +80,10 @@ def launcher(
     if stamps is not None and stamps.shape[1:] != (len(PHASES) + 1,):
         raise ValueError(f"stamps must come from alloc_stamps({len(PHASES) + 1}, blocks)")
     # Each bucket of M asks for a launcher, and fitting a config takes longer than a launch.
-    key = plan.compiled_in, problem.variant, problem.k, device, salt, stamps is None
+    key = plan.compiled_in, plan.exclusive, problem.variant, problem.k, device, salt, stamps is None
     if (found := _loaded.get(key)) is None:
         program = replace(plan.program(problem), stamped=stamps is not None)
-        clusters = _resident(program, device)
+        clusters = _resident(program, plan.exclusive, device)
         found = load(program, HOPPER, salt), clusters, program.traits.workspace_bytes(clusters)
         _loaded.keep(key, found)
     kernel, clusters, size = found
@@ -103,9 +107,11 @@ def bind(
     return partial(run, launcher(problem, plan, device, salt, stamps), problem, device)
 
 
-def _resident(program: Gemm, device: int) -> int:
+def _resident(program: Gemm, exclusive: bool, device: int) -> int:
     """How many of its clusters the card holds at once."""
     config = program.traits.config
     if config.ctas == 1:
-        return card_of(device).sms * config.ctas_per_sm
-    return resident_clusters(device, config.ctas, program.traits.smem_bytes)
+        return card_of(device).sms * (1 if exclusive else config.ctas_per_sm)
+    return resident_clusters(
+        device, config.ctas, max(program.traits.smem_bytes, _OVER_HALF * exclusive)
+    )

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.smem import Buffer, SharedStorage
-from twofold.common.dsl.tma import evict_first_if
-from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch
+from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.gemm.params import GemmTensors, Scale
 from twofold.common.gemm.part import UNPREPARED, Part
 from twofold.common.gemm.scale_loader import load_block_scales
@@ -27,20 +26,6 @@ from twofold.hopper.kernel.gemm.traits import KernelTraits
 TMA_WARP, SCALE_WARP, EPILOGUE_LOAD_WARP, SPARE_WARP = range(4)
 # Clearing a ragged tile's spare rows delays its start, so it takes many laps of the stages to pay.
 _LAPS_TO_CLEAR = 6
-
-
-class L2Policy(Part):
-    """What the loader asks of L2 for B, the weight."""
-
-    # How much of its first tile each SM fetches while the kernel before is still at work. The
-    # scheduler must be able to find that tile by then.
-    prefetch_bytes: ClassVar[int] = 0
-
-    @staticmethod
-    def of_b(loader: "Loader", tile: WorkTile) -> Int64 | None:
-        """A weight that is read just once should not push a model's activations out of L2."""
-        rows = loader.traits.config.tile[0]
-        return evict_first_if(loader.m <= rows) if rows <= WGMMA_M else None
 
 
 @dataclass(frozen=True)
@@ -122,8 +107,12 @@ class Loader(Part):
     @cute.jit
     def run(self, warp: Int32, scheduler: TileScheduler) -> None:
         """Gives each producer warp its role."""
-        if const_expr(self.traits.parts.l2_policy.prefetch_bytes > 0):
-            self._prefetch_b(warp, scheduler)
+        if const_expr(self.traits.parts.l2_policy.prefetches(self.traits)):
+            first, stop, _ = scheduler.steps()
+            if (warp == EPILOGUE_LOAD_WARP) & (first < stop):
+                tile = scheduler.tile(first)
+                of_b = self._slices(self.stages, tile)[: self.traits.variant.n_per_output]
+                self.traits.parts.l2_policy.prefetch(self, tile, of_b)
         if warp == TMA_WARP:
             self._load_by_tma(self.stages, scheduler)
         if const_expr(self.traits.variant.block_scaled):
@@ -136,19 +125,6 @@ class Loader(Part):
 
     def prologue(self, warp: Int32) -> None:
         """What each consumer warp does for the loader, before it waits for the last kernel."""
-
-    @cute.jit
-    def _prefetch_b(self, warp: Int32, scheduler: TileScheduler) -> None:
-        config, size = self.traits.config, self.traits.parts.l2_policy.prefetch_bytes
-        lines = config.tile[1] // self.b.rows_per_line
-        most = size // (config.ctas_per_sm * lines * self.b.line_bytes)
-        first, stop, _ = scheduler.steps()
-        if (warp == EPILOGUE_LOAD_WARP) & (first < stop):
-            tile = scheduler.tile(first)
-            slices = self._slices(self.stages, tile)[: self.traits.variant.n_per_output]
-            for k in cutlass.range(min(tile.k_tiles, most), unroll=1):
-                for i in cutlass.range_constexpr(len(slices)):
-                    slices[i].prefetch(tile.k_start + k)
 
     @cute.jit
     def _load_by_tma(self, stages: Stages, scheduler: TileScheduler) -> None:
@@ -168,6 +144,8 @@ class Loader(Part):
                 state = _load_tile(stages, state, tile, slices, halves, is_first)
             else:
                 state = _load_tile(stages, state, tile, slices, 0, is_first)
+        if const_expr(self.traits.parts.l2_policy.launches_late(self.traits)):
+            cute.arch.griddepcontrol_launch_dependents()
         if const_expr(self.traits.config.cluster != (1, 1)):
             # Our barriers must outlive the other CTAs' last arrivals on them.
             pipeline.producer_tail(state)
@@ -223,7 +201,9 @@ def _load_tile(
     # With a variable M, the MMAs hardly reach past A's real rows.
     partial = slices[whole : len(slices) - stages.traits.config.variable_m]
     if is_first:
-        pdl_wait_and_launch()
+        cute.arch.griddepcontrol_wait()
+        if const_expr(not stages.traits.parts.l2_policy.launches_late(stages.traits)):
+            cute.arch.griddepcontrol_launch_dependents()
     for k in cutlass.range(k_start, k_stop, k_step, unroll=1):
         pipeline.producer_acquire(state)
         _copy(copies, k, state, pipeline.full(state))

@@ -176,9 +176,9 @@ class TileSlice:
         share, sharers = self.share if load.transposed else 0, cute.make_layout(load.sharers)
         return cpasync.tma_partition(load.atoms[0], share, sharers, *ends)
 
-    def prefetch(self, k: Int32) -> None:
+    def prefetch(self, k: Int32, l2_policy: Int64 | None = None) -> None:
         """Has L2 fetch its first box of one K tile."""
-        cute.prefetch(self.load.atoms[0], self._partition(self.row, 0, k)[1])
+        tma.prefetch(self.load.atoms[0], self._partition(self.row, 0, k)[1], l2_policy)
 
     def copy(self, box: Box, k: Int32, state: PipelineState, barrier: cute.Pointer) -> None:
         load, (tXsX, tXgX) = self.load, self._partition(box.row, self._line(state, box.line), k)

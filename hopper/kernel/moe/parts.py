@@ -17,9 +17,12 @@ from twofold.common.gemm.params import GemmShape
 from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler, Tiling, WorkTile
 from twofold.common.gemm.schedulers.grouped import GroupedTileScheduler
 from twofold.common.kernel.moe.routing import NO_EXPERT, index_or_none, load_early
-from twofold.hopper.kernel.gemm.loader import L2Policy, Loader
+from twofold.hopper.kernel.gemm.l2_policy import L2Policy, stage_bytes
+from twofold.hopper.kernel.gemm.loader import Loader
+from twofold.hopper.kernel.gemm.tma_load import TileSlice
 
 _KEPT_OUTPUT_BYTES = 16 << 20  # what L2 can keep for the next kernel
+_PREFETCH_BYTES = 128 << 10  # of its first tile, that each SM fetches ahead
 
 
 @dataclass(frozen=True)
@@ -103,4 +106,14 @@ class ExpertL2Policy(L2Policy):
 class PrefetchingL2Policy(ExpertL2Policy):
     """Keeps HBM busy between two kernels. For a token or two, it would only delay the first."""
 
-    prefetch_bytes = 128 << 10
+    @staticmethod
+    def prefetches(traits: Any) -> bool:
+        return True
+
+    @staticmethod
+    @cute.jit
+    def prefetch(loader: Loader, tile: WorkTile, slices: list[TileSlice]) -> None:
+        most = _PREFETCH_BYTES // (loader.traits.config.ctas_per_sm * stage_bytes(slices))
+        for k in cutlass.range(min(tile.k_tiles, most), unroll=1):
+            for i in cutlass.range_constexpr(len(slices)):
+                slices[i].prefetch(tile.k_start + k)

@@ -75,6 +75,7 @@ class Arguments(NamedTuple):
     out_granularity: Internal[str | None] = None
     scale_d: Internal[torch.Tensor | None] = None
     source: Internal[FloatInput | None] = None
+    in_layer: Internal[bool] = False  # as in `Problem`
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,7 @@ def assemble(
         scale_a.strides,
         scale_b.strides,
         bool(args.batch_invariant),
+        in_layer=args.in_layer,
     )
     return Call(problem, shape, copy_a, copy_b, copy_out)
 

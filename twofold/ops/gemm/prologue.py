@@ -44,7 +44,7 @@ def input_of(gemm: Op, x: Tensor, norm: Norm, layer: QuantizedWeight) -> Input:
 
 
 def _quantized(x: Tensor, norm: Norm, layer: QuantizedWeight) -> Input:
-    how = layer.input_granularity, E4M3, layer.input_scale
+    how = layer.input_granularity, E4M3, layer.input_scale, layer.weight.dim() == 2
     if norm.weight is None:
         return Input(*quantize.run(None, _matrix(x), *how), x)
     a, scale, total = rms_norm_quantize.run(shared_op(RmsNormQuantizeOp, x), x, norm, *how)

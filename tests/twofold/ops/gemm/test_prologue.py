@@ -93,7 +93,7 @@ def test_a_replaced_quantiser_sees_every_call(fake_gpu):
 def test_any_weight_needs_one_more_kernel(scaling):
     draw = random.Random(scaling)
     for _ in range(6):
-        n, k = 128 * round(2 ** draw.uniform(4.1, 10)), 8 * round(2 ** draw.uniform(0, 10))
+        n, k = 128 * round(2 ** draw.uniform(0, 10)), 8 * round(2 ** draw.uniform(4.1, 10))
         x = torch.empty(1, k, dtype=torch.bfloat16, device="meta")
         up, down = [layer(scaling, 2 * n, k, "meta")], [layer(scaling, k, n, "meta")]
         card, norm = CARDS[draw.choice(["H100", "H20"])], Norm(x, x[0], 1e-6, 0.0)
