@@ -33,18 +33,26 @@ class Mask:
 
     @cute.jit
     def apply(
-        self, scores: cute.Tensor, first_key: Int32, hidden: Constexpr[float] = -math.inf
+        self,
+        scores: cute.Tensor,
+        first_key: Int32,
+        hidden: Constexpr[float] = -math.inf,
+        transposed: Constexpr[bool] = False,
     ) -> None:
-        """Overwrites hidden scores. Their shape is (column of a pair, row, group of 8 keys)."""
-        eights = cutlass.const_expr(scores.shape[2])
-        too_late = first_key + 8 * eights > self.first_end
+        """Overwrites hidden scores. Their shape is (key of a pair, row, MMA).
+
+        An MMA has 8 keys, and a pair are neighbours; if `transposed`, 16, and a pair lie 8 apart.
+        """
+        mmas, lane = cutlass.const_expr(scores.shape[2]), cute.arch.lane_idx()
+        span, gap = (16, 8) if cutlass.const_expr(transposed) else (8, 1)
+        too_late = first_key + span * mmas > self.first_end
         if cute.arch.vote_any_sync(too_late | (first_key < self.second_end - self.window)):
-            own_key = first_key + 2 * (cute.arch.lane_idx() % 4)
+            own_key = first_key + (lane // 4 if cutlass.const_expr(transposed) else lane % 4 * 2)
             for row in cutlass.range_constexpr(2):
                 age = self.ends[row] - 1 - own_key
-                for column in cutlass.range_constexpr(2 * eights):
-                    i, eight = column % 2, column // 2
-                    is_seen = Uint32(age - (8 * eight + i)) < Uint32(self.window)
-                    scores[i, row, eight] = cutlass.select_(
-                        is_seen, scores[i, row, eight], scores.element_type(hidden)
+                for column in cutlass.range_constexpr(2 * mmas):
+                    i, mma = column % 2, column // 2
+                    is_seen = Uint32(age - (span * mma + gap * i)) < Uint32(self.window)
+                    scores[i, row, mma] = cutlass.select_(
+                        is_seen, scores[i, row, mma], scores.element_type(hidden)
                     )

@@ -46,7 +46,7 @@ class ResultWriter:
                 if channel == 0:
                     Vector(torch.float32, 2).store(statistics, [sums.reference, sums.total])
                 for i in cutlass.range_constexpr(len(runs)):
-                    Vector(torch.float32, CHANNELS).store(start + 4 * 16 * i, runs[i])
+                    Vector(torch.float32, len(runs[i])).store(start + 4 * 16 * i, runs[i])
 
     def partial(self, slot: Int32, row: Int32, channel: Int32) -> tuple[Int64, Int64]:
         """The addresses of a row's `RowSums` in a slot, and of a channel's sum."""
@@ -70,7 +70,9 @@ class ResultWriter:
         factor = choose(total == 0, 0, weight * reciprocal(total)) * v_scale
         start = results.output.row(token, head) + 2 * channel
         for i in cutlass.range_constexpr(len(runs)):
-            Vector(self.dtype, CHANNELS).store(start + 2 * 16 * i, [x * factor for x in runs[i]])
+            Vector(self.dtype, len(runs[i])).store(
+                start + 2 * 16 * i, [x * factor for x in runs[i]]
+            )
         if (channel == 0) & (results.lse != 0):
             self.store_lse(token, head, (reference + cute.math.log2(total)) * math.log(2))
 

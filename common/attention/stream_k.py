@@ -59,6 +59,16 @@ class StreamKScheduler:
                 consumer.attend(work)
 
     @cute.jit
+    def preview(self, loader: Any) -> None:
+        """Calls `loader.prefetch` with this warp's first work tile that has keys."""
+        cursor, is_found = self.start(), Boolean(False)
+        while self.has_more(cursor) & ~is_found:
+            cursor, work = self.step(cursor)
+            is_found = (work.splits > 0) & (work.keys.end > work.keys.begin)
+            if is_found:
+                loader.prefetch(work)
+
+    @cute.jit
     def start(self) -> Cursor:
         """Each lane adds up a slice of the requests, and the cursor starts at the right slice."""
         batch, teams = self.batch, self.partials.first_split_shift
@@ -86,7 +96,7 @@ class StreamKScheduler:
         row_tile = cutlass.max(row_tile, unsigned_divmod(cutlass.max(begin - place, 0), cost)[0])
         start = place + row_tile * cost
         first_team, last_team = (unsigned_divmod(x, run)[0] for x in (start, start + cost - 1))
-        keys_start = start + _START_KEYS // self.tile_keys
+        keys_start = start + self.start_cost
         work = WorkTile(
             seqlens,
             seqlens.all_keys(self.batch).part(
@@ -102,9 +112,14 @@ class StreamKScheduler:
         place, row_tile = place + leaves * row_tiles * cost, (1 - leaves) * (row_tile + 1)
         return Cursor(run, end, request + leaves, place, row_tile), work
 
+    @property
+    def start_cost(self) -> int:
+        """In KV tiles. It is not 0, so that a work tile with no keys also falls to a team."""
+        return int(ceil_div(_START_KEYS, self.tile_keys))
+
     def first_slot(self) -> Int32:
         return self.kv_head * SLOTS_PER_WARP * self.partials.first_split_shift
 
     def cost(self, seqlens: SeqlenInfo) -> Int32:
         """Of each of a request's work tiles, in KV tiles."""
-        return seqlens.all_keys(self.batch).tiles(self.tile_keys) + _START_KEYS // self.tile_keys
+        return seqlens.all_keys(self.batch).tiles(self.tile_keys) + self.start_cost

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-from cutlass import Float32, Int64, cute
+from cutlass import Boolean, Float32, Int64, cute
 
-from twofold.common.attention.results import NO_KEYS
+from twofold.common.attention.results import NO_KEYS, RowSums
 from twofold.common.dsl.math import choose, exp2
 from twofold.common.dsl.vectors import Vector
 from twofold.hopper.kernel.attention.softmax import ROWS, Pair
@@ -35,15 +35,19 @@ class Accumulator:
     @cute.jit
     def weights_for(self, offsets: Pair) -> Pair:
         """The weights of a tile that has these offsets. Moves the reference if they need it."""
-        excess = cute.arch.fmax(offsets[0] - self.reference[0], offsets[1] - self.reference[1])
-        if cute.arch.vote_any_sync(excess > _HEADROOM):
-            self._rescale(offsets)
+        if self.is_passed(offsets, _HEADROOM):
+            self.rescale(offsets, _HEADROOM)
         return [exp2(offsets[row] - self.reference[row]) for row in ROWS]
 
-    def _rescale(self, offsets: Pair) -> None:
+    def is_passed(self, offsets: Pair, headroom: float) -> Boolean:
+        """Whether any offset in the warp is more than `headroom` above its reference."""
+        excess = cute.arch.fmax(offsets[0] - self.reference[0], offsets[1] - self.reference[1])
+        return cute.arch.vote_any_sync(excess > headroom)
+
+    def rescale(self, offsets: Pair, headroom: float) -> None:
         for row in ROWS:
             # Only rows that need it move, or one query could change the rounding of another.
-            moves = offsets[row] - self.reference[row] > _HEADROOM
+            moves = offsets[row] - self.reference[row] > headroom
             reference = choose(moves, offsets[row], self.reference[row])
             factor, sums = exp2(self.reference[row] - reference), self.acc[None, row, None]
             sums.store(sums.load() * factor)
@@ -80,6 +84,9 @@ class Accumulator:
                     acc_partial[i, row, eight] = self.acc[i, row, eight] * inverse
         self.acc.fill(0.0)
         self.row_sum.fill(0.0)
+
+    def sums(self, row: int) -> RowSums:
+        return RowSums(self.reference[row], self.row_sum[row])
 
     def log2_sum(self, row: int) -> Float32:
         return self.reference[row] + cute.math.log2(self.row_sum[row])

@@ -31,12 +31,12 @@ def to_logits(
 ) -> tuple[cute.Tensor, Pair]:
     """The logits less each row's offset, and the offsets.
 
-    The maxima are taken of the scores, as integers have a three-input max. A row whose scores may
-    all be -inf needs a `least_offset`.
+    A row whose scores may all be -inf needs a `least_offset`.
     """
-    larger = cutlass.max if scores.element_type is Int32 else cute.arch.fmax
-    maxima = [functools.reduce(larger, _row(scores, row)) for row in ROWS]
-    offsets = [_offset(Float32(maxima[row]), scales[row]) for row in ROWS]
+    offsets = [
+        cute.arch.warp_reduction(offset, cute.arch.fmax, threads_in_group=4)
+        for offset in own_offsets(scores, scales)
+    ]
     if least_offset is not None:
         offsets = [cute.arch.fmax(offset, least_offset) for offset in offsets]
     logits = cute.make_rmem_tensor(scores.shape, Float32)
@@ -44,6 +44,16 @@ def to_logits(
         logit = cute.math.fma(Float32(scores[i, row, eight]), scales[row], -offsets[row])
         logits[i, row, eight] = _pinned(logit)
     return logits, offsets
+
+
+def own_offsets(scores: cute.Tensor, scales: Pair) -> Pair:
+    """Each row's offset, by this thread's scores alone.
+
+    The maxima are taken of the scores, as integers have a three-input max.
+    """
+    larger = cutlass.max if scores.element_type is Int32 else cute.arch.fmax
+    maxima = [functools.reduce(larger, _row(scores, row)) for row in ROWS]
+    return [_offset(Float32(maxima[row]), scales[row]) for row in ROWS]
 
 
 def exponentiate(logits: cute.Tensor, p: cute.Tensor) -> None:
@@ -67,8 +77,7 @@ def _offset(maximum: Float32, scale: Float32) -> Float32:
     """
     ptx = "fma.rm.f32 {$w0}, {$r0}, {$r1}, {$r2};"
     arguments = [maximum, scale, Float32(-P_EXPONENT)]
-    offset = cute.arch.inline_ptx(ptx, write_only_types=[Float32], read_only_args=arguments)
-    return cute.arch.warp_reduction(offset, cute.arch.fmax, threads_in_group=4)
+    return cute.arch.inline_ptx(ptx, write_only_types=[Float32], read_only_args=arguments)
 
 
 def _pinned(x: Float32) -> Float32:

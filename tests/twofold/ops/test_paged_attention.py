@@ -151,10 +151,10 @@ def test_the_listed_programs_cover_every_kind_of_call():
     programs = paged_programs(DeviceInfo(HOPPER, 132), torch.float16, 64)
     kinds = Counter(type(program).__name__ for program in programs)
     assert kinds == {
-        "PagedDecode": 6,
+        "PagedDecode": 8,
         "PagedPrefill": 2,
         "MergeSplits": 1,
-        "WorkPlanner": 2,
+        "WorkPlanner": 3,
         "WriteKv": 2,
     }
 
@@ -216,6 +216,30 @@ def test_the_error_does_not_grow_with_the_length(queries, positive):
         return error(batch)
 
     assert error_at(2**17) < 1.1 * error_at(4096)
+
+
+@L1
+@pytest.mark.parametrize("queries", [1, 4])
+@pytest.mark.parametrize("shape", ["rising", "falling", "peak"])
+def test_decoding_follows_logits_that_leave_fp16s_range(queries, shape):
+    """After the peak, each key weighs 2^-17 of it, and all of them together an eighth."""
+    batch, keys = inputs([(queries, 2**14)] * 40, (4, 1)), 2**14
+    ramp = torch.linspace(-448, 448, keys, device="cuda")
+    channel = {"rising": ramp, "falling": -ramp, "peak": 16.0 * (ramp == -448)}[shape].to(E4M3)
+    batch.query[..., 0] = 533
+    for pages in batch.block_table:
+        slots = slots_of(pages, keys, 16)
+        batch.key_cache.view(torch.uint8)[slots // 16, slots % 16, 0, 0] = channel.view(torch.uint8)
+    assert error(batch) < MAX_DECODE_ERROR
+
+
+@L1
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_a_query_with_no_keys_gets_zeros(head_dim):
+    batch = inputs([(1, 30)] * 3, (8, 2), head_dim)
+    batch.seq_lens[::2] = 0
+    output = attend(*batch, out=torch.full_like(batch.query, math.nan))
+    assert not output[::2].any() and output[1].isfinite().all()
 
 
 @L1

@@ -6,7 +6,6 @@ import torch
 
 from twofold.common.dsl.smem import SWIZZLE_ALIGNMENT, Buffer, barriers
 from twofold.hopper.kernel.attention.config import (
-    CHUNK,
     CONSUMERS,
     ONES_ROWS,
     Q_TILE,
@@ -14,8 +13,10 @@ from twofold.hopper.kernel.attention.config import (
     HeadConfig,
 )
 
-DECODE_ROWS = 16  # of a work tile: mma.sync's M
-_DECODE_TILE_BYTES = 4096
+GROUP_ROWS = 8  # mma.sync's N
+DECODE_ROWS = GROUP_ROWS, 2 * GROUP_ROWS  # of a work tile
+DECODE_WARPS = 4  # Eight are no faster, and leave the merge kernel no registers to start early.
+_RING_BYTES = 32 << 10  # of a decoding warp
 PREFILL_ROWS = CONSUMERS * Q_TILE
 
 
@@ -40,30 +41,35 @@ class DecodeTiling:
     """Each warp has a ring of stages to itself. A stage is a tile of K, then one of V."""
 
     head_dim: int
-    keys: int  # in a tile
-    stages: int
-    warps: int
-
-    @staticmethod
-    def of(head_dim: int, few_requests: bool = False) -> "DecodeTiling":
-        """Eight warps stream fastest. Four halve the splits and leave the merge kernel room to
-        start early, which saves a short call 3 to 5 microseconds.
-        """
-        stages, warps = (3, 4) if few_requests else (2, 8)
-        return DecodeTiling(head_dim, _DECODE_TILE_BYTES // head_dim, stages, warps)
+    rows: int  # of a work tile
 
     @property
-    def pitch(self) -> int:
-        """Bytes between keys. The padding spreads ldmatrix's 8 rows over all the banks."""
-        return self.head_dim + CHUNK
+    def is_large(self) -> bool:
+        """Whether the sums take half of the registers, which leaves room for only half a tile."""
+        return self.rows * self.head_dim > 2048
+
+    @property
+    def stages(self) -> int:
+        return 4 if self.is_large else 2
+
+    @property
+    def keys(self) -> int:
+        return _RING_BYTES // (2 * self.stages * self.head_dim)
+
+    @property
+    def first_rows(self) -> range:
+        """Of each `RowGroup`."""
+        return range(0, self.rows, GROUP_ROWS)
 
     @property
     def tile_bytes(self) -> int:
-        return self.keys * self.pitch
+        return self.keys * self.head_dim
 
     @property
     def buffers(self) -> list[Buffer]:
+        ring = 2 * self.tile_bytes * self.stages, DECODE_WARPS
         return [
-            Buffer("kv", torch.uint8, (2 * self.tile_bytes * self.stages, self.warps)),
-            Buffer("q", torch.uint8, (2 * DECODE_ROWS * self.head_dim, self.warps)),
+            Buffer("kv", torch.uint8, ring, SWIZZLE_ALIGNMENT),
+            Buffer("q", torch.uint8, (2 * self.rows * self.head_dim, DECODE_WARPS)),
+            Buffer("barriers", torch.int64, (self.stages, 2, DECODE_WARPS)),
         ]

@@ -26,6 +26,8 @@ from twofold.common.program import Program, build
 from twofold.hopper.kernel.attention.config import TILE
 from twofold.hopper.kernel.attention.paged.config import (
     DECODE_ROWS,
+    DECODE_WARPS,
+    GROUP_ROWS,
     PREFILL_ROWS,
     DecodeTiling,
     PagedConfig,
@@ -33,8 +35,7 @@ from twofold.hopper.kernel.attention.paged.config import (
 from twofold.hopper.kernel.attention.paged.decode import PagedDecode
 from twofold.hopper.kernel.attention.paged.prefill import PagedPrefill
 
-_MOST_DECODE_ROWS = 2 * DECODE_ROWS  # Each further tile of rows would read the keys again.
-_FEW_REQUESTS = 8
+_MOST_DECODE_ROWS = 2 * max(DECODE_ROWS)  # Each further tile of rows would read the keys again.
 _INVARIANT_SPLITS, _INVARIANT_SPLIT_KEYS = 16, 256
 _PREFILL_SPLITS_PER_SM, _PREFILL_SPLIT_TILES = 3, 16
 
@@ -58,25 +59,29 @@ class PagedOperands(NamedTuple):
 
 
 class PagedPrograms(NamedTuple):
-    decode: PagedDecode
     prefill: PagedPrefill
     merge: MergeSplits
     plan_prefill: WorkPlanner
-    plan_decode: WorkPlanner | None
-    decode_few: PagedDecode | None
 
     @staticmethod
     def of(task: PagedTask) -> "PagedPrograms":
-        config, tiling = task.config, DecodeTiling.of(task.config.head_dim)
-        for_few = DecodeTiling.of(config.head_dim, few_requests=True)
-        return PagedPrograms(
-            PagedDecode(config, tiling, task.batch_invariant),
-            PagedPrefill(config),
-            MergeSplits(config.dtype, config.head_dim),
-            WorkPlanner(PREFILL_ROWS, TILE),
-            WorkPlanner(DECODE_ROWS, tiling.keys) if task.batch_invariant else None,
-            None if task.batch_invariant else PagedDecode(config, for_few),
-        )
+        config = task.config
+        merge = MergeSplits(config.dtype, config.head_dim)
+        return PagedPrograms(PagedPrefill(config), merge, WorkPlanner(PREFILL_ROWS, TILE))
+
+
+def decode_program(task: PagedTask, rows: int) -> PagedDecode:
+    return PagedDecode(task.config, DecodeTiling(task.config.head_dim, rows), task.batch_invariant)
+
+
+def all_programs(task: PagedTask) -> list[Program]:
+    decodes = [decode_program(task, rows) for rows in DECODE_ROWS]
+    planners = [_planner(each.tiling) for each in decodes if task.batch_invariant]
+    return [*decodes, *planners, *PagedPrograms.of(task)]
+
+
+def _planner(tiling: DecodeTiling) -> WorkPlanner:
+    return WorkPlanner(tiling.rows, tiling.keys)
 
 
 _TYPICAL = PagedTask(PagedConfig(torch.bfloat16, 128))
@@ -89,11 +94,11 @@ class HopperPagedAttention(Kernel):
     recordable = True
 
     def programs(self, card: DeviceInfo, *args: Any) -> list[Program]:
-        return list(filter(None, PagedPrograms.of(args[0])))
+        return all_programs(args[0])
 
     def compile(self, arch: int, task: PagedTask = _TYPICAL) -> None:
         self.require_arch(arch)
-        for program in filter(None, PagedPrograms.of(task)):
+        for program in all_programs(task):
             build(program, arch, self.fingerprint)
 
     def __call__(self, task: PagedTask, operands: PagedOperands) -> None:
@@ -126,21 +131,22 @@ class _Call:
         self.most_keys = apply(min, width << operands.cache.page_shift, LONGEST)
 
     def decode(self, most: int) -> None:
-        program = self.programs.decode
-        if self.programs.decode_few and self.requests <= _FEW_REQUESTS:
-            program = self.programs.decode_few
+        # More tokens than requests may mean drafts, whose rows would not fit the smaller tile.
+        has_drafts = not self.task.batch_invariant and self.tokens > self.requests
+        rows = max(DECODE_ROWS) if has_drafts or self.group > GROUP_ROWS else GROUP_ROWS
+        program = decode_program(self.task, rows)
         tiling, batch = program.tiling, self.batch(1, most)
-        warps = self.sms * tiling.warps
-        if self.programs.plan_decode:
+        warps = self.sms * DECODE_WARPS
+        if self.task.batch_invariant:
             splits = apply(min, ceil_div(self.most_keys, _INVARIANT_SPLIT_KEYS), _INVARIANT_SPLITS)
-            slots = self.requests * self.kv_heads * ceil_div(self.group, DECODE_ROWS) * splits
-            listed, partials = self.workspace(slots, warps, slots, min(self.group, DECODE_ROWS))
+            slots = self.requests * self.kv_heads * ceil_div(self.group, rows) * splits
+            listed, partials = self.workspace(slots, warps, slots, min(self.group, rows))
             rule = SplitRule(splits, _INVARIANT_SPLIT_KEYS // tiling.keys, 0.0)
-            self.run(self.programs.plan_decode, batch, rule, listed, partials)
+            self.run(_planner(tiling), batch, rule, listed, partials)
         else:
             teams = max(warps // self.kv_heads, 1)
             warps = teams * self.kv_heads
-            listed, partials = self.workspace(0, warps, SLOTS_PER_WARP * warps, DECODE_ROWS)
+            listed, partials = self.workspace(0, warps, SLOTS_PER_WARP * warps, rows)
             partials = partials._replace(first_split_shift=teams)
         params = self.params(batch, partials, self.task.zeroes_padding)
         self.run(program, params, listed)

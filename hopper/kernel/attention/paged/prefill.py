@@ -28,7 +28,8 @@ from twofold.hopper.kernel.attention.config import (
 )
 from twofold.hopper.kernel.attention.paged.config import PagedConfig
 from twofold.hopper.kernel.attention.paged.consumer import PrefillConsumer
-from twofold.hopper.kernel.attention.paged.producers import PageLoad, load_pages, transpose_values
+from twofold.hopper.kernel.attention.paged.page_load import PageLoad
+from twofold.hopper.kernel.attention.paged.producers import load_pages, transpose_values
 from twofold.hopper.kernel.attention.paged.rows import ThreadRows
 from twofold.hopper.kernel.attention.paged.storage import PrefillStorage
 
@@ -69,5 +70,5 @@ class PagedPrefill(Program):
                 transpose_values(storage, listed, warp - CONSUMER_WARPS - 1)
         else:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-            rows = ThreadRows(self.config, params, CONSUMER_WARPS)
+            rows = ThreadRows(self.config, params)
             PrefillConsumer(storage, rows, warp // 4).run(listed)

@@ -1,62 +1,22 @@
 """The prefill kernel's producers: a warp that loads pages by TMA, and three that transpose V."""
 
-from dataclasses import dataclass
-
 import cutlass
 from cutlass import Float8E4M3FN, Int32, cute
-from cutlass.cute.nvgpu import cpasync
 
-from twofold.common.attention.params import KEY_BLOCK, Batch, PagedCache, PagedParams
+from twofold.common.attention.params import KEY_BLOCK, Batch, PagedParams
 from twofold.common.attention.seqlens import KeyRange
 from twofold.common.attention.work_list import WorkList
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.utils import WARP_SIZE, prefetch_l2
 from twofold.hopper.kernel.attention.config import CHUNK, TILE
-from twofold.hopper.kernel.attention.paged.config import PREFILL_ROWS, PagedConfig
+from twofold.hopper.kernel.attention.paged.config import PREFILL_ROWS
+from twofold.hopper.kernel.attention.paged.page_load import PageLoad
 from twofold.hopper.kernel.attention.paged.storage import TRANSPOSING_WARPS, PrefillStorage
 from twofold.hopper.kernel.attention.paged.warp_matrix import load_matrices, store_matrices
-from twofold.hopper.kernel.attention.storage import Stages, swizzle_of, swizzled_offset
+from twofold.hopper.kernel.attention.storage import Stages, swizzled_offset
 from twofold.hopper.kernel.attention.wgmma import KEY_ORDER
 
 _BLOCKS = TILE // KEY_BLOCK
-
-
-@dataclass(frozen=True)
-class PageLoad:
-    """A cache's TMA descriptor. Its box is a block of keys, so one kernel takes any page size."""
-
-    atom: cute.CopyAtom
-    mCache: cute.Tensor  # (token, channel, KV head, page) of coordinates
-    width: cutlass.Constexpr[int]
-
-    @staticmethod
-    def create(cache: PagedCache, batch: Batch, config: PagedConfig) -> "PageLoad":
-        start = cute.make_ptr(Float8E4M3FN, cache.address, cute.AddressSpace.gmem, assumed_align=16)
-        shape = 1 << batch.table.page_shift, config.head_dim, batch.kv_heads, batch.table.pages
-        strides = cache.token_stride, cache.head_stride, cache.page_stride
-        token, head, page = (cute.assume(stride, divby=16) for stride in strides)
-        mCache = cute.make_tensor(start, cute.make_layout(shape, stride=(token, 1, head, page)))
-        box, width = (KEY_BLOCK, config.panel_width), config.panel_width
-        layout = cute.make_composed_layout(
-            swizzle_of(width), 0, cute.make_layout(box, stride=(width, 1))
-        )
-        op = cpasync.CopyBulkTensorTileG2SOp()
-        atom, coordinates = cpasync.make_tiled_tma_atom(op, mCache, layout, box)
-        return PageLoad(atom, coordinates, width)
-
-    def copy(
-        self, place: tuple[Int32, Int32, Int32], stages: Stages, state: PipelineState, block: Int32
-    ) -> None:
-        """From a token, KV head and page. TMA gives zeros for a page that the cache lacks."""
-        (token, kv_head, page), box = place, (KEY_BLOCK, self.width)
-        mPage = self.mCache[None, None, kv_head, page]
-        for panel in range(stages.sBytes.shape[0] // (TILE * self.width)):
-            sPanel = stages.operand(0, panel * TILE * self.width, Float8E4M3FN, TILE, self.width)
-            sBox = cute.local_tile(sPanel[None, None, state.index], box, (block, 0))
-            gBox = cute.local_tile(cute.domain_offset((token, 0), mPage), box, (0, panel))
-            ends = (cute.group_modes(x, 0, 2) for x in (sBox, gBox))
-            tXsX, tXgX = cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *ends)
-            cute.copy(self.atom, tXgX, tXsX, tma_bar_ptr=stages.pipeline.full(state))
 
 
 @cute.jit
@@ -103,7 +63,12 @@ def _load_tile(
         cute.arch.mbarrier_arrive_and_expect_tx(stages.pipeline.full(state), stages.sBytes.shape[0])
     for block in cutlass.range(_BLOCKS, unroll=1):
         token = batch.table.token_of(first_key + block * KEY_BLOCK)
-        load.copy((token, kv_head, cute.arch.shuffle_sync(own_page, block)), stages, state, block)
+        place = token, kv_head, cute.arch.shuffle_sync(own_page, block)
+        for panel in cutlass.range_constexpr(stages.sBytes.shape[0] // (TILE * load.width)):
+            sPanel = stages.operand(0, panel * TILE * load.width, Float8E4M3FN, TILE, load.width)
+            box = KEY_BLOCK, load.width
+            sBox = cute.local_tile(sPanel[None, None, state.index], box, (block, 0))
+            load.copy(place, panel, sBox, tma_bar_ptr=stages.pipeline.full(state))
 
 
 @cute.jit

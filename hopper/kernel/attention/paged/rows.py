@@ -1,6 +1,6 @@
-"""What decoding and prefill do alike with a thread's two rows: load, mask, soft-cap and store them.
+"""What decoding and prefill do alike with a thread's rows: load, mask, soft-cap and store them.
 
-Of every 16 channels of the query and of the output, lane q of a quad holds 4q to 4q + 3.
+Of every 16 channels of the query, and of prefill's output, lane q of a quad holds 4q to 4q + 3.
 """
 
 import math
@@ -10,7 +10,7 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from twofold.common.attention.mask import Mask
 from twofold.common.attention.params import PagedParams
-from twofold.common.attention.results import CHANNELS, NO_KEYS, ResultWriter, RowSums
+from twofold.common.attention.results import CHANNELS, NO_KEYS, ResultWriter
 from twofold.common.attention.seqlens import WorkTile
 from twofold.common.dsl.amax import amax_across, amax_of, nan_max
 from twofold.common.dsl.cast import TINY
@@ -18,7 +18,7 @@ from twofold.common.dsl.math import choose, exp2, reciprocal
 from twofold.common.dsl.vectors import Values, Vector, Words
 from twofold.hopper.kernel.attention import softmax
 from twofold.hopper.kernel.attention.accumulator import Accumulator
-from twofold.hopper.kernel.attention.config import CHUNK
+from twofold.hopper.kernel.attention.config import CHUNK, CONSUMER_WARPS
 from twofold.hopper.kernel.attention.paged.config import PagedConfig
 from twofold.hopper.kernel.attention.softmax import ROWS, Pair
 
@@ -29,19 +29,22 @@ _LOG2_E = math.log2(math.e)
 class ThreadRows:
     config: Constexpr[PagedConfig]
     params: PagedParams
-    warps: Constexpr[int]  # that share a work tile, 16 rows each
+
+    @property
+    def writer(self) -> ResultWriter:
+        return ResultWriter(self.params, self.config.dtype, self.config.head_dim)
 
     def indices(self) -> list[Int32]:
-        return softmax.thread_rows(self.warps)
+        return softmax.thread_rows(CONSUMER_WARPS)
 
     def load_query(self, work: WorkTile) -> list[Words]:
-        vector, loaded = Vector(self.config.dtype, CHANNELS), []
-        for row in self.indices():
-            start = self.params.query.row(*work.token_and_head(self.params.batch, row))
-            start += 2 * _first_channel()
-            chunks = range(self.config.chunks)
-            loaded.append([x for i in chunks for x in vector.load_bits(start + 2 * CHUNK * i)])
-        return loaded
+        return [self.load_row(work, row) for row in self.indices()]
+
+    def load_row(self, work: WorkTile, row: Int32) -> Words:
+        vector, chunks = Vector(self.config.dtype, CHANNELS), range(self.config.chunks)
+        start = self.params.query.row(*work.token_and_head(self.params.batch, row))
+        start += 2 * _first_channel()
+        return [word for i in chunks for word in vector.load_bits(start + 2 * CHUNK * i)]
 
     def unpack_query(self, words: Words) -> tuple[Values, Float32]:
         """This thread's channels of a row, and the whole row's amax."""
@@ -66,26 +69,28 @@ class ThreadRows:
         self, scores: cute.Tensor, scales: Pair, mask: Mask, first_key: Int32
     ) -> tuple[cute.Tensor, Pair]:
         """As `softmax.to_logits`, after the soft cap and the mask."""
-        if self.config.has_softcap:
-            cap = self.params.softcap * _LOG2_E
-            for i, row, eight in softmax.places(scores):
-                # tanh by its exponential form: the hardware's has too few bits for a cap of 50.
-                doubled = scores[i, row, eight] * (scales[row] * (2 / self.params.softcap))
-                scores[i, row, eight] = 1 - 2 * reciprocal(exp2(doubled) + 1)
-            scales = [cap] * len(ROWS)
+        scales = self.soft_cap(scores, scales)
         mask.apply(scores, first_key)
         return softmax.to_logits(scores, scales, least_offset=NO_KEYS)
 
+    def soft_cap(self, scores: cute.Tensor, scales: Pair) -> Pair:
+        """Caps the scores in place, if the call asks for it. Returns their new scales."""
+        if not self.config.has_softcap:
+            return scales
+        for i, row, eight in softmax.places(scores):
+            # tanh by its exponential form: the hardware's has too few bits for a cap of 50.
+            doubled = scores[i, row, eight] * (scales[row] * (2 / self.params.softcap))
+            scores[i, row, eight] = 1 - 2 * reciprocal(exp2(doubled) + 1)
+        return [self.params.softcap * _LOG2_E] * len(ROWS)
+
     def store(self, work: WorkTile, accumulator: Accumulator) -> None:
         """Of every 16 channels, the MMAs' first 8 columns are the even ones, and then the odd."""
-        writer = ResultWriter(self.params, self.config.dtype, self.config.head_dim)
         for row, index in zip(ROWS, self.indices(), strict=True):
             runs = [
                 [accumulator.acc[i, row, 2 * chunk + odd] for i in range(2) for odd in range(2)]
                 for chunk in range(self.config.chunks)
             ]
-            sums = RowSums(accumulator.reference[row], accumulator.row_sum[row])
-            writer.store(work, index, sums, _first_channel(), runs)
+            self.writer.store(work, index, accumulator.sums(row), _first_channel(), runs)
 
 
 def _first_channel() -> Int32:

@@ -17,6 +17,12 @@ def store_matrices(address: Int32, words: Words) -> None:
     cute.arch.inline_ptx(ptx, read_only_args=[address, *words])
 
 
+def transpose_matrix(word: Int32) -> Int32:
+    """Of an 8x8 matrix of 16-bit elements, in which each quad has a row."""
+    ptx = "movmatrix.sync.aligned.m8n8.trans.b16 {$w0}, {$r0};"
+    return cute.arch.inline_ptx(ptx, write_only_types=[Int32], read_only_args=[word])
+
+
 def fp8_to_f16(word: Int32) -> Words:
     """Four E4M3 values as two pairs of fp16, which holds them exactly."""
     ptx = """{ .reg .b16 low, high;

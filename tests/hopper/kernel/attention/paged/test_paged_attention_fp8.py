@@ -12,8 +12,8 @@ from twofold.common.device import MOST_SMEM
 from twofold.common.dsl.smem import total_bytes
 from twofold.hopper.kernel.attention.config import HEAD_DIMS
 from twofold.hopper.kernel.attention.paged import testing
-from twofold.hopper.kernel.attention.paged.config import PagedConfig
-from twofold.hopper.kernel.attention.paged.kernel import PagedPrograms, PagedTask
+from twofold.hopper.kernel.attention.paged.config import DECODE_ROWS, PagedConfig
+from twofold.hopper.kernel.attention.paged.kernel import PagedPrograms, PagedTask, decode_program
 from twofold.testing import assert_compiles_cleanly
 
 wide = pytest.mark.wide
@@ -60,12 +60,12 @@ def test_the_reference_is_torchs_attention():
     ],
 )
 def test_compiles_cleanly(head_dim, dtype, has_softcap, batch_invariant):
-    programs = PagedPrograms.of(
-        PagedTask(PagedConfig(dtype, head_dim, has_softcap), batch_invariant)
-    )
-    for decode in filter(None, (programs.decode, programs.decode_few)):
-        assert total_bytes(decode.tiling.buffers) <= MOST_SMEM
-        assert_compiles_cleanly(decode, instructions=("HMMA", "LDGSTS", "LDSM"))
+    task = PagedTask(PagedConfig(dtype, head_dim, has_softcap), batch_invariant)
+    for decode in (decode_program(task, rows) for rows in DECODE_ROWS):
+        # Two CTAs on one SM would leave another SM idle.
+        assert MOST_SMEM // 2 < total_bytes(decode.tiling.buffers) <= MOST_SMEM
+        assert_compiles_cleanly(decode, instructions=("HMMA", "UTMALDG", "LDSM"))
+    programs = PagedPrograms.of(task)
     assert total_bytes(programs.prefill.config.prefill_buffers) <= MOST_SMEM
     assert_compiles_cleanly(programs.prefill, instructions=("QGMMA", "UTMALDG", "STSM"))
 
