@@ -24,7 +24,6 @@ from twofold.common.kernel.k_groups import FillKGroups, PadKGroups
 from twofold.common.kernel.moe.arguments import MoeArguments
 from twofold.common.kernel.moe.router import Router
 from twofold.common.kernel.moe.testing import exact_moe
-from twofold.common.kernel.norm_rope import NormRope
 from twofold.common.kernel.quantize import Quantize, empty_scale
 from twofold.common.kernel.quantize.layer_norm_program import LayerNormQuantize
 from twofold.common.kernel.quantize.rms_norm_program import RmsNormQuantize
@@ -71,7 +70,6 @@ def emulated_kernels(note_launches=False):
             QuantizeTransposing: _transposing,
             RmsNormQuantize: _norm,
             LayerNormQuantize: _layer_norm,
-            NormRope: _norm_rope,
             GluGemm: _glu_gemm,
             GemmKernel: _gemm,
             Refine: lambda _, task: refine_reference(task),
@@ -197,20 +195,29 @@ def _norm(_, task, operands):
     _cast(normalized, task.granularity, data, scale, task.granularity == "tensor")
 
 
-def _rope(_, program, t):
-    angles = t.cos, t.sin, t.positions, program.rotary_size, program.interleaved
-    for x, out, weight in zip(t.inputs, t.outputs, t.norm_weights, strict=True):
-        out.copy_(rotated(x, angles, weight, t.eps))
+def _rope(_, program, streams, eps, positions=None):
+    for x, out, weight, *tables in streams:
+        if program.across_heads:
+            whole = functional.rms_norm(x.double().flatten(2), weight.shape, weight.double(), eps)
+            x, weight = whole.view(x.shape), None
+        if program.table_dtype is None:
+            tables = [x.new_full((*x.shape[:2], x.shape[3]), value) for value in (1, 0)]
+        elif program.entries == "alternate":
+            tables = [table[..., i::2] for i, table in enumerate(tables)]
+        for sample, result, cos, sin in zip(x, out, *tables, strict=True):
+            angles = cos, sin, positions, program.rotary_size, program.interleaved
+            result.copy_(rotated(sample, angles, weight, eps))
 
 
 def rotated(x, angles, weight, eps):
     """RoPE of x, after an RMSNorm if there is a weight, in float64."""
     cos, sin, positions, size, interleaved = angles
     rows, half = slice(len(x)) if positions is None else positions[: len(x)], size // 2
-    cos, sin = (table[rows, None].double().split(half, -1) for table in (cos, sin))
     first, second = slice(half), slice(half, size)
     if interleaved:
         first, second = slice(0, size, 2), slice(1, size, 2)
+    places = [first, second] if cos.shape[1] == size else [slice(None)]
+    cos, sin = ([table[rows, None, at].double() for at in places] for table in (cos, sin))
     y = x.to(torch.float64, copy=True)
     y = y if weight is None else functional.rms_norm(y, weight.shape, weight.double(), eps)
     a, b = y[..., first], y[..., second]
@@ -223,18 +230,6 @@ def _layer_norm(_, task, operands):
     unit = functional.layer_norm(x.float(), x.shape[-1:], eps=task.eps)
     y = (unit * (weight.float() + task.weight_offset) + bias).to(x.dtype).flatten(0, 1)
     _cast(y, task.granularity, data.view(y.shape), scale, task.granularity == "tensor")
-
-
-def _norm_rope(_, task, operands):
-    x, weight, cos, sin, out = operands
-    y = x.float().unflatten(-1, (-1, len(weight)))
-    y = functional.rms_norm(y, weight.shape, weight.float(), task.eps).flatten(2)
-    if task.table_dtype:
-        even, odd = y.unflatten(-1, (-1, task.head_dim // 2, 2)).unbind(-1)
-        (c0, c1), (s0, s1) = (t[:, :, None].unflatten(-1, (-1, 2)).unbind(-1) for t in (cos, sin))
-        c1, s0 = (c0, s1) if task.by_pair else (c1, s0)
-        y = torch.stack([even * c0 - odd * s0, odd * c1 + even * s1], -1).flatten(2)
-    out.copy_(y)
 
 
 def _gemm(kernel, p, operands, extras=None):

@@ -1,185 +1,289 @@
-"""Rotary position embedding of q and k, after an optional RMSNorm of each head, in one launch.
+"""Rotary position embedding of attention's queries or keys, after an optional RMSNorm.
 
-A thread holds two vectors of one head, which between them hold both values of each rotated pair.
+A launch takes up to two streams of tokens: a language model's q and k, or the text's and the
+image's q. A thread holds two vectors of a head, which have both values of each rotated pair.
 """
 
+import functools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import cutlass
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import ceil_div
 from twofold.common.device import ARCHS
-from twofold.common.dsl.utils import pdl_wait_and_launch, prefetch_l2
-from twofold.common.dsl.vectors import copy_vector, widen
+from twofold.common.dsl.amax import MAX_WARPS
+from twofold.common.dsl.math import choose
+from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch, prefetch_l2
+from twofold.common.dsl.vectors import Values, copy_vector, widen
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.kernel.moe.routing import load_early
+from twofold.common.kernel.quantize.row_tile import Rows, cta_sum
 from twofold.common.kernel.quantize.tile import VECTOR
 from twofold.common.kernel_base import Kernel
 from twofold.common.memory import address_of
 from twofold.common.program import Program, build
 
-PER_THREAD = 2 * VECTOR
+PER_THREAD = 2 * VECTOR  # of each head that it holds
 HEAD_SIZES = (32, 64, 128, 256, 512)  # A head's threads are a power of two, within one warp.
 _THREADS = 128
 
+# What a row of a table has an entry for: each pair; each column; or each column, of which a pair
+# takes cos at its first and sin at its second.
+Entries = Literal["pair", "column", "alternate"]
 
-class Heads(NamedTuple):
-    """q or k, as (tokens, heads, head size). Its result is packed."""
 
-    x: Int64
-    out: Int64
-    norm_weight: Int64
-    token_stride: Int64
-    head_stride: Int64
-    count: Int32
+class StreamParams(NamedTuple):
+    x: Rows
+    head_stride: Int64  # in bytes. The result's heads are packed.
+    out: Rows
+    cos: Rows
+    sin: Rows
+    weight: Int64
+    tokens: Int32
+    heads: Int32
 
 
 class RopeParams(NamedTuple):
-    q: Heads
-    k: Heads
-    cos: Int64
-    sin: Int64
-    table_stride: Int64
-    last_row: Int64  # of the tables
+    first: StreamParams
+    second: StreamParams  # It may have no tokens.
+    batches: Int32
     positions: Int64
-    tokens: Int32
+    last_row: Int64  # of the tables
     eps: Float32
 
 
 @dataclass(frozen=True)
 class RopeProgram(Program):
     dtype: Constexpr[torch.dtype]
-    table_dtype: Constexpr[torch.dtype]
+    table_dtype: Constexpr[torch.dtype | None]  # None applies the norm alone
     weight_dtype: Constexpr[torch.dtype | None]  # None if there is no norm
     head_size: Constexpr[int]
     rotary_size: Constexpr[int]  # The rest of a head is not rotated.
-    table_width: Constexpr[int]  # an angle for each pair, or one for each rotated column
+    entries: Constexpr[Entries]
     interleaved: Constexpr[bool]  # whether a pair is two neighbours, or else one of each half
-    has_positions: Constexpr[bool]  # If not, the tables have a row for each token.
+    # Whether the streams differ in their heads, with one batch and one pair of tables, as q and k
+    # do. If not, they differ in their tokens.
+    share_tokens: Constexpr[bool] = False
+    has_positions: Constexpr[bool] = False  # If not, the tables have a row for each token.
+    across_heads: Constexpr[bool] = False  # whether the norm spans a token, and not each head
 
     @property
     def lanes(self) -> int:
         return int(self.head_size // PER_THREAD)
 
+    @property
+    def table_width(self) -> int:
+        return int(self.rotary_size // 2 if self.entries == "pair" else self.rotary_size)
+
+    @property
+    def held(self) -> int:
+        """The heads of a thread. Two share the reading of large tables, which would bind L1."""
+        is_large = self.table_dtype == torch.float32 and self.entries != "pair"
+        return 2 if is_large or self.across_heads else 1
+
     @cute.jit
     def __call__(self, p: RopeParams, stream: CUstream) -> None:
-        heads = p.q.count + p.k.count
-        self.rotate(p, cute.fast_divmod_create_divisor_v2(heads)).launch(
-            grid=(ceil_div(p.tokens * heads, _THREADS // self.lanes), 1, 1),
-            block=(_THREADS, 1, 1),
+        """A slot is the lanes that hold a head. For a norm across heads, a CTA has one token."""
+        threads, slots, tokens = Int32(_THREADS), self._slots(p.first), p.first.tokens
+        if const_expr(self.share_tokens):
+            slots += self._slots(p.second)
+        else:
+            tokens += p.second.tokens
+        if const_expr(self.across_heads):
+            threads = ceil_div(slots * self.lanes, WARP_SIZE) * WARP_SIZE
+            slots = threads // self.lanes
+        divisors = map(cute.fast_divmod_create_divisor_v2, (slots, tokens))
+        self.rotate(p, p.batches * tokens, *divisors).launch(
+            grid=(ceil_div(p.batches * tokens * slots, threads // self.lanes), 1, 1),
+            block=(threads, 1, 1),
+            max_number_threads=(MAX_WARPS * WARP_SIZE if self.across_heads else _THREADS, 1, 1),
             use_pdl=True,
             stream=stream,
         )
 
     @cute.kernel
-    def rotate(self, p: RopeParams, by_heads: cute.FastDivmodDivisorV2) -> None:
+    def rotate(
+        self,
+        p: RopeParams,
+        rows: Int32,
+        by_slots: cute.FastDivmodDivisorV2,
+        by_tokens: cute.FastDivmodDivisorV2,
+    ) -> None:
         thread = cute.arch.thread_idx()[0]
-        index = cute.arch.block_idx()[0] * (_THREADS // self.lanes) + thread // self.lanes
-        token, head = map(Int32, divmod(index, by_heads))
-        # Threads past the end repeat the last token, since a warp sums its squares together.
-        exists, token = token < p.tokens, cutlass.min(token, p.tokens - 1)
-        is_q, lane = head < p.q.count, thread % self.lanes
-        own = Heads(*(type(q)(cutlass.select_(is_q, q, k)) for q, k in zip(p.q, p.k, strict=True)))
-        head -= Int32(cutlass.select_(is_q, Int32(0), p.q.count))
-        if (head == 0) & (lane == 0):
-            self._prefetch(p, own, token)
+        threads = cute.arch.block_dim()[0] if const_expr(self.across_heads) else _THREADS
+        index = cute.arch.block_idx()[0] * (threads // self.lanes) + thread // self.lanes
+        row, slot = map(Int32, divmod(index, by_slots))
+        # Threads past the end repeat the last token or head, since a warp sums squares together.
+        own, batch, token, slot = self._place(p, cutlass.min(row, rows - 1), slot, by_tokens)
+        heads = [slot * self.held + i for i in range(self.held)]
+        exist = [(row < rows) & (head < own.heads) for head in heads]
+        if const_expr(self.held > 1):
+            heads = [cutlass.min(head, own.heads - 1) for head in heads]
+        lane = thread % self.lanes
+        if (slot == 0) & (lane == 0):
+            self._prefetch(p, own, batch, token)
         pdl_wait_and_launch()
 
         rotates = lane < self.rotary_size // PER_THREAD
-        columns = self._columns(lane, rotates)
-        start = token * own.token_stride + head * own.head_stride
-        x = [_load(self.dtype, own.x, start + column) for column in columns]
-        first = self._table_row(p, token) + min(lane * VECTOR, self.rotary_size // 2 - VECTOR)
-        halves = range(0, self.table_width, self.rotary_size // 2)
-        cos = [_load(self.table_dtype, p.cos, first + half) for half in halves]
-        sin = [_load(self.table_dtype, p.sin, first + half) for half in halves]
+        columns, start = self._columns(lane, rotates), own.x.at(batch, token)
+        x = [_load(self.dtype, start + head * own.head_stride, columns) for head in heads]
+        tables = [self._angles(row, lane) for row in self._table_rows(p, own, batch, token)]
         if const_expr(self.weight_dtype is not None):
-            x = self._normalize(x, own.norm_weight, columns, p.eps)
+            factors = self._inverse_rms(x, exist, own.heads, p.eps)
+            x = self._normalized(x, factors, own.weight, heads, columns)
+        for i in cutlass.range_constexpr(self.held):
+            values = self._turned(x[i], rotates, *tables) if const_expr(len(tables)) else x[i]
+            target = own.out.at(batch, token) + heads[i] * (self.head_size * self.dtype.itemsize)
+            if exist[i]:
+                _store(values, self.dtype, target, columns)
 
-        values = cute.make_rmem_tensor((VECTOR, 2), Float32)
-        for i in cutlass.range_constexpr(2):
-            values[None, i].store(x[i])
-        if rotates:
-            self._turn(values, cos, sin)
-        start = (Int64(token) * own.count + head) * self.head_size
-        if exists:
-            for i in cutlass.range_constexpr(2):
-                _store(values[None, i].load(), self.dtype, own.out, start + columns[i])
+    def _slots(self, stream: StreamParams) -> Int32:
+        return ceil_div(stream.heads, self.held)
 
-    def _prefetch(self, p: RopeParams, own: Heads, token: Int32) -> None:
+    def _place(
+        self, p: RopeParams, row: Int32, slot: Int32, by_tokens: Any
+    ) -> tuple[StreamParams, Int32, Int32, Int32]:
+        """A thread's stream, and its batch, token and slot in that."""
+        if self.share_tokens:
+            is_first = slot < self._slots(p.first)
+            own = _either(is_first, p.first, p.second)._replace(cos=p.first.cos, sin=p.first.sin)
+            return own, Int32(0), row, _either(is_first, slot, slot - self._slots(p.first))
+        batch, token = map(Int32, divmod(row, by_tokens))
+        is_first = token < p.first.tokens
+        token = _either(is_first, token, token - p.first.tokens)
+        return _either(is_first, p.first, p.second), batch, token, slot
+
+    def _prefetch(self, p: RopeParams, own: StreamParams, batch: Int32, token: Int32) -> None:
         """The weights of a GEMM have pushed these out of L2. A stale position does no harm here."""
-        row, size = self._table_row(p, token), self.table_dtype.itemsize
-        for table in (p.cos, p.sin):
-            prefetch_l2(table + row * size, Int32(self.table_width * size))
+        for row in self._table_rows(p, own, batch, token):
+            prefetch_l2(row, Int32(self.table_width * self.table_dtype.itemsize))
         if self.weight_dtype is not None:
-            prefetch_l2(own.norm_weight, Int32(self.head_size * self.weight_dtype.itemsize))
+            prefetch_l2(own.weight, Int32(self.head_size * self.weight_dtype.itemsize))
 
-    def _table_row(self, p: RopeParams, token: Int32) -> Int64:
-        """Its offset. A padding token's position may be anything, so it is clamped."""
-        row = load_early(torch.int64, p.positions, token) if self.has_positions else Int64(token)
-        return cutlass.max(cutlass.min(row, p.last_row), Int64(0)) * p.table_stride
+    def _table_rows(
+        self, p: RopeParams, own: StreamParams, batch: Int32, token: Int32
+    ) -> list[Int64]:
+        """Of cos and sin. A padding token's position may be anything, so it is clamped."""
+        if self.has_positions:
+            position = load_early(torch.int64, p.positions, token)
+            token = cutlass.max(cutlass.min(position, p.last_row), Int64(0))
+        return [] if self.table_dtype is None else [x.at(batch, token) for x in (own.cos, own.sin)]
 
-    def _columns(self, lane: Int32, rotates: cutlass.Boolean) -> list[Int32]:
-        neighbours = [lane * PER_THREAD, lane * PER_THREAD + VECTOR]
-        if self.interleaved:
-            return neighbours
+    def _columns(self, lane: Int32, rotates: Boolean) -> list[Int32]:
+        """Of a thread's vectors: one in each half of the rotated columns, or two after those."""
         halves = lane * VECTOR, lane * VECTOR + self.rotary_size // 2
+        if self.rotary_size == self.head_size:
+            return list(halves)
+        neighbours = lane * PER_THREAD, lane * PER_THREAD + VECTOR
         return [Int32(cutlass.select_(rotates, *x)) for x in zip(halves, neighbours, strict=True)]
 
-    def _normalize(
-        self, x: list[cute.TensorSSA], weight: Int64, columns: list[Int32], eps: Float32
-    ) -> list[cute.TensorSSA]:
-        assert self.weight_dtype is not None
-        gains, squares = [_load(self.weight_dtype, weight, each) for each in columns], Float32(0)
-        for vector in x:
-            for i in range(VECTOR):
-                squares = cute.math.fma(vector[i], vector[i], squares)
-        squares = cute.arch.warp_reduction_sum(squares, threads_in_group=self.lanes)
-        inverse_rms = cute.math.rsqrt(squares * (1 / self.head_size) + eps)
-        return [vector * inverse_rms * gain for vector, gain in zip(x, gains, strict=True)]
+    def _angles(self, row: Int64, lane: Int32) -> Values:
+        """A table's entries for this thread's pairs or columns, in their order."""
+        first = cutlass.min(lane * VECTOR, self.rotary_size // 2 - VECTOR)
+        columns = [first, first + self.rotary_size // 2]
+        if self.entries != "pair":
+            return _load(self.table_dtype, row, columns)
+        if self.interleaved:
+            return _load(self.table_dtype, row, [x >> 1 for x in columns], VECTOR // 2)
+        return _load(self.table_dtype, row, columns[:1])
 
-    def _turn(self, values: cute.Tensor, cos: list[Any], sin: list[Any]) -> None:
+    def _inverse_rms(
+        self, x: list[Values], exist: list[Boolean], heads: Int32, eps: Float32
+    ) -> Values:
+        sums = [functools.reduce(lambda y, v: cute.math.fma(v, v, y), h, Float32(0)) for h in x]
+        if self.across_heads:
+            sPartial = cutlass.memory.SmemAllocator().allocate_tensor(Float32, MAX_WARPS, 16)
+            own = functools.reduce(operator.add, map(choose, exist, sums, [0] * len(x)))
+            sums = [cta_sum(own, sPartial) * cute.arch.rcp_approx(Float32(heads))] * len(x)
+        else:
+            sums = [cute.arch.warp_reduction_sum(y, threads_in_group=self.lanes) for y in sums]
+        return [cute.math.rsqrt(y * (1 / self.head_size) + eps) for y in sums]
+
+    def _normalized(
+        self, x: list[Values], factors: Values, weight: Int64, heads: list[Int32], columns: Any
+    ) -> list[Values]:
+        if self.across_heads:
+            step = self.head_size * self.weight_dtype.itemsize
+            gains = [_load(self.weight_dtype, weight + head * step, columns) for head in heads]
+        else:
+            gains = [_load(self.weight_dtype, weight, columns)] * len(x)
+        return [
+            [value * factor * gain for value, gain in zip(values, own, strict=True)]
+            for values, factor, own in zip(x, factors, gains, strict=True)
+        ]
+
+    def _turned(self, x: Values, rotates: Boolean, cos: Values, sin: Values) -> Values:
+        y = list(x)
+        for pair in range(VECTOR):
+            a, b = (2 * pair, 2 * pair + 1) if self.interleaved else (pair, pair + VECTOR)
+            places = {"pair": [pair] * 4, "column": [a, b, a, b], "alternate": [a, a, b, b]}
+            cos_a, cos_b, sin_a, sin_b = places[self.entries]
+            y[a] = x[a] * cos[cos_a] - x[b] * sin[sin_a]
+            y[b] = x[b] * cos[cos_b] + x[a] * sin[sin_b]
+        if self.rotary_size == self.head_size:
+            return y
+        return [choose(rotates, *each) for each in zip(y, x, strict=True)]
+
+
+def _either(is_first: Boolean, first: Any, second: Any) -> Any:
+    if isinstance(first, tuple):
+        return type(first)(*map(functools.partial(_either, is_first), first, second))
+    return type(first)(cutlass.select_(is_first, first, second))
+
+
+def _load(dtype: torch.dtype, start: Int64, columns: list[Int32], width: int = VECTOR) -> Values:
+    values: Values = []
+    for column in columns:
+        registers = cute.make_rmem_tensor(width, DSL_TYPE[dtype])
+        copy_vector(start + column * dtype.itemsize, registers, True, Int32(width), True)
+        wide = widen(registers)
+        values += [wide[i] for i in range(width)]
+    return values
+
+
+def _store(values: Values, dtype: torch.dtype, start: Int64, columns: list[Int32]) -> None:
+    for first, column in zip(range(0, len(values), VECTOR), columns, strict=True):
+        wide, narrow = (cute.make_rmem_tensor(VECTOR, x) for x in (Float32, DSL_TYPE[dtype]))
         for i in range(VECTOR):
-            first, second = (2 * i, 2 * i + 1) if self.interleaved else (i, i + VECTOR)
-            a, b = values[first], values[second]
-            values[first] = a * cos[0][i] - b * sin[0][i]
-            values[second] = b * cos[-1][i] + a * sin[-1][i]
+            wide[i] = values[first + i]
+        narrow.store(wide.load().to(narrow.element_type))
+        target = start + column * dtype.itemsize
+        copy_vector(narrow, target, True, Int32(VECTOR), True, may_branch=True)
 
 
-def _load(dtype: torch.dtype, address: Int64, offset: Int64) -> cute.TensorSSA:
-    registers = cute.make_rmem_tensor(VECTOR, DSL_TYPE[dtype])
-    copy_vector(address + Int64(offset) * dtype.itemsize, registers, True, Int32(VECTOR), True)
-    return widen(registers)
-
-
-def _store(values: cute.TensorSSA, dtype: torch.dtype, address: Int64, offset: Int64) -> None:
-    registers = cute.make_rmem_tensor(VECTOR, DSL_TYPE[dtype])
-    registers.store(values.to(DSL_TYPE[dtype]))
-    target = address + Int64(offset) * dtype.itemsize
-    copy_vector(registers, target, True, Int32(VECTOR), True, may_branch=True)
-
-
-class RopeOperands(NamedTuple):
+class Stream(NamedTuple):
     """Each head, weight and row of a table is contiguous, and starts on 16 bytes."""
 
-    inputs: tuple[torch.Tensor, torch.Tensor]  # q and k
-    outputs: tuple[torch.Tensor, torch.Tensor]
-    norm_weights: tuple[torch.Tensor | None, torch.Tensor | None]
-    cos: torch.Tensor
-    sin: torch.Tensor  # with the strides of `cos`
-    positions: torch.Tensor | None
-    eps: float
+    x: torch.Tensor  # (batch, tokens, heads, head size), not empty
+    out: torch.Tensor
+    weight: torch.Tensor | None
+    cos: torch.Tensor | None  # (batch, tokens or positions, entries)
+    sin: torch.Tensor | None
+
+    def params(self) -> tuple[Any, ...]:
+        x, out, weight, cos, sin = self
+        tables = ((0, 0, 0) if each is None else Rows.of(each) for each in (cos, sin))
+        rows = Rows.of(x), x.stride(2) * x.element_size(), Rows.of(out), *tables
+        return *rows, address_of(weight), *x.shape[1:3]
 
 
-_TYPICAL = RopeProgram(torch.bfloat16, torch.bfloat16, torch.bfloat16, 128, 128, 64, False, True)
+_NO_STREAM = (0, 0, 0), 0, *[(0, 0, 0)] * 3, 0, 0, 0
+_TYPICAL = RopeProgram(
+    torch.bfloat16, torch.bfloat16, torch.bfloat16, 128, 128, "pair", False, True, True
+)
 
 
 class Rope(Kernel):
-    """Its task is its program, since sizes and strides are arguments."""
+    """Its task is its program, since sizes and strides are arguments.
+
+    A norm across heads may span up to `MAX_HELD` elements.
+    """
 
     supported_archs = list(ARCHS)
     recordable = True
@@ -188,19 +292,14 @@ class Rope(Kernel):
         self.require_arch(arch)
         build(task, arch, self.fingerprint)
 
-    def __call__(self, task: RopeProgram, t: RopeOperands) -> None:
-        device = t.cos.get_device()
-        q, k = (
-            (
-                x.data_ptr(),
-                out.data_ptr(),
-                address_of(w),
-                *x.stride()[:2],
-                x.shape[1],
-            )
-            for x, out, w in zip(t.inputs, t.outputs, t.norm_weights, strict=True)
-        )
-        tables = t.cos.data_ptr(), t.sin.data_ptr(), t.cos.stride(0), t.cos.shape[0] - 1
-        positions = address_of(t.positions)
-        params = q, k, *tables, positions, t.inputs[0].shape[0], t.eps
-        self._launch(task, device, params)
+    def __call__(
+        self,
+        task: RopeProgram,
+        streams: Sequence[Stream],
+        eps: float,
+        positions: torch.Tensor | None = None,
+    ) -> None:
+        first, second = streams[0], streams[1].params() if streams[1:] else _NO_STREAM
+        last_row = 0 if first.cos is None else first.cos.shape[1] - 1
+        params = first.params(), second, first.x.shape[0], address_of(positions), last_row, eps
+        self._launch(task, first.x.get_device(), params)

@@ -14,6 +14,7 @@ from twofold.ops.fused import Projection, end_to_end, gemm_of
 from twofold.ops.gated_mm import GatedMmOp
 from twofold.ops.gemm import epilogue
 from twofold.ops.gemm.prologue import Input
+from twofold.ops.norm_rope import copy_rows
 from twofold.ops.operator import Operator
 from twofold.ops.scaled_mm import ScaledMmOp
 
@@ -56,7 +57,7 @@ def _run(
     y, start = a.new_empty(shape, dtype=finish.dtype), 0
     if finish.prefix is not None:
         start = finish.prefix.shape[-1]
-        y[..., :start].copy_(finish.prefix)
+        copy_rows(finish.prefix, y[..., :start])
     # Offloading moves each weight by itself. Their own GEMMs then cost less than joining them.
     for group in [layers] if end_to_end([x.weight for x in layers]) else [[x] for x in layers]:
         args = gemm_of(Input(a, scale_a, a), group, batch_invariant)

@@ -7,8 +7,8 @@ import torch
 from twofold.common.dtypes import FLOATS, require_tensor
 from twofold.common.gemm.problem import MAX_SIZE
 from twofold.common.jit.replay import apply
-from twofold.common.kernel.rope import HEAD_SIZES, PER_THREAD, Rope, RopeOperands, RopeProgram
-from twofold.common.memory import addressable, aligned, aligned_copy
+from twofold.common.kernel.rope import HEAD_SIZES, PER_THREAD, Entries, Rope, RopeProgram, Stream
+from twofold.common.memory import aligned
 from twofold.ops.operator import Operator, launch
 
 Tensor = torch.Tensor
@@ -44,15 +44,16 @@ def _run(_: None, q: Tensor, k: Tensor, angles: Angles, norms: HeadNorms) -> lis
     outputs = q.new_empty(q.shape), k.new_empty(k.shape)
     if q.shape[0]:
         types = q.dtype, cos.dtype, None if q_weight is None else q_weight.dtype
-        sizes = int(q.shape[2]), rotary_size, int(cos.shape[1])
-        program = RopeProgram(*types, *sizes, interleaved, positions is not None)
-        if not (addressable(cos) and addressable(sin) and cos.stride(0) == sin.stride(0)):
-            cos, sin = aligned_copy(cos), aligned_copy(sin)
+        entries: Entries = "column" if cos.shape[1] == rotary_size else "pair"
+        sizes = int(q.shape[2]), rotary_size
+        program = RopeProgram(*types, *sizes, entries, interleaved, True, positions is not None)
         positions = None if positions is None else positions.contiguous()
-        q_weight, k_weight = (None if x is None else aligned(x) for x in (q_weight, k_weight))
-        inputs, weights = (aligned(q), aligned(k)), (q_weight, k_weight)
-        operands = RopeOperands(inputs, outputs, weights, cos, sin, positions, apply(float, eps))
-        launch(Rope(), program, operands)
+        cos, sin = aligned(cos)[None], aligned(sin)[None]
+        streams = [
+            Stream(aligned(x)[None], out[None], None if w is None else aligned(w), cos, sin)
+            for x, out, w in zip((q, k), outputs, (q_weight, k_weight), strict=True)
+        ]
+        launch(Rope(), program, streams, apply(float, eps), positions)
     return list(outputs)
 
 

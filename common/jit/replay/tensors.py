@@ -177,6 +177,33 @@ class View:
         shape, end = self._shape, end_dim % max(self.dim(), 1) + 1
         return self.reshape(*shape[:start_dim], shape[start_dim:end].numel(), *shape[end:])
 
+    def unflatten(self, dim: int, sizes: Sequence[Any]) -> Any:
+        dims, dim = self._dims(), dim % self.dim()
+        (length, stride), known = dims[dim], math.prod(size for size in sizes if size >= 0)
+        sizes = [size if size >= 0 else length // known for size in sizes]
+        if math.prod(sizes) != length:
+            raise RuntimeError(f"dimension {dim} of {self.shape} cannot be unflattened to {sizes}")
+        steps = (step * stride for step in contiguous_strides(sizes))
+        dims[dim : dim + 1] = zip(sizes, steps, strict=True)
+        return self._with(dims)
+
+    def split_with_sizes(self, split_sizes: Sequence[Any], dim: int = 0) -> list[Any]:
+        dims, dim, parts, start = self._dims(), dim % self.dim(), [], 0
+        length, stride = dims[dim]
+        if sum(split_sizes) != length or any(size < 0 for size in split_sizes):
+            raise RuntimeError(f"dimension {dim} of {self.shape} cannot be split as {split_sizes}")
+        for size in split_sizes:
+            dims[dim] = size, stride
+            parts.append(self._with(dims, start * stride, whole=False))
+            start += size
+        return parts
+
+    def chunk(self, chunks: int, dim: int = 0) -> list[Any]:
+        length = self._shape[dim]
+        size = (length + chunks - 1) // chunks
+        starts = [i * size for i in range(chunks) if i * size < length or length == 0]
+        return self.split_with_sizes([min(size, length - start) for start in starts], dim)
+
     def _viewed(self, sizes: tuple[Any, ...]) -> Any:
         known = math.prod(size for size in sizes if size >= 0)
         sizes = tuple(size if size >= 0 else self.numel() // known for size in sizes)

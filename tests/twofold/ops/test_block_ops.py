@@ -10,7 +10,6 @@ import twofold
 from tests.emulation import emulated_kernels
 from tests.support import label
 from twofold.common.dtypes import E4M3
-from twofold.common.kernel.norm_rope import NormRope, NormRopeTask
 from twofold.common.kernel.quantize.layer_norm_program import LayerNormQuantize, LayerNormTask
 from twofold.nn.weights import quantized
 from twofold.ops.layer_norm_quantize import Affine, layer_norm_quantize
@@ -48,12 +47,9 @@ def assert_quantizes(found, exact, granularity, given, slack=1e-5):
 
 
 @pytest.mark.L0
-def test_the_kernels_compile_cleanly():
-    for program in (
-        LayerNormQuantize().program(LayerNormTask("row", BF16, FP32, E4M3, 1.0)),
-        NormRope().program(NormRopeTask(128, True, BF16, BF16, FP32, True)),
-    ):
-        assert_compiles_cleanly(program, instructions=["LDG.E.128"])
+def test_the_layer_norm_compiles_cleanly():
+    program = LayerNormQuantize().program(LayerNormTask("row", BF16, FP32, E4M3, 1.0))
+    assert_compiles_cleanly(program, instructions=["LDG.E.128"])
 
 
 @pytest.mark.parametrize(
@@ -119,6 +115,11 @@ def test_norm_rope(randn, heads, head_dim, across, by_pair, rotated, dtype, tabl
         exact.append(y)
     found = norm_rope(None, streams, weights, cos, sin, 1e-2, by_pair)
     assert_rounds(found, torch.cat(exact, 1), dtype)
+
+
+def test_streams_with_no_weights_are_joined_unchanged(randn):
+    streams = [randn(2, n, 3, 5, 64)[:, :, 2] for n in (5, 0, 33, 1)]
+    assert torch.equal(norm_rope(None, streams, [], [], [], 0.0, False), torch.cat(streams, 1))
 
 
 def product(randn, recipe, *widths):

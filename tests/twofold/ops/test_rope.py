@@ -35,8 +35,9 @@ def operands(tokens, device, heads=(4, 2), size=64, rotary=64, dtype=BF16, norm=
 @pytest.mark.parametrize(
     ("program", "arch"),
     [
-        (RopeProgram(BF16, BF16, BF16, 128, 128, 128, False, False), HOPPER),
-        (RopeProgram(torch.float16, FP32, None, 64, 32, 16, True, True), BLACKWELL),
+        (RopeProgram(BF16, BF16, BF16, 128, 128, "column", False, True), HOPPER),
+        (RopeProgram(BF16, FP32, BF16, 128, 128, "alternate", True, across_heads=True), HOPPER),
+        (RopeProgram(torch.float16, FP32, None, 64, 32, "pair", True, True, True), BLACKWELL),
     ],
 )
 def test_it_compiles_cleanly(program, arch):
@@ -79,7 +80,7 @@ def test_any_count_of_tokens_is_one_launch_of_one_program(monkeypatch):
     gpu = FakeGpu(monkeypatch)
     for tokens in (2, 9, 1):
         rope(*operands(tokens, "cpu"))
-    program = RopeProgram(BF16, BF16, BF16, 64, 64, 32, False, True)
+    program = RopeProgram(BF16, BF16, BF16, 64, 64, "pair", False, True, True)
     assert [x.program for x in gpu.launched] == [program] * 3
 
 
