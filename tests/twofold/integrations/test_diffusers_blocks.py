@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import twofold
 from tests.emulation import emulated_kernels
 from tests.support import same_bits
 from twofold.common.reference import relative_error
-from twofold.nn.fusion.blocks import programs
+from twofold.nn.fusion.blocks import programs, segments
 
 diffusers = pytest.importorskip("diffusers")
 from diffusers.models.transformers import transformer_flux  # noqa: E402
@@ -81,10 +82,10 @@ def assert_alike(fused, plain, inputs):
 
 # The calls of layer_norm_quantize, norm_rope, project and quantize in each model's two blocks.
 CALLS = {
-    "flux": (5, 4, 11, 2),
-    "qwen-image": (8, 4, 16, 4),
+    "flux": (5, 5, 13, 4),
+    "qwen-image": (8, 6, 18, 6),
     "wan": (6, 8, 14, 6),
-    "hunyuan-video": (5, 4, 11, 2),
+    "hunyuan-video": (5, 5, 13, 4),
 }
 
 
@@ -99,6 +100,19 @@ def test_each_block_keeps_its_formula_in_few_calls(emulated, name):
     assert tuple(counts[x] for x in ours) == CALLS[name]
     outside = 0 if name in ("flux", "qwen-image") else 1  # the text embedder's
     assert counts["gelu"] <= outside and not programs._logged
+
+
+@pytest.mark.parametrize(("name", "static"), [("flux", False), ("wan", True)])
+def test_steps_between_attentions_are_one_call_unless_they_are_large(
+    device, monkeypatch, name, static
+):
+    _, fused, inputs = pair(name, "tensor" if static else "row", static, device=device)
+    monkeypatch.setattr(segments, "_operator", spy := mock.Mock(wraps=segments._operator))
+    recorded = step(fused, inputs)
+    assert spy.call_count == {"flux": 4, "wan": 6}[name]
+    spy.reset_mock()
+    monkeypatch.setattr(segments, "_MOST_RECORDED", 100)
+    assert same_bits(step(fused, inputs), recorded) and not spy.called
 
 
 @pytest.mark.parametrize(
@@ -129,7 +143,7 @@ def test_repeated_blocks_compile_once_for_every_length(device, name):
     expected, graphs = [step(model, x) for x in cases], []
 
     def backend(graph, _):
-        graphs.extend([graph] * ("norm_rope" in graph.code))
+        graphs.extend([graph] * ("block_segment" in graph.code))
         return graph
 
     programs._programs.clear()
@@ -172,7 +186,7 @@ def test_diffusers_cache_of_the_first_block_wraps_a_fused_one(emulated):
     with plain.cache_context("a"), fused.cache_context("a"):
         assert_alike(fused, plain, inputs)
         inputs["timestep"] /= 2
-        assert calls_in(fused, inputs)["norm_rope"] == 4
+        assert calls_in(fused, inputs)["norm_rope"] == 5
 
 
 class OwnProcessor(transformer_flux.FluxAttnProcessor):
@@ -228,7 +242,7 @@ def test_with_diffusers_own_fused_projections(emulated, comes_first):
         each()
     twofold.fuse(fused := copy.deepcopy(model))
     assert_alike(fused, model, inputs)
-    assert calls_in(fused, inputs)["norm_rope"] == 4
+    assert calls_in(fused, inputs)["norm_rope"] == 5
 
 
 def test_a_patched_function_is_run(emulated, monkeypatch):

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten
 from twofold.common.jit.memo import Memo
 from twofold.nn.analysis.guards import Mismatch
 from twofold.nn.fusion.blocks.rewrites import rewrite
+from twofold.nn.fusion.blocks.segments import gather_steps
 from twofold.nn.fusion.blocks.tracing import Tracer
 
 log = logging.getLogger("twofold")
@@ -110,12 +111,13 @@ def _traced(
             if _layout(call) != before:
                 raise Mismatch("it changes a list or dict that it is given")
         joined = rewrite(tracer.recorder.graph)
+        graph = gather_steps(tracer.recorder.graph)
     except Exception as error:  # If the call is at fault, the block's own code will say so.
         cause = str(error).partition("\n")[0]
         why = cause if isinstance(error, Mismatch) else f"it cannot be traced: {cause}"
         progress = len(tracer.recorder.graph.nodes)
         return Program(tracer.reads.check(), None, (), why, shapes, progress)
-    run = type(torch.fx.GraphModule(torch.nn.Module(), tracer.recorder.graph)).forward
+    run = type(torch.fx.GraphModule(torch.nn.Module(), graph)).forward
     return Program(tracer.reads.check(), run, joined)
 
 

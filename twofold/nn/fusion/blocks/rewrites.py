@@ -4,7 +4,9 @@ import operator
 from collections import defaultdict
 from typing import Any, cast
 
+import torch
 from torch.fx import Graph, Node
+from torch.nn import functional
 
 from twofold.common.formats import RECIPES
 from twofold.common.kernel.quantize.tile import VECTOR
@@ -51,13 +53,26 @@ def rewrite(graph: Graph) -> list[tuple[str, ...]]:
     # With no writes, a call may move to any later place.
     _drop_rejoining(graph)
     rope.fuse_norm_and_rope(graph)
+    _share_repeats(graph)
     _fuse_layer_norms(graph)
     _split_layers(graph)
     for node in live_nodes(graph):
         while node.target is steps.projected and (longer := _with_next_step(node)):
             node = longer
     _fuse_casts(graph)
-    return _join_projections(graph)
+    joined = _join_projections(graph)
+    _unpack_results(graph)
+    return joined
+
+
+def _share_repeats(graph: Graph) -> None:
+    """The image and the text each take the SiLU of one embedding, and q and k view one table."""
+    firsts: dict[str, Node] = {}
+    for node in live_nodes(graph):
+        if node.target in (functional.silu, torch.view_as_real, "unsqueeze"):
+            first = firsts.setdefault(repr((node.target, node.args, node.kwargs)), node)
+            if first is not node:
+                replace(node, first)
 
 
 def _drop_rejoining(graph: Graph) -> None:
@@ -102,20 +117,20 @@ def _measure_input(norm: Any) -> None:
 
 
 def _split_layers(graph: Graph) -> None:
-    """Makes each FP8 layer on tokens a cast and a GEMM. Layers on one input share the cast."""
+    """Makes each FP8 layer a cast and a GEMM. Layers on one input share the cast."""
     casts: dict[object, Node] = {}
     for node in live_nodes(graph):
         if node.target is not call_layer:
             continue
         layer: Any = node.args[0]
         x: Any = node.args[1]
-        if not (traits := layer.meta.get("traits")) or not is_float(x) or example(x).dim() != 3:
+        if not (traits := layer.meta.get("traits")) or not is_float(x) or example(x).dim() < 2:
             continue
         if call_of(x)[0] == "contiguous":  # The quantiser reads a slice in place.
             x = x.args[0]
         key = x, layer if traits.is_static else RECIPES[traits.recipe].activations
         if key not in casts:
-            casts[key] = insert(node, steps.quantized, x, layer)
+            casts[key] = insert(node, steps.quantized, x, for_layer=layer)
         replace(node, insert(node, steps.projected, casts[key], [layer], dtype=example(node).dtype))
 
 
@@ -148,12 +163,13 @@ def _fuse_casts(graph: Graph) -> None:
         if node.target is not steps.quantized:
             continue
         source: Any = node.args[0]
-        more = {"for_layer": node.args[1]}
+        more = {"for_layer": node.kwargs["for_layer"]}
         if only_user(source) is None:
             continue
         match call_of(source):
-            case "cat", [prefix, last], 2 | -1 if last.target is steps.projected:
-                if only_user(last) and example(prefix).dtype == example(last).dtype:
+            case "cat", [prefix, last], dim if dim in (-1, example(source).dim() - 1):
+                fits = last.target is steps.projected and only_user(last)
+                if fits and example(prefix).dtype == example(last).dtype:
                     source, more = last, more | {"prefix": prefix}
         if source.target in (steps.normalized, steps.projected):
             replace(node, insert(node, source.target, *source.args, **source.kwargs | more))
@@ -178,3 +194,18 @@ def _join_projections(graph: Graph) -> list[tuple[str, ...]]:
             replace(node, insert(node, operator.getitem, parts, i))
         paths.append(tuple(layer.meta["path"] for layer in layers))
     return paths
+
+
+def _unpack_results(graph: Graph) -> None:
+    """A step returns a list of tensors, and the graph now gets a node for each."""
+    for node in live_nodes(graph):
+        if node.target in steps.STEPS:
+            layer: Any = node.kwargs.get("for_layer")
+            users, count = list(node.users), 1 + bool(layer and not layer.meta["traits"].is_static)
+            after = node.next
+            results = [insert(after, operator.getitem, node, i) for i in range(count)]
+            for user in users:
+                if layer:
+                    user.update_arg(0, results)
+                else:
+                    user.replace_input_with(node, results[0])

@@ -96,7 +96,17 @@ def fuse_norm_and_rope(graph: Graph) -> None:
         if alike and is_rotated == sorted(is_rotated, reverse=True):
             parts = [(x.streams, x.weights, x.cos, x.sin) for x in spans]
             replace(node, insert(node, steps.rotated, parts, spans[0].eps, spans[0].by_pair))
+    for node in live_nodes(graph):
+        match call_of(node):
+            case "cat", parts, 1 | -3 if _are_heads(parts, example(node)):
+                replace(node, insert(node, steps.rotated, [(parts, [], None, None)], 0.0, False))
     prune(graph)
+
+
+def _are_heads(parts: list[Node], y: torch.Tensor) -> bool:
+    """As the values of text and image are. torch joins such views at a fifth of memory's speed."""
+    alike = all(is_float(x) and (example(x).dtype, example(x).dim()) == (y.dtype, 4) for x in parts)
+    return alike and fits(*y.shape[2:])
 
 
 def _spans(node: Node, root: Node) -> list[_Span]:

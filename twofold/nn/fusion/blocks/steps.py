@@ -1,15 +1,21 @@
-"""The calls that rewrites put into a block's graph. They take its layers, and call the ops."""
+"""The calls that rewrites put into a block's graph. Each calls one op, and returns new tensors.
+
+A quantised result is data and a scale, or the data alone if its layer has a static scale.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from twofold.common.dtypes import E4M3, FLOATS
 from twofold.common.formats import QuantizedWeight
+from twofold.common.jit.replay import is_recording
 from twofold.ops import quantize
+from twofold.ops.base import shared_op
 from twofold.ops.layer_norm_quantize import Affine, layer_norm_quantize
 from twofold.ops.norm_rope import norm_rope
+from twofold.ops.operator import Operator
 from twofold.ops.projection import Finish, project
 
 Tensor = torch.Tensor
@@ -17,37 +23,41 @@ Tensor = torch.Tensor
 Span = tuple[Sequence[Tensor], Sequence[Tensor], Tensor | None, Tensor | None]
 
 
-def quantized(x: Tensor, layer: Any) -> Any:
-    """The layer's input, as data and scale."""
-    granularity, static = _input_of(layer)
-    return _result(quantize.operator(None, x, granularity, E4M3, static), layer)
+class Layer(NamedTuple):
+    weights: QuantizedWeight
+    batch_invariant: bool
+
+
+def quantized(x: Tensor, for_layer: Layer) -> Any:
+    granularity, static = _input_of(for_layer)
+    return _call(quantize.operator, x, granularity, E4M3, static)
 
 
 def normalized(
     x: Tensor, weight: Tensor, bias: Tensor, eps: float, offset: float, for_layer: Any = None
 ) -> Any:
     """LayerNorm(x) * (weight + offset) + bias: in x's type, or `quantized` for a layer."""
-    found = layer_norm_quantize(None, x, Affine(weight, bias, eps, offset), *_input_of(for_layer))
-    return _result(found, for_layer)
+    return _call(layer_norm_quantize, x, Affine(weight, bias, eps, offset), *_input_of(for_layer))
 
 
 def projected(
-    x: tuple[Tensor, Tensor],
-    layers: Sequence[Any],
+    x: Sequence[Tensor],
+    layers: Sequence[Layer],
     dtype: torch.dtype,
     activation: str | None = None,
     gate: Tensor | None = None,
     residual: Tensor | None = None,
     prefix: Tensor | None = None,
-    for_layer: Any = None,
+    for_layer: Layer | None = None,
 ) -> Any:
     """The layers' results side by side, finished as `Finish` says."""
     finish = Finish(dtype, activation, gate, residual, prefix, *_input_of(for_layer))
-    weights = [_weights_of(layer) for layer in layers]
-    return _result(project(None, *x, weights, finish, layers[0].batch_invariant), for_layer)
+    weights = [layer.weights for layer in layers]
+    scale = x[1] if len(x) > 1 else weights[0].input_scale
+    return _call(project, x[0], scale, weights, finish, layers[0].batch_invariant)
 
 
-def rotated(spans: Sequence[Span], eps: float, by_pair: bool) -> Tensor:
+def rotated(spans: Sequence[Span], eps: float, by_pair: bool) -> list[Tensor]:
     """`norm_rope`. The spans with tables come first."""
     streams: list[Tensor] = []
     weights: list[Tensor] = []
@@ -58,28 +68,21 @@ def rotated(spans: Sequence[Span], eps: float, by_pair: bool) -> Tensor:
         for table, found in zip((cos, sin), tables, strict=True):
             if table is not None:
                 table = table if table.dtype in FLOATS else table.float()
-                found += table.split([x.shape[1] for x in parts], -3) if parts[1:] else [table]
-    return norm_rope(None, streams, weights, *tables, eps, by_pair)
+                found += table.split_with_sizes([x.shape[1] for x in parts], -3)
+    return [_call(norm_rope, streams, weights, *tables, eps, by_pair)]
 
 
-def _weights_of(layer: Any) -> QuantizedWeight:
-    """As attributes, these would cost more than the launch."""
-    held, scales = layer._parameters, layer._buffers
-    return QuantizedWeight(
-        layer.recipe, held["weight"], scales["weight_scale"], held["bias"], scales["input_scale"]
-    )
+STEPS = quantized, normalized, projected, rotated
 
 
-def _input_of(layer: Any) -> tuple[str | None, Tensor | None]:
+def _call(operator: Operator[Any], *args: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() or not is_recording():
+        return operator(None, *args)
+    return operator.run(operator.op_class and shared_op(operator.op_class, args[0]), *args)
+
+
+def _input_of(layer: Layer | None) -> tuple[str | None, Tensor | None]:
     """The granularity and the static scale of a layer's input."""
     if layer is None:
         return None, None
-    weights = _weights_of(layer)
-    return weights.input_granularity, weights.input_scale
-
-
-def _result(found: list[Tensor], for_layer: Any) -> Any:
-    """An op does not return a scale that it was given."""
-    if for_layer is None:
-        return found[0]
-    return found[0], found[1] if len(found) > 1 else for_layer._buffers["input_scale"]
+    return layer.weights.input_granularity, layer.weights.input_scale

@@ -76,6 +76,8 @@ class Tracer:
             return ...
         found, path = getattr(place.real, name), f"{place.path}.{name}".lstrip(".")
         read = f"getattr({place.variable}, {name!r}, ...)"
+        if _is_child(place.real, name):
+            read = f"{place.variable}._modules.get({name!r}, ...)"
         if isinstance(found, enum.Enum):
             return self.recorder.bind(self.reads.value(read, True), self._node(place, name))
         if all(isinstance(x, _SETTINGS) for x in (found if type(found) is tuple else [found])):
@@ -131,7 +133,8 @@ class Tracer:
             (x for x in graph.nodes if x.op != "placeholder" and "early" not in x.meta), None
         )
         with graph.inserting_before(first) if first else graph.inserting_before(graph._root):
-            node = graph.call_function(getattr, (place.node, name))
+            getter: Any = child_of if _is_child(place.real, name) else getattr
+            node = graph.call_function(getter, (place.node, name))
         node.meta["early"] = True
         return node
 
@@ -172,6 +175,16 @@ class Tracer:
 
 def call_layer(layer: torch.nn.Module, x: torch.Tensor) -> Any:
     return layer(x)
+
+
+def child_of(module: torch.nn.Module, name: str) -> Any:
+    """As an attribute it takes ten times as long, which adds up to a sixth of a block's time."""
+    return module._modules[name]
+
+
+def _is_child(owner: Any, name: str) -> bool:
+    is_usual = getattr(type(owner), "__getattr__", None) is torch.nn.Module.__getattr__
+    return is_usual and name in owner._modules and getattr(owner, name) is owner._modules[name]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
