@@ -110,6 +110,20 @@ def test_each_form_keeps_its_bits(source, tmp_path, form, dtype, prefix):
     assert error < (0.06 if dtype == E4M3 else 0.12)
 
 
+@pytest.mark.L1
+@pytest.mark.parametrize(("form", "dtype"), [("marked", E4M3), ("old", E5M2)])
+@torch.no_grad()
+def test_it_loads_onto_the_gpu_and_is_saved_from_there(source, tmp_path, form, dtype):
+    original, inputs, tensors = source
+    inputs = {name: x.cuda() for name, x in inputs.items()}
+    twofold.fuse(model := load(tmp_path, *in_form(tensors, form, dtype), device_map="cuda"))
+    found, exact = model(**inputs).sample, original.cuda()(**inputs).sample.double()
+    assert relative_error(found, exact) < (0.06 if dtype == E4M3 else 0.12)
+    model.save_pretrained(tmp_path / "saved")
+    twofold.fuse(again := twofold.from_pretrained(tmp_path / "saved", device_map="cuda"))
+    assert same_bits(again(**inputs).sample, found)
+
+
 def test_the_config_is_found_and_layers_are_chosen(source, tmp_path, monkeypatch):
     (tmp_path / "transformer").mkdir()
     (tmp_path / "config.json").rename(tmp_path / "transformer/config.json")
