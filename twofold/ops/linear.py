@@ -51,10 +51,10 @@ def _run(
     if not input.is_meta:  # which serves to list the launches
         checks.common_device({"the input": input, "the layer's weight": layer.weight})
     gemm = shared_op(ScaledMmOp if offs is None else ScaledGroupedMmOp, input)
-    a, scale_a, _, source = input_of(gemm, input, NO_NORM, layer)
+    x = input_of(gemm, input, NO_NORM, layer)
     args = Arguments(
-        a, layer.weight.mT, scale_a, layer.scale.mT, layer.bias, out_dtype=input.dtype,
-        batch_invariant=batch_invariant, offs=offs, b_layout=layer.layout, source=source,
+        x.a, layer.weight.mT, x.scale, layer.scale.mT, layer.bias, out_dtype=input.dtype,
+        batch_invariant=batch_invariant, offs=offs, b_layout=layer.layout, source=x.source,
         in_layer=True,
     )  # fmt: skip
     return gemm.multiply(args).view(shape)

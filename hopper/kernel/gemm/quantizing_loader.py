@@ -63,8 +63,8 @@ class QuantizedRows:
 
     @staticmethod
     def of(smem: SharedStorage) -> "QuantizedRows":
-        *tensors, barrier = (smem[f"rows.{x}"] for x in ("sData", "sScales", "sSums", "barrier"))
-        return QuantizedRows(*tensors, barrier.iterator)
+        sData, sScales, sSums, barrier = (smem[each.name] for each in QuantizedRows.storage())
+        return QuantizedRows(sData, sScales, sSums, barrier.iterator)
 
     def wait(self) -> None:
         cute.arch.mbarrier_wait(self.barrier, 0)
@@ -188,10 +188,10 @@ class QuantizingLoader(Loader):
     def _piece(self, index: Int32) -> "Piece":
         how, (row, place) = _prologue(self.traits), unsigned_divmod(index, self.a.pieces)
         tile = RowTile.of_warp(place, lanes_for(how.granularity), True, row, self.a.width)
-        held = [cute.make_rmem_tensor((VECTOR, VECTORS), DSL_TYPE[how.dtype]) for _ in range(3)]
-        weighted = cute.make_rmem_tensor((VECTOR, VECTORS), Float32)
+        types = [DSL_TYPE[how.dtype]] * 3 + [Float32]
+        held = [cute.make_rmem_tensor((VECTOR, VECTORS), each) for each in types]
         dtype = self.traits.variant.a.dtype
-        return Piece(how, dtype, self.a, self.rows, index, tile, *held, weighted)
+        return Piece(how, dtype, self.a, self.rows, index, tile, *held)
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,26 @@
 """With a row or a few, a layer's GEMM normalises and quantises its input itself."""
 
 import itertools
+import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.emulation import emulated_kernels
 from tests.support import same_bits
+from twofold import quantize
 from twofold.common.device import CARDS, HOPPER
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import QuantizedWeight
+from twofold.common.gemm.problem import Problem, Variant
 from twofold.common.inspection import inspect_program
 from twofold.common.kernel.quantize import Quantize
+from twofold.common.kernel.quantize.program import QuantizeParams, QuantizeProgram
+from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.hopper.kernel.gemm.driver import Gemm
+from twofold.hopper.kernel.gemm.traits import SM_SMEM
 from twofold.nn.weights import scale_shape
 from twofold.ops import linear
 from twofold.ops.base import use_kernels
@@ -100,6 +107,36 @@ def test_any_weight_needs_one_more_kernel(scaling):
         assert len(prologues(norm_linear.programs(card, None, x, norm, up, False))) == 1
         both = gated_mlp.programs(card, None, x, norm, up, down, GATE, True, True)
         assert len(prologues(both)) == 1 + (scaling == "row" and n <= 8192)
+
+
+@pytest.mark.parametrize("recipe", ["row", "block"])
+def test_only_a_layers_gemm_keeps_an_sm_to_itself(recipe):
+    def plan(m, n, k, in_layer=True):
+        problem = Problem.packed(m, n, k, 1, Variant().with_recipe(recipe))
+        return HopperGemm().plan(replace(problem, in_layer=in_layer), CARDS["H200"])
+
+    draw, found = random.Random(0), 0
+    for _ in range(8):
+        sizes = draw.choice([1, 16, 48]), 128 * draw.randint(8, 256), 128 * draw.randint(8, 128)
+        ours = plan(*sizes)
+        assert replace(ours, exclusive=False) == plan(*sizes, in_layer=False)
+        if ours.exclusive:
+            found += 1
+            assert 2 * (ours.params(1).least_smem + 1024) > SM_SMEM
+            ctas = math.prod(ours.config.grid(*sizes[:2])) * ours.config.ctas
+            assert ours.config.split_k == 1 or ctas <= 132, "they would make a second wave"
+    assert found
+
+
+def test_only_a_dense_layers_quantiser_lets_its_gemm_start_early(fake_gpu):
+    """The GEMMs of experts read the routing before they wait."""
+    x, dense = torch.ones(MANY, 256, dtype=torch.bfloat16), layer("row", 16, 256)
+    experts = dense._replace(weight=dense.weight[None], scale=dense.scale[None], bias=None)
+    linear.linear(x, dense, None, False)
+    linear.linear(x, experts, torch.tensor([MANY], dtype=torch.int32), False)
+    quantize(x, "row")
+    casts = [x.args[-2] for x in fake_gpu.launched if isinstance(x.program, QuantizeProgram)]
+    assert [QuantizeParams(*each).early for each in casts] == [1, 0, 0]
 
 
 @pytest.mark.L0
