@@ -21,6 +21,7 @@ from twofold.nn.analysis.guards import (
     is_plain,
     twin_of,
 )
+from twofold.nn.experts import stack_names
 from twofold.nn.fusion import in_each_mode, require_own_forward, require_plain, role_of
 from twofold.nn.fusion.modules import has_hooks, pass_of
 from twofold.nn.fusion.override import NAME, Modes, Overlay, Override, Result, place_end_to_end
@@ -41,7 +42,7 @@ def training_pass(dtype: torch.dtype, module: Any, _: dict[str, str]) -> Overrid
         require_own_forward(module)
         return _norm(module)
     if isinstance(module, Fp8Experts):
-        return experts_pass(module)
+        return experts_pass(module) if stack_names(module) else None
     role = role_of(module)
     if role is None or not any(isinstance(x, Fp8Linear) for x in module.modules()):
         return None

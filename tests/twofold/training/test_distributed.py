@@ -118,9 +118,30 @@ def _fused_model(rank, ranks, device):
             torch.testing.assert_close(gradient, shard(whole.grad) / ranks, atol=1e-6, rtol=1e-5)
 
 
+def _fused_lora(rank, ranks, device):
+    from tests.twofold.nn.models import tokens
+    from tests.twofold.training.test_fuse import pair
+
+    torch.manual_seed(0)
+    alone = pair(device, lora=True)[1].bfloat16()
+    model, batches = copy.deepcopy(alone), tokens(device, ranks).split(1)
+    model, shard = _fsdp(model, device, *model.base_model.model.model.layers)
+    model(batches[rank], labels=batches[rank]).loss.backward()
+    for batch in batches:
+        alone(batch, labels=batch).loss.backward()
+    for ours, whole in zip(model.parameters(), alone.parameters(), strict=True):
+        if whole.requires_grad:
+            expected = shard(whole.grad) / ranks
+            torch.testing.assert_close(ours.grad.to_local(), expected, atol=1e-5, rtol=0.02)
+
+
 @pytest.mark.parametrize(
     ("ranks", "compare"),
-    [(2, _layers), (3, _layers), pytest.param(2, _fused_model, marks=pytest.mark.wide)],
+    [
+        (2, _layers),
+        (3, _layers),
+        *(pytest.param(2, each, marks=pytest.mark.wide) for each in (_fused_model, _fused_lora)),
+    ],
 )
 @pytest.mark.parametrize(
     "device",

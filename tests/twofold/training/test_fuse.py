@@ -186,6 +186,7 @@ def test_fused_experts_follow_their_module(place):
     twofold.convert(model.eval(), "block")
     with torch.no_grad():
         assert torch.equal(pickled(model)(tokens(place)).logits, model(tokens(place)).logits)
+    assert twofold.fuse(model).fused == [LAYER, ATTENTION]  # as any model that is served
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])

@@ -9,6 +9,7 @@ import torch
 from twofold.common.formats import QuantizedWeight
 from twofold.nn.experts import BatchedExperts, Experts, is_batched, stack_names
 from twofold.nn.linear import Linear
+from twofold.nn.weights import shallow_copy
 
 ClassTest = Callable[[type], object]
 
@@ -84,7 +85,9 @@ def swap(
         new = Linear._holding(weights[0], batch_invariant)
     else:
         kind = BatchedExperts if is_batched(old) else Experts
-        new = kind(old, weights[0], weights[1], batch_invariant)
+        source = shallow_copy(old)
+        source.__class__ = float_class(old)  # What is kept of it trains no more.
+        new = kind(source, weights[0], weights[1], batch_invariant)
     replace(model, names, new)
 
 
