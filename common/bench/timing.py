@@ -136,6 +136,26 @@ def sustained(
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def clocked(
+    contenders: Mapping[Name, Sequence[Call]], rounds: int = 3
+) -> dict[Name, tuple[float, float]]:
+    """Each contender's microseconds a call, and the SM clock in GHz at which it ran.
+
+    Runs are too short to move the clock, so they tell cycles and not energy. The fewest count.
+    """
+    graphs = {name: _Graph(calls) for name, calls in contenders.items()}
+    counts = torch.zeros(2, dtype=torch.int64, device="cuda")
+    spin = Spin().launcher(counts, counts, _SPIN_NS)
+
+    def once(graph: _Graph) -> tuple[float, float]:
+        us = graph.time(0)
+        spin()
+        ticks, nanoseconds = counts.tolist()
+        return us, ticks / nanoseconds
+
+    return {name: min((once(x) for _ in range(rounds)), key=math.prod) for name, x in graphs.items()}
+
+
 class _Graph:
     """About 2 ms of calls."""
 

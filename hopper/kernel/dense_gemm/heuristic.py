@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,24 +20,25 @@ from twofold.common.gemm.buckets import batch_bucket, bucketed, row_buckets, tab
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.hopper.kernel.gemm.config import Config
-from twofold.hopper.kernel.gemm.cost import CostModel, resident_clusters
+from twofold.hopper.kernel.gemm.cost import HANDOVER, Candidate, CostModel, resident_clusters
 from twofold.hopper.kernel.gemm.launch import Plan
 from twofold.hopper.kernel.gemm.parts import fit
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
-MENU_SIZE = 15  # with the quantiser, 16 kernels for one weight
+MENU_SIZE = 8
 # Every bucket, since a ladder of tidy Ms would favour the tiles that divide them.
 _LADDER = np.array(row_buckets(16384))
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
 _LOSS_POWER = 16
 _L2_SHARE = 16 << 20  # bytes of one operand that stay in L2 while the other streams past
 _CONTENDERS = 12
+_K_SLICES = 2, 3, 6
 
 
 def choose(problem: Problem, card: DeviceInfo, among: Sequence[KernelTraits] | None = None) -> Plan:
     p = bucketed(problem)
     if among is not None:
-        return _cheapest(CostModel(among, card), p, 1)[0]
+        return _cheapest(CostModel(candidates(among), card), p, 1)[0]
     return _plans((p.n, p.k, p.batches), p.variant, _most_splits(p), card, table_limit(p.m))[p.m]
 
 
@@ -67,19 +69,18 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
         product(product((128, 192, 256), wide), alone + pairs, [1], [1]),
         product(product([128], wide), [(4, 1)], [1], [1]),
     )
-    ragged = [rows for rows in range(80, 209, 16) if rows % 64]
     swapped = (
-        product(product(ragged, (128, 192, 256)), [(1, 1), (2, 1)], [1], [1], [True]),
-        product(product(ragged, (192, 256)), [(1, 2)], [1], [1], [True]),
-        product(product((48, *ragged), [128]), alone, (1, 2, 4), [1], [True]),
-        product(product((32, 48), [64]), alone, (1, 2), [2], [True]),
-        product(product((80, 96), [64]), alone, [2], [1], [True]),
+        product([(208, 128), (176, 128), (128, 192), (128, 256), (96, 256)], alone + pairs, [1], [1], [True], [True]),
+        product([(128, 128)], alone + pairs, [1], [1], [True], [True]),
+        product([(128, 128), (208, 128), (128, 64)], alone, (1, 2, 4), [1], [True], [True]),
+        product([(48, 64), (64, 64)], alone, (1, 2, 4), [2], [True], [True]),
     )
     every: list[Any] = list(itertools.chain(*families, *swapped))
     if variant.d.block_scaled or variant.row_reductions:  # A tile holds whole blocks of D.
         every += product(product((16, 32, 64), [256]), alone, (1, 2, 4, 8), (1, 2))
         every += product([(128, 256)], alone, (2, 4), [1])
-    return fitting(itertools.starmap(Config, every), variant)
+    found = itertools.starmap(Config, every)
+    return fitting((replace(x, stream_k=x.split_k == 1 and x.tile[0] > 64 and x.ctas_per_sm == 1) for x in found), variant)
 
 
 def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[KernelTraits, ...]:
@@ -93,20 +94,37 @@ def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[KernelTrait
     return tuple(all_traits)
 
 
+def candidates(kernels: Iterable[KernelTraits]) -> list[Candidate]:
+    """Each of them, with each of its run-time choices."""
+    found = []
+    for traits in kernels:
+        config = traits.config
+        heights: Any = traits.parts.mainloop.heights(traits) if config.variable_m else [None]
+        choices = itertools.product([traits], heights, (1, *_K_SLICES * config.stream_k))
+        found += itertools.starmap(Candidate, choices)
+    return found
+
+
 def _most_splits(problem: Problem) -> int:
-    # Splitting K is the one choice that changes the order of a row's sums.
+    # Only splitting K, in a cluster or by stream K, changes the order of a row's sums.
     return 1 if problem.batch_invariant else min(problem.k_tiles, 8)
 
 
 @functools.cache
 def _everything(variant: Variant, most_splits: int, card: DeviceInfo) -> CostModel:
-    return CostModel([b for b in configs(variant) if b.config.split_k <= most_splits], card)
+    every = candidates(configs(variant))
+    return CostModel([x for x in every if x.traits.config.split_k * x.k_slices <= most_splits], card)
 
 
 def _cheapest(model: CostModel, p: Problem, count: int) -> list[Plan]:
     ranks = model.estimate_us(p.m, p.n, p.k, p.batches).argsort(kind="stable")[:count]
-    chosen = (model.all_traits[rank].config for rank in ranks)
-    return [Plan(config, tile_order(config, p, model.card)) for config in chosen]
+    return [plan_of(model.candidates[rank], p, model.card) for rank in ranks]
+
+
+def plan_of(candidate: Candidate, p: Problem, card: DeviceInfo) -> Plan:
+    traits, tile_m, k_slices = candidate
+    order = tile_order(traits.config, p, card, tile_m)
+    return Plan(traits.config, order, tile_m=tile_m, k_slices=k_slices, handover=HANDOVER)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,7 +132,9 @@ def _menu(
     nkl: tuple[int, int, int], variant: Variant, most_splits: int, card: DeviceInfo
 ) -> CostModel:
     model = _everything(variant, most_splits, card)
-    estimates = model.estimate_us(_LADDER[:, None], *nkl)
+    kernels = [each.traits.config for each in model.candidates]
+    starts = [i for i, config in enumerate(kernels) if not i or config is not kernels[i - 1]]
+    estimates = np.minimum.reduceat(model.estimate_us(_LADDER[:, None], *nkl), starts, axis=1)
     # Many small losses are better than a few large ones, so each counts by a high power.
     costs = _WEIGHTS[:, None] * (estimates / estimates.min(axis=1, keepdims=True)) ** _LOSS_POWER
     # Rounded, so that a build machine and a server agree whatever their last bits are.
@@ -125,7 +145,8 @@ def _menu(
         best, second = np.sort(costs[:, kept], axis=1)[:, :2].T
         missed = np.bincount(costs[:, kept].argmin(axis=1), second - best, len(kept))
         kept = np.delete(kept, missed.argmin())
-    return CostModel([model.all_traits[i] for i in kept], card)
+    chosen = {kernels[starts[i]] for i in kept}
+    return CostModel([x for x in model.candidates if x.traits.config in chosen], card)
 
 
 @functools.lru_cache(maxsize=256)
@@ -135,17 +156,16 @@ def _plans(
     """The menu's cheapest for each bucket of M up to `limit`, so that a new M only looks it up."""
     model, buckets = _menu(nkl, variant, most_splits, card), row_buckets(limit)
     ranks = model.estimate_us(np.array(buckets)[:, None], *nkl).argmin(axis=1).tolist()
-    plans = {}
-    for m, rank in zip(buckets, ranks, strict=True):
-        config = model.all_traits[rank].config
-        plans[m] = Plan(config, tile_order(config, Problem.packed(m, *nkl, variant), card))
-    return plans
+    return {
+        m: plan_of(model.candidates[rank], Problem.packed(m, *nkl, variant), card)
+        for m, rank in zip(buckets, ranks, strict=True)
+    }
 
 
-def tile_order(config: Config, p: Problem, card: DeviceInfo) -> Raster:
+def tile_order(config: Config, p: Problem, card: DeviceInfo, tile_m: int | None = None) -> Raster:
     """Strips as wide as L2 can keep, across the operand that is then read again the least."""
-    height, width = (a * b for a, b in zip(config.tile, config.cluster, strict=True))
-    rows, columns = config.grid(p.m, p.n)
+    height, width = (tile_m or config.tile[0]) * config.cluster[0], config.tile[1] * config.cluster[1]
+    rows, columns = config.grid(p.m, p.n, tile_m)
     row_bytes = p.variant.a.bytes(p.k)
     if (p.m + p.n) * row_bytes <= _L2_SHARE < p.m * p.n:
         # Only the output reaches HBM, which takes long runs of each row faster than short ones.

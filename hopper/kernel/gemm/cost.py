@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twofold.common.arith import ceil_div
 from twofold.common.device import DeviceInfo
 from twofold.common.dtypes import FP8
 from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.problem import FP8_TILE_K, MMAS_PER_STAGE, Variant
+from twofold.common.gemm.schedulers.stream_k import LastWave
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M, Config
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -25,7 +27,6 @@ Array = Any  # of NumPy, or a number
 class Rates:
     """Times are in SM cycles, unless the name says otherwise."""
 
-    cycles_per_us: float = 1520
     # Once for each launch
     start_us: float = 1.3
     lone_start_us: float = 0.0963  # more, if the next kernel cannot start beside this one
@@ -43,6 +44,7 @@ class Rates:
     narrow_trio_loss: float = 0.0659  # for three consumers whose MMAs are under 128 wide
     load_per_row: float = 1.3  # of 128 bytes, into an SM
     straddle_per_row: float = 0.475  # more, to ask for an FP8 row that lies in two cache lines
+    misaligned_per_row: float = 1.0  # more again, if it starts inside a sector of 32 bytes
     load_latency: float = 1060
     scale_per_row: float = 2.43  # the scale load warp's own pace
     multicast_latency: float = 35.7  # as CTAs that share an operand wait for each other
@@ -60,6 +62,9 @@ class Rates:
     store_per_chunk: float = 57.3
     split_k_latency: float = 166  # for each CTA that splits K
     split_k_per_kib: float = 43.1
+    stream_k_latency: float = 700  # for each slice that the owner adds
+    stream_k_per_kib: float = 20
+    stream_k_wait: float = 500
     # Memory
     hbm_tbs: float = 4.65
     hbm_idle_share: float = 0.25  # of an idle SM's bandwidth, how much the others cannot use
@@ -68,21 +73,25 @@ class Rates:
     hbm_twice_loss: float = 0.103  # if several clusters read each weight
     l2_tbs: float = 15.9
     l2_straddle_loss: float = 0.689
+    l2_misaligned_loss: float = 0.5
     # What the power limit charges, in microseconds
-    tflop_us: float = 330
-    scaled_tflop_us: float = 74.3  # more, for each multiplication by a block scale
-    a_gb_us: float = 5  # read from shared memory by the MMAs
-    smem_gb_us: float = 15  # written into shared memory
-    l2_gb_us: float = 14
-    hbm_gb_us: float = 10.4
-    idle_share: float = 0.08  # of an idle SM's power, how much the others cannot use
+    tflop_us: float = 630
+    scaled_tflop_us: float = 120  # more, for each multiplication by a block scale
+    a_gb_us: float = 10  # read from shared memory by the MMAs
+    smem_gb_us: float = 29  # written into shared memory
+    l2_gb_us: float = 27
+    hbm_gb_us: float = 20
+    slice_gb_us: float = 100  # handed over by stream K
+    throttling: float = 0.6  # the power of the excess by which the clock falls, as the voltage does too
     # Of the smooth maxima
     sm_sharpness: float = 6.87
     wave_sharpness: float = 2.98
-    sharpness: float = 2.55
+    power_sharpness: float = 6
 
 
 RATES = Rates()
+_BOOST_GHZ = 1.98
+HANDOVER = 3
 
 
 def resident_clusters(config: Config, card: DeviceInfo) -> int:
@@ -91,8 +100,16 @@ def resident_clusters(config: Config, card: DeviceInfo) -> int:
     return sms * config.ctas_per_sm // config.ctas
 
 
+class Candidate(NamedTuple):
+    """A kernel, and the run-time choices of a `Plan` for it."""
+
+    traits: KernelTraits
+    tile_m: int | None = None
+    k_slices: int = 1
+
+
 class _Facts(NamedTuple):
-    """What the estimate needs of a config. In a `CostModel`, each field has a value for each."""
+    """What the estimate needs of a candidate. In a `CostModel`, each field has a value for each."""
 
     rows: Array
     columns: Array
@@ -114,9 +131,12 @@ class _Facts(NamedTuple):
     swap_ab: Array
     tile_m: Array
     column_scales: Array
+    k_slices: Array
 
     @staticmethod
-    def of(traits: KernelTraits, card: DeviceInfo) -> "_Facts":
+    def of(candidate: Candidate, card: DeviceInfo) -> "_Facts":
+        kernel, tile_m, k_slices = candidate
+        traits = kernel if tile_m is None else kernel.at_height(tile_m)
         config, acc, mma = traits.config, traits.acc, traits.mma
         by_column = acc.swap_ab or traits.column_scales
         along_m, along_n = config.cluster[::-1] if acc.swap_ab else config.cluster
@@ -132,38 +152,48 @@ class _Facts(NamedTuple):
             consumer_rows=acc.consumer_rows,
             mma_tiles=len(mma.mma_tiles),
             mma_n=mma.mma_n,
-            stages=traits.stages + traits.parts.loader.extra_stages,
-            chunks=traits.warp_columns // traits.output_chunks[0],
-            buffers=traits.output_chunks[1],
+            stages=kernel.stages + traits.parts.loader.extra_stages,
+            chunks=ceil_div(traits.warp_columns, kernel.output_chunks[0]),
+            buffers=kernel.output_chunks[1],
             scale_columns=SCALE_BLOCK if by_column else traits.scale_b_columns,
             transposes=mma.swap_ab != acc.swap_ab,
             partial_accs=traits.parts.mainloop.partial_accs,
             swap_ab=acc.swap_ab,
             tile_m=config.tile[0],
             column_scales=traits.column_scales * acc.columns // acc.mma_n,
+            k_slices=k_slices,
         )
 
 
 class CostModel:
-    """Estimates many configs at once. All share one variant."""
+    """Estimates many candidates at once. All share one variant."""
 
-    def __init__(self, all_traits: Sequence[KernelTraits], card: DeviceInfo) -> None:
-        self.all_traits, self.card, self.variant = tuple(all_traits), card, all_traits[0].variant
-        table = np.array([_Facts.of(traits, card) for traits in all_traits], dtype=float)
+    def __init__(self, candidates: Sequence[Candidate], card: DeviceInfo) -> None:
+        self.candidates, self.card = tuple(candidates), card
+        self.variant = candidates[0].traits.variant
+        table = np.array([_Facts.of(each, card) for each in candidates], dtype=float)
         self._facts = _Facts._make(table.T)
 
-    def estimate_us(self, m: Array, n: Array, k: Array, batches: Array, r: Rates = RATES) -> Array:
-        """For each config, and each M of a column of them. `k` counts FP8 elements."""
-        return _Estimate(self._facts, self.variant, self.card, r, m, n, k, batches).total_us()
+    def estimate_us(self, m: Array, n: Array, k: Array, batches: Array, r: Rates = RATES, ghz: Array = None) -> Array:
+        """For each candidate, and each M of a column of them. `k` counts FP8 elements.
+
+        The time is at a clock of `ghz`, or else at the one that the power limit allows.
+        """
+        mhz = 1000 * (_BOOST_GHZ if ghz is None else ghz)
+        estimate = _Estimate(self._facts, self.variant, self.card, r, mhz, m, n, k, batches)
+        us = estimate.total_us()
+        if ghz is not None:
+            return us
+        return us * _smooth_max(r.power_sharpness, 1, estimate.power_us() / us) ** r.throttling
 
 
 class _Estimate:
     """The configs on one problem. M and N are as the MMAs see them."""
 
     def __init__(
-        self, f: _Facts, variant: Variant, card: DeviceInfo, r: Rates, *sizes: Array
+        self, f: _Facts, variant: Variant, card: DeviceInfo, r: Rates, mhz: Array, *sizes: Array
     ) -> None:
-        self.f, self.variant, self.sms, self.r = f, variant, card.sms, r
+        self.f, self.variant, self.sms, self.r, self.mhz = f, variant, card.sms, r, mhz
         m, n, k, batches = sizes
         self.padding = np.maximum(np.log2(f.tile_m / _round_up(m, WARP_ROWS)), 0)
         m, n = np.where(f.swap_ab, n, m), np.where(f.swap_ab, m, n)
@@ -171,9 +201,12 @@ class _Estimate:
         self.k_tiles, self.steps = np.ceil(k / FP8_TILE_K), grid_m * grid_n * batches
         self.waves, self.multicasts = np.ceil(self.steps / f.resident), f.along_m * f.along_n > 1
         self.reads_twice = np.where(f.swap_ab, grid_n, grid_m) > 1
-        self.straddling = 0  # the share of the rows
+        limits = f.k_slices - 1, HANDOVER, np.minimum
+        self.last = LastWave.of(self.steps, f.resident, self.k_tiles, *limits)
+        self.straddling = self.misaligned = 0  # shares of the rows
         if variant.a.dtype in FP8:
             self.straddling = 1 - np.gcd(k, FP8_TILE_K) / FP8_TILE_K
+            self.misaligned = k % 32 > 0
 
         # A tile
         busy_rows = np.ceil(m / f.consumer_rows) * f.consumer_rows
@@ -195,15 +228,14 @@ class _Estimate:
 
     def total_us(self) -> Array:
         f, r = self.f, self.r
-        last = self.steps - (self.waves - 1) * f.resident
-        waves_us = (self.waves - 1) * self._wave_us(f.resident) + self._wave_us(last)
+        waves_us = (self.waves - 1) * self._wave_us(f.resident) + self._last_wave_us()
         sharing, _ = self._occupancy(np.minimum(self.steps, f.resident))
         fixed_us = r.start_us + r.lone_start_us * (sharing == f.per_sm)
         fixed_us = fixed_us + r.cluster_us * self.multicasts
         fixed_us = fixed_us + r.restart_us * (f.split_k > 1) * (self.waves - 1)
         ends = r.first_load_per_row * (self.rows + self.columns) * sharing
-        fixed_us += (ends + r.last_store_per_kib * self.stored_kib) / r.cycles_per_us
-        total_us = fixed_us + _smooth_max(r.sharpness, waves_us, self._power_us())
+        fixed_us += (ends + r.last_store_per_kib * self.stored_kib) / self.mhz
+        total_us = fixed_us + waves_us
         losses = (
             r.swap_loss * f.swap_ab + r.padding_loss * self.padding - r.thin_gain * f.transposes
         )
@@ -216,23 +248,31 @@ class _Estimate:
         ctas = clusters * f.along_m * f.along_n * f.split_k
         return sharing, np.minimum(ctas / (sharing * self.sms), 1)
 
-    def _wave_us(self, clusters: Array) -> Array:
-        f, r, (sharing, busy) = self.f, self.r, self._occupancy(clusters)
-        k_tiles, share = np.ceil(self.k_tiles / f.split_k), clusters / self.steps
+    def _last_wave_us(self) -> Array:
+        r, last, tiles = self.r, self.last, self.steps - (self.waves - 1) * self.f.resident
+        adding = last.slices * (r.stream_k_latency + r.stream_k_per_kib * self.acc_kib)
+        adding = adding + (last.slices > 0) * r.stream_k_wait
+        return self._wave_us(tiles, last.helpers, last.slices * last.length) + adding / self.mhz
+
+    def _wave_us(self, tiles: Array, helpers: Array = 0, helped: Array = 0) -> Array:
+        """`helped` counts the K tiles that stream K takes off each tile's owner."""
+        f, r, (sharing, busy) = self.f, self.r, self._occupancy(tiles + helpers)
+        k_tiles, share = np.ceil((self.k_tiles - helped) / f.split_k), tiles / self.steps
         waste = (
             r.hbm_idle_share * (1 - busy)
             + r.hbm_split_loss * (f.split_k > 1)
             + r.hbm_sharing_loss * (sharing - 1)
             + r.hbm_twice_loss * self.reads_twice
         )
+        l2_waste = r.l2_straddle_loss * self.straddling + r.l2_misaligned_loss * self.misaligned
         mainloop_us = _smooth_max(
             r.wave_sharpness,
-            k_tiles * self._k_tile_cycles(sharing) / r.cycles_per_us,
+            k_tiles * self._k_tile_cycles(sharing) / self.mhz,
             1000 * share * self.hbm_gb * (1 + waste) / r.hbm_tbs,
-            1000 * share * self.l2_gb * (1 + r.l2_straddle_loss * self.straddling) / r.l2_tbs,
+            1000 * share * self.l2_gb * (1 + l2_waste) / r.l2_tbs,
         )
         mainloop_us = mainloop_us * (1 + r.uneven_loss * (sharing - 1) * (1 - busy))
-        return mainloop_us + self._finish_cycles() / r.cycles_per_us
+        return mainloop_us + self._finish_cycles() / self.mhz
 
     def _k_tile_cycles(self, sharing: Array) -> Array:
         f, r, variant = self.f, self.r, self.variant
@@ -247,11 +287,12 @@ class _Estimate:
         scale_loads = consumers * 4 * f.column_scales * r.column_scale_load
         asked = self.rows / f.along_n + self.columns / f.along_m  # The others come by multicast.
         load = r.load_per_row * (self.rows + self.columns)
+        load += asked * (r.straddle_per_row * self.straddling + r.misaligned_per_row * self.misaligned)
         cycles = _smooth_max(
             r.sm_sharpness,
             f.mma_tiles * consumers * run + scale_loads,  # the tensor cores
             f.mma_tiles * (run + pause),  # one consumer
-            sharing * (load + r.straddle_per_row * self.straddling * asked),
+            sharing * load,
             r.load_latency / (f.stages - 1),
             variant.block_scaled * r.scale_per_row * f.tile_m,
         )
@@ -262,22 +303,24 @@ class _Estimate:
     def _finish_cycles(self) -> Array:
         """From the end of a tile's mainloop to the start of the next."""
         f, r = self.f, self.r
-        per_kib = r.store_per_kib + r.unbuffered_per_kib * (1 - f.buffers / f.chunks)
+        per_kib = r.store_per_kib + r.unbuffered_per_kib * np.maximum(1 - f.buffers / f.chunks, 0)
         store = r.store_per_chunk * f.chunks + per_kib * self.stored_kib
         exchange = r.split_k_latency * f.split_k + r.split_k_per_kib * self.acc_kib
         return (
             r.tile_latency + r.transpose_latency * f.transposes + store + (f.split_k > 1) * exchange
         )
 
-    def _power_us(self) -> Array:
-        r, (_, busy) = self.r, self._occupancy(self.steps / self.waves)
+    def power_us(self) -> Array:
+        f, r, last = self.f, self.r, self.last
+        slice_gb = last.tiles * last.slices * f.along_m * f.along_n * self.acc_kib / 1e6
         scalings = self.variant.block_scaled * (1 + self.variant.b.per_row)
-        return (1 + r.idle_share * (1 / busy - 1)) * (
+        return (
             (r.tflop_us + r.scaled_tflop_us * scalings) * self.tflop
             + r.a_gb_us * self.mma_a_gb
             + r.smem_gb_us * self.smem_gb
             + r.l2_gb_us * self.l2_gb
             + r.hbm_gb_us * self.hbm_gb
+            + r.slice_gb_us * slice_gb
         )
 
 

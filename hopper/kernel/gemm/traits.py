@@ -262,16 +262,15 @@ class KernelTraits:
     def stages(self) -> int:
         """Four hide the loads' latency. Beyond that, wide output buffers come first.
 
-        Groups along K are short, so there the store matters more than a fourth stage.
+        Groups along K are short, so there the store matters more than a fourth stage. A variable
+        height leaves stages part empty, so there a fifth matters more.
         """
         tight, roomy = (
             (self._flexible_bytes - self.storing_warps * output) // self.stage_bytes
             for output in (2048, 4096)
         )
-        return min(
-            max(roomy, min(tight, 3 if self.variant.gemm_type is GemmType.K_GROUPED else 4)),
-            MAX_STAGES,
-        )
+        wanted = 4 + self.config.variable_m - (self.variant.gemm_type is GemmType.K_GROUPED)
+        return min(max(roomy, min(tight, wanted)), MAX_STAGES)
 
     @property
     def storage(self) -> list[Buffer]:

@@ -19,7 +19,7 @@ from twofold.common.gemm.problem import (
 )
 from twofold.hopper.kernel.dense_gemm.heuristic import fitting, tile_order
 from twofold.hopper.kernel.gemm.config import Config
-from twofold.hopper.kernel.gemm.cost import RATES, Array, CostModel, resident_clusters
+from twofold.hopper.kernel.gemm.cost import RATES, Array, Candidate, CostModel, resident_clusters
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 from twofold.hopper.kernel.matmul.plan import MatmulPlan
 
@@ -67,7 +67,7 @@ def _candidates(ms: list[int], p: Problem, card: DeviceInfo) -> tuple[list[Confi
     # Slices may be short enough to need no promotion, which leaves room for wider tiles.
     for interval in dict.fromkeys(interval_of(dtype, k) for k in (p.k, 1)):
         model = _model(replace(p.variant, interval=interval), card)
-        fit = [traits.config for traits in model.all_traits]
+        fit = [each.traits.config for each in model.candidates]
         most = np.hstack([_most_slices(config, m, p, card) for config in fit])
         for slices in (np.ones_like(most), most):
             counts = np.unique(slices).tolist()
@@ -81,7 +81,7 @@ def _candidates(ms: list[int], p: Problem, card: DeviceInfo) -> tuple[list[Confi
 
 def _estimate_us(model: CostModel, m: Array, p: Problem, slices: Array) -> Array:
     # An MMA takes as long in any type, so this is the K of an FP8 GEMM with as many.
-    k = p.k_tiles * FP8_TILE_K * len(model.all_traits[0].stage_mmas) / MMAS_PER_STAGE
+    k = p.k_tiles * FP8_TILE_K * len(model.candidates[0].traits.stage_mmas) / MMAS_PER_STAGE
     add_us = _ADD_US + 4.0 * slices * p.batches * m * p.n / _ADD_BYTES_PER_US
     multiply_us = model.estimate_us(m, p.n, k / slices, p.batches * slices, _RATES)
     return multiply_us + (slices > 1) * add_us
@@ -97,7 +97,7 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
 
 @functools.cache
 def _model(variant: Variant, card: DeviceInfo) -> CostModel:
-    return CostModel(configs(variant), card)
+    return CostModel([*map(Candidate, configs(variant))], card)
 
 
 def plan(config: Config, p: Problem, card: DeviceInfo, slices: int = 1) -> MatmulPlan:
