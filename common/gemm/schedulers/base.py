@@ -81,7 +81,6 @@ class SchedulerParams(NamedTuple):
     along_m: Int32 = 1  # as in `Raster`
     swizzle_size: Int32 = 1
     slices: Int32 = 1  # of K, for workspace split-K; for stream K, the most that a tile is cut in
-    handover: Int32 = 0  # what stream K's helper loses on each slice, in K tiles
     tile_m: Int32 = 256  # the most rows in a tile, if `Tiling.variable_m`
     least_smem: Int32 = 0  # bytes that a CTA asks for, to keep others off its SM
 

@@ -26,6 +26,9 @@ from twofold.common.gemm.schedulers.base import (
 )
 from twofold.common.gemm.schedulers.dense import DenseTileScheduler
 
+# A helper must end before the owner, and writing a slice out takes as long as this many K tiles.
+_HANDOVER = 3
+
 
 class LastWave(NamedTuple):
     """How it is shared out. With no slices, each tile's owner sums all of K."""
@@ -37,18 +40,13 @@ class LastWave(NamedTuple):
     length: Any  # of a slice, in K tiles
 
     @staticmethod
-    def of(
-        steps: Any, clusters: Any, k_tiles: Any, most_slices: Any, handover: Any, least: Any
-    ) -> "LastWave":
-        """Of the DSL's numbers or NumPy's arrays, with `least` as their minimum.
-
-        A helper must end before the owner, and each slice costs it `handover` K tiles more.
-        """
+    def of(steps: Any, clusters: Any, k_tiles: Any, most_slices: Any, least: Any) -> "LastWave":
+        """Of the DSL's numbers or NumPy's arrays, with `least` as their minimum."""
         tiles = steps % clusters
         idle, some = clusters - tiles, tiles + (tiles == 0)
         slices = least(idle // some + (idle < tiles), most_slices) * (tiles > 0)
         turns = ceil_div(some, idle)
-        length = (k_tiles - turns * handover) // (slices + turns)
+        length = (k_tiles - turns * _HANDOVER) // (slices + turns)
         slices = slices * (length > 0)
         return LastWave(tiles, ceil_div(tiles * slices, turns), slices, turns, length)
 
@@ -73,8 +71,7 @@ class StreamKTileScheduler(TileScheduler):
         cls, traits: Any, shape: GemmShape, params: SchedulerParams, rows: Int64
     ) -> "StreamKTileScheduler":
         dense, most = DenseTileScheduler.create(traits, shape, params, rows), params.max_clusters
-        limits = params.slices - 1, params.handover
-        wave = LastWave.of(dense.count, most, dense.k_tiles, *limits, cutlass.min)
+        wave = LastWave.of(dense.count, most, dense.k_tiles, params.slices - 1, cutlass.min)
         clusters = cutlass.min(dense.count + wave.helpers, most)
         divisors = map(cute.fast_divmod_create_divisor_v2, (clusters, cutlass.max(wave.slices, 1)))
         return cls(dense.tiling, clusters, dense, dense.count - wave.tiles, wave, *divisors)

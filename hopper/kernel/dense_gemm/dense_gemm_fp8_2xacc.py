@@ -69,9 +69,8 @@ def _plan(
     card, (tile, cluster) = _RUNNER.card_at_hand(), require_shapes(tile, cluster)
     if tile is None and cluster is None:
         return heuristic.choose(problem, card)
-    tiles = (
-        [tile] if tile else [traits.config.tile for traits in heuristic.configs(problem.variant)]
-    )
+    usual = (x.config.tile for x in heuristic.configs(problem.variant) if not x.config.swap_ab)
+    tiles = [tile] if tile else usual
     configs = [Config(x, y) for x in tiles for y in ([cluster] if cluster else CLUSTERS)]
     # If none fits as it is, `fit` adapts the first or says what is wrong with it.
     among = heuristic.fitting(configs, problem.variant) or [fit(configs[0], problem.variant)]

@@ -20,18 +20,17 @@ from twofold.common.gemm.buckets import batch_bucket, bucketed, row_buckets, tab
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.common.gemm.schedulers.dense import Raster
 from twofold.hopper.kernel.gemm.config import Config
-from twofold.hopper.kernel.gemm.cost import HANDOVER, Candidate, CostModel, resident_clusters
+from twofold.hopper.kernel.gemm.cost import Candidate, CostModel, resident_clusters
 from twofold.hopper.kernel.gemm.launch import Plan
 from twofold.hopper.kernel.gemm.parts import fit
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
-MENU_SIZE = 8
+MENU_SIZE = 7  # and for up to 4 rows, one that quantises A itself
 # Every bucket, since a ladder of tidy Ms would favour the tiles that divide them.
 _LADDER = np.array(row_buckets(16384))
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
 _LOSS_POWER = 16
 _L2_SHARE = 16 << 20  # bytes of one operand that stay in L2 while the other streams past
-_CONTENDERS = 12
 _K_SLICES = 2, 3, 6
 
 
@@ -42,10 +41,10 @@ def choose(problem: Problem, card: DeviceInfo, among: Sequence[KernelTraits] | N
     return _plans((p.n, p.k, p.batches), p.variant, _most_splits(p), card, table_limit(p.m))[p.m]
 
 
-def contenders(problem: Problem, card: DeviceInfo) -> list[Plan]:
+def contenders(problem: Problem, card: DeviceInfo, count: int = 12) -> list[Plan]:
     """The plans worth timing, from all configs and not only the menu's."""
     model = _everything(problem.variant, _most_splits(problem), card)
-    return _cheapest(model, problem, _CONTENDERS)
+    return _cheapest(model, problem, count)
 
 
 def menu(p: Problem, card: DeviceInfo) -> CostModel:
@@ -117,14 +116,18 @@ def _everything(variant: Variant, most_splits: int, card: DeviceInfo) -> CostMod
 
 
 def _cheapest(model: CostModel, p: Problem, count: int) -> list[Plan]:
-    ranks = model.estimate_us(p.m, p.n, p.k, p.batches).argsort(kind="stable")[:count]
-    return [plan_of(model.candidates[rank], p, model.card) for rank in ranks]
+    """Of each kernel only the best, with stream K and without."""
+    found: dict[tuple[Config, bool], Candidate] = {}
+    for rank in model.estimate_us(p.m, p.n, p.k, p.batches).argsort(kind="stable"):
+        candidate = model.candidates[rank]
+        found.setdefault((candidate.traits.config, candidate.k_slices > 1), candidate)
+    return [plan_of(each, p, model.card) for each in [*found.values()][:count]]
 
 
 def plan_of(candidate: Candidate, p: Problem, card: DeviceInfo) -> Plan:
     traits, tile_m, k_slices = candidate
     order = tile_order(traits.config, p, card, tile_m)
-    return Plan(traits.config, order, tile_m=tile_m, k_slices=k_slices, handover=HANDOVER)
+    return Plan(traits.config, order, tile_m=tile_m, k_slices=k_slices)
 
 
 @functools.lru_cache(maxsize=1024)

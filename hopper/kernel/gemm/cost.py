@@ -91,7 +91,6 @@ class Rates:
 
 RATES = Rates()
 _BOOST_GHZ = 1.98
-HANDOVER = 3
 
 
 def resident_clusters(config: Config, card: DeviceInfo) -> int:
@@ -201,8 +200,7 @@ class _Estimate:
         self.k_tiles, self.steps = np.ceil(k / FP8_TILE_K), grid_m * grid_n * batches
         self.waves, self.multicasts = np.ceil(self.steps / f.resident), f.along_m * f.along_n > 1
         self.reads_twice = np.where(f.swap_ab, grid_n, grid_m) > 1
-        limits = f.k_slices - 1, HANDOVER, np.minimum
-        self.last = LastWave.of(self.steps, f.resident, self.k_tiles, *limits)
+        self.last = LastWave.of(self.steps, f.resident, self.k_tiles, f.k_slices - 1, np.minimum)
         self.straddling = self.misaligned = 0  # shares of the rows
         if variant.a.dtype in FP8:
             self.straddling = 1 - np.gcd(k, FP8_TILE_K) / FP8_TILE_K

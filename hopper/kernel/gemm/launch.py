@@ -38,7 +38,6 @@ class Plan:
     tile_m: int | None = None  # the most rows in a tile, for a config with `variable_m`
     k_slices: int = 1  # the most parts in which `stream_k` cuts a tile's K
     exclusive: bool = False  # whether CTAs that could share an SM each keep one to themselves
-    handover: int = 0
 
     def __str__(self) -> str:
         text = f"{self.config}, {self.order}" + f", up to {self.tile_m} rows" * bool(self.tile_m)
@@ -67,7 +66,7 @@ class Plan:
         tile_m = self.tile_m or self.config.tile[0]
         params = self.order.params(max_clusters)
         params = params._replace(least_smem=_OVER_HALF * self.exclusive)
-        return params._replace(tile_m=tile_m, slices=self.k_slices, handover=self.handover)
+        return params._replace(tile_m=tile_m, slices=self.k_slices)
 
 
 _loaded: Memo[tuple[object, ...], tuple[Any, int, int]] = Memo()
