@@ -121,7 +121,9 @@ class Mainloop(Part, ABC):
         # A lower tile's accumulator is the start of a taller one's.
         lower = self.create(replace(self.stages, traits=self.traits.at_height(rows)), self.warp)
         layout = cute.make_layout(lower.traits.acc.shape, stride=acc.stride)
-        return lower.multiply(cute.make_tensor(acc.iterator, layout), state, k_tiles)
+        state = lower.multiply(cute.make_tensor(acc.iterator, layout), state, k_tiles)
+        cute.arch.sync_warp()  # Or the compiler zeroes the rest of `acc` in each turn of the loop.
+        return state
 
     @abstractmethod
     def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
