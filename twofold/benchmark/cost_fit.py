@@ -30,7 +30,7 @@ _BANDWIDTHS = {"H100": 3.35 / 4.8}  # over the H200's, which `Rates` has
 _HELD_OUT = 4  # one weight in so many
 _SHARED = 0.7  # of an error that all of a problem's plans have, and that so changes no pick
 _NOISE = 0.03  # Larger errors count for less: now and then the card slows for a moment.
-_PULL = 0.02  # towards the present constants, which settles those that the timings leave open
+_PULL = 0.05  # towards the present constants, which settles those that the timings leave open
 
 
 class Score(NamedTuple):
@@ -127,7 +127,7 @@ def main() -> None:
     print(f"held out, with these: {unseen.score(rates)}")
     for name, value in asdict(rates).items():
         line = f"{name}: float = {float(f'{value:.3g}'):g}"
-        if flags.ablate and name not in cost.DIVISORS:
+        if flags.ablate and not name.endswith(("_tbs", "_sharpness")):
             without = fitted(seen, replace(rates, **{name: 0}))
             worse = np.std(seen.residuals(without)) / np.std(seen.residuals(rates)) - 1
             line += f"  # without it, residuals {worse:+.1%}; {unseen.score(without)}"

@@ -9,7 +9,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,7 @@ MENU_SIZE = 7  # and for up to 4 rows, one that quantises A itself
 _LADDER = np.array(row_buckets(16384))
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
 _LOSS_POWER = 16
+_LEAST_GAIN = 0.002  # over the whole ladder, for which a kernel is worth compiling
 _L2_SHARE = 16 << 20  # bytes of one operand that stay in L2 while the other streams past
 _K_SLICES = 2, 3, 6
 
@@ -54,32 +54,38 @@ def menu(p: Problem, card: DeviceInfo) -> CostModel:
 @functools.cache
 def configs(variant: Variant) -> tuple[KernelTraits, ...]:
     """All that the heuristic chooses from."""
-    product, alone, pairs = itertools.product, [(1, 1)], [(2, 1), (1, 2)]
-    narrow, wide = range(32, 129, 16), (*range(128, 209, 16), 256)
+    product, narrow = itertools.product, range(32, 129, 16)
+    alone, pair_m, pair_n = [(1, 1)], [(2, 1)], [(1, 2)]
     # Narrow tiles that share A often run far slower than their estimate, so none is on offer.
-    families = (  # tiles, clusters, splits of K, CTAs on an SM
-        # Half an SM holds enough 16-row stages, and lets the next kernel start early.
-        product(product([16], narrow), alone, (1, 2, 4, 8), [2]),
-        product(product((32, 64), narrow), alone, (1, 2, 4, 8), (1, 2)),
-        product(product([64], (144, 160)), alone, [1], (1, 2)),
-        product(product([128], (*narrow, 144, 160)), alone, (1, 2, 4), [1]),
-        product([(192, 96)], alone, [2], [1]),
-        product(product((128, 192, 256), range(64, 113, 16)), [(1, 1), (2, 1)], [1], [1]),
-        product(product((128, 192, 256), wide), alone + pairs, [1], [1]),
-        product(product([128], wide), [(4, 1)], [1], [1]),
-    )
-    swapped = (
-        product([(208, 128), (176, 128), (128, 192), (128, 256), (96, 256)], alone + pairs, [1], [1], [True], [True]),
-        product([(128, 128)], alone + pairs, [1], [1], [True], [True]),
-        product([(128, 128), (208, 128), (128, 64)], alone, (1, 2, 4), [1], [True], [True]),
-        product([(48, 64), (64, 64)], alone, (1, 2, 4), [2], [True], [True]),
-    )
-    every: list[Any] = list(itertools.chain(*families, *swapped))
+    few_rows: list[Any] = [  # tile, cluster, split of K, CTAs on an SM
+        # Half an SM holds enough low stages, and lets the next kernel start early.
+        *product(product((16, 32), narrow), alone, (1, 2, 4), [2]),
+        *product([(16, 32)], alone, [8], [2]),
+        *product(product([64], narrow), alone, (1, 2)),
+        *product(product([64], (32, 64)), alone, (1, 4), (1, 2)),
+        *product(product([128], (48, 64, 80, 96, 128)), alone, [2]),
+        *product(product([128], (32, 64)), alone, [4]),
+    ]
     if variant.d.block_scaled or variant.row_reductions:  # A tile holds whole blocks of D.
-        every += product(product((16, 32, 64), [256]), alone, (1, 2, 4, 8), (1, 2))
-        every += product([(128, 256)], alone, (2, 4), [1])
-    found = itertools.starmap(Config, every)
-    return fitting((replace(x, stream_k=x.split_k == 1 and x.tile[0] > 64 and x.ctas_per_sm == 1) for x in found), variant)
+        few_rows += product(product((16, 32, 64), [256]), alone, (1, 2, 4, 8), (1, 2))
+        few_rows += product([(128, 256)], alone, (2, 4))
+    fixed = (  # tile, cluster
+        *product([*product([128], (*narrow, 160, 256)), (192, 96), (192, 128)], alone),
+        *product(product([128], (128, 160, 192, 256)), pair_m),
+        *product([(128, 256), (192, 128), (256, 128)], pair_n),
+    )
+    variable = (
+        *product([(128, 64), (128, 128), (128, 192), (128, 256), (160, 128), (192, 128)], alone),
+        *product([(128, 128), (128, 192), (128, 256)], pair_m),
+        *product([(192, 128), (208, 128)], pair_n),
+    )
+    every = [
+        *itertools.starmap(Config, few_rows),
+        *(Config(*shape, stream_k=True) for shape in fixed),
+        *(Config(*shape, swap_ab=True, variable_m=True, stream_k=True) for shape in variable),
+        Config((128, 128), split_k=2, swap_ab=True, variable_m=True),
+    ]
+    return fitting(every, variant)
 
 
 def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[KernelTraits, ...]:
@@ -143,10 +149,13 @@ def _menu(
     # Rounded, so that a build machine and a server agree whatever their last bits are.
     costs = np.round(costs * 1e6)
     # Start from every rung's winner, and drop the one least missed until few enough are left.
-    kept = np.unique(costs.argmin(axis=1))
-    while len(kept) > MENU_SIZE:
+    kept, for_one_row = np.unique(costs.argmin(axis=1)), costs[0].argmin()
+    while len(kept) > 1:
         best, second = np.sort(costs[:, kept], axis=1)[:, :2].T
         missed = np.bincount(costs[:, kept].argmin(axis=1), second - best, len(kept))
+        missed[kept == for_one_row] = np.inf  # A server decodes far more often than it prefills.
+        if len(kept) <= MENU_SIZE and missed.min() > _LEAST_GAIN * _LOSS_POWER * best.sum():
+            break
         kept = np.delete(kept, missed.argmin())
     chosen = {kernels[starts[i]] for i in kept}
     return CostModel([x for x in model.candidates if x.traits.config in chosen], card)

@@ -28,65 +28,62 @@ class Rates:
     """Times are in SM cycles, unless the name says otherwise."""
 
     # Once for each launch
-    start_us: float = 1.3
-    lone_start_us: float = 0.0963  # more, if the next kernel cannot start beside this one
-    restart_us: float = 0.6  # for each further wave if K is split, as such CTAs are not persistent
-    cluster_us: float = 0.209
-    first_load_per_row: float = 1.16
-    last_store_per_kib: float = 13.2
+    start_us: float = 1.41
+    lone_start_us: float = 0.159  # more, if the next kernel cannot start beside this one
+    restart_us: float = 1.2  # for each further wave if K is split, as such CTAs are not persistent
+    cluster_us: float = 0.221
+    first_load_per_row: float = 0.121
+    last_store_per_kib: float = 24.8
     # For each K tile
-    mma_latency: float = 53.4  # from the end of one run of MMAs to the start of the next
-    promotion_per_column: float = 0.688
-    scaling_per_group: float = 12.8  # of columns that share a block scale
-    column_scale_load: float = 0.911  # for each that a warp loads, as the MMAs wait for it
-    column_scale_pause: float = 5.04  # for each, and each factor of its scale
-    unhidden_share: float = 0.431  # of the pause, with two partial accumulators
-    narrow_trio_loss: float = 0.0659  # for three consumers whose MMAs are under 128 wide
-    load_per_row: float = 1.3  # of 128 bytes, into an SM
-    straddle_per_row: float = 0.475  # more, to ask for an FP8 row that lies in two cache lines
-    misaligned_per_row: float = 1.0  # more again, if it starts inside a sector of 32 bytes
-    load_latency: float = 1060
-    scale_per_row: float = 2.43  # the scale load warp's own pace
-    multicast_latency: float = 35.7  # as CTAs that share an operand wait for each other
+    mma_latency: float = 43.8  # from the end of one run of MMAs to the start of the next
+    promotion_per_column: float = 0.566
+    scaling_per_group: float = 6.13  # of columns that share a block scale
+    scaling_loss: float = 0.0806  # with one partial accumulator, as the others cannot cover all of it
+    column_scale_load: float = 0.848  # for each that a warp loads, as the MMAs wait for it
+    column_scale_pause: float = 5.48  # for each, and each factor of its scale
+    load_per_row: float = 0.135  # of 128 bytes, into an SM
+    straddle_per_row: float = 0.211  # more, to ask for an FP8 row that lies in two cache lines
+    misaligned_per_row: float = 0.252  # more again, if it starts inside a sector of 32 bytes
+    load_latency: float = 1450
+    scale_per_row: float = 2.5  # the scale load warp's own pace
+    multicast_latency: float = 43.6  # as CTAs that share an operand wait for each other
     # Of the whole
-    swap_loss: float = 0.005  # It settles ties.
-    shared_a_loss: float = 0.013  # in one wave, as each CTA then waits for its partner's weights
-    uneven_loss: float = 0.17  # if some SMs have two CTAs, for the share of places left empty
-    thin_gain: float = 0.03  # as it takes less power, which short runs do not show
-    padding_loss: float = 0.03  # for each doubling of the tile's M beyond A's
+    swap_loss: float = 0.0171  # It settles ties.
+    shared_a_loss: float = 0.0199  # in one wave, as each CTA then waits for its partner's weights
+    uneven_loss: float = 0.583  # if some SMs have two CTAs, for the share of places left empty
+    thin_gain: float = 0.0196  # as it takes less power, which short runs do not show
+    padding_loss: float = 0.0101  # for each doubling of the tile's M beyond A's
     # For each work tile
-    tile_latency: float = 187
-    transpose_latency: float = 399  # of a thin tile
-    store_per_kib: float = 17.2
-    unbuffered_per_kib: float = 9.06  # more, for what must wait for a free buffer
-    store_per_chunk: float = 57.3
-    split_k_latency: float = 166  # for each CTA that splits K
-    split_k_per_kib: float = 43.1
-    stream_k_latency: float = 700  # for each slice that the owner adds
-    stream_k_per_kib: float = 20
-    stream_k_wait: float = 500
+    tile_latency: float = 285
+    transpose_latency: float = 418  # of a thin tile
+    store_per_kib: float = 21.4
+    unbuffered_per_kib: float = 9.65  # more, for what must wait for a free buffer
+    store_per_chunk: float = 50.1
+    split_k_latency: float = 211  # for each CTA that splits K
+    split_k_per_kib: float = 35.6
+    stream_k_per_kib: float = 20.6
+    stream_k_wait: float = 1250
     # Memory
-    hbm_tbs: float = 4.65
-    hbm_idle_share: float = 0.25  # of an idle SM's bandwidth, how much the others cannot use
-    hbm_split_loss: float = 0.03
-    hbm_sharing_loss: float = 0.0196
-    hbm_twice_loss: float = 0.103  # if several clusters read each weight
-    l2_tbs: float = 15.9
-    l2_straddle_loss: float = 0.689
-    l2_misaligned_loss: float = 0.5
+    hbm_tbs: float = 4.51
+    hbm_idle_share: float = 0.113  # of an idle SM's bandwidth, how much the others cannot use
+    hbm_twice_loss: float = 0.156  # if several clusters read each weight
+    l2_tbs: float = 18.4
+    l2_straddle_loss: float = 0.756
+    l2_crowding_loss: float = 0.493  # for each misaligned row of A, which every SM asks for at once
+    l2_misaligned_loss: float = 0.796
     # What the power limit charges, in microseconds
-    tflop_us: float = 630
-    scaled_tflop_us: float = 120  # more, for each multiplication by a block scale
-    a_gb_us: float = 10  # read from shared memory by the MMAs
-    smem_gb_us: float = 29  # written into shared memory
-    l2_gb_us: float = 27
-    hbm_gb_us: float = 20
-    slice_gb_us: float = 100  # handed over by stream K
-    throttling: float = 0.6  # the power of the excess by which the clock falls, as the voltage does too
+    tflop_us: float = 908
+    scaled_tflop_us: float = 85.8  # more, for each multiplication by a block scale
+    a_gb_us: float = 10.6  # read from shared memory by the MMAs
+    smem_gb_us: float = 17.7  # written into shared memory
+    l2_gb_us: float = 20
+    hbm_gb_us: float = 79.2
+    slice_gb_us: float = 1190  # handed over by stream K
+    throttling: float = 0.524  # the power of the excess by which the clock falls, as the voltage does too
     # Of the smooth maxima
-    sm_sharpness: float = 6.87
-    wave_sharpness: float = 2.98
-    power_sharpness: float = 6
+    sm_sharpness: float = 3.49
+    wave_sharpness: float = 2.79
+    power_sharpness: float = 6.31
 
 
 RATES = Rates()
@@ -222,6 +219,7 @@ class _Estimate:
         a_reads = np.where(f.transposes, busy_rows * f.mma_tiles / f.columns, mma_rows / f.mma_n)
         self.tflop, self.mma_a_gb = m * n * gb / 500, a_reads * grid_n * f.along_n * f.columns * gb
         self.smem_gb, self.l2_gb = a_gb + b_gb, a_gb / f.along_n + b_gb / f.along_m
+        self.a_share = np.where(f.swap_ab, b_gb / f.along_m, a_gb / f.along_n) / self.l2_gb
         self.hbm_gb = (m + n) * gb + m * n * batches * d_bytes / 1e9
 
     def total_us(self) -> Array:
@@ -248,7 +246,7 @@ class _Estimate:
 
     def _last_wave_us(self) -> Array:
         r, last, tiles = self.r, self.last, self.steps - (self.waves - 1) * self.f.resident
-        adding = last.slices * (r.stream_k_latency + r.stream_k_per_kib * self.acc_kib)
+        adding = last.slices * r.stream_k_per_kib * self.acc_kib
         adding = adding + (last.slices > 0) * r.stream_k_wait
         return self._wave_us(tiles, last.helpers, last.slices * last.length) + adding / self.mhz
 
@@ -256,13 +254,9 @@ class _Estimate:
         """`helped` counts the K tiles that stream K takes off each tile's owner."""
         f, r, (sharing, busy) = self.f, self.r, self._occupancy(tiles + helpers)
         k_tiles, share = np.ceil((self.k_tiles - helped) / f.split_k), tiles / self.steps
-        waste = (
-            r.hbm_idle_share * (1 - busy)
-            + r.hbm_split_loss * (f.split_k > 1)
-            + r.hbm_sharing_loss * (sharing - 1)
-            + r.hbm_twice_loss * self.reads_twice
-        )
-        l2_waste = r.l2_straddle_loss * self.straddling + r.l2_misaligned_loss * self.misaligned
+        waste = r.hbm_idle_share * (1 - busy) + r.hbm_twice_loss * self.reads_twice
+        misaligned = r.l2_misaligned_loss + r.l2_crowding_loss * self.a_share
+        l2_waste = r.l2_straddle_loss * self.straddling + misaligned * self.misaligned
         mainloop_us = _smooth_max(
             r.wave_sharpness,
             k_tiles * self._k_tile_cycles(sharing) / self.mhz,
@@ -280,7 +274,7 @@ class _Estimate:
         pause += variant.b.block_scaled * r.scaling_per_group * f.mma_n / f.scale_columns
         pause = pause / (variant.interval / MMAS_PER_STAGE if variant.interval else self.k_tiles)
         pause = pause / np.where(f.transposes, f.mma_tiles, 1)  # A thin tile's MMAs share one.
-        pause = pause * np.where(f.partial_accs > 1, r.unhidden_share, 1)
+        pause = pause * (f.partial_accs < 2)  # A second partial accumulator hides it.
         consumers = sharing * self.consumers
         scale_loads = consumers * 4 * f.column_scales * r.column_scale_load
         asked = self.rows / f.along_n + self.columns / f.along_m  # The others come by multicast.
@@ -294,8 +288,7 @@ class _Estimate:
             r.load_latency / (f.stages - 1),
             variant.block_scaled * r.scale_per_row * f.tile_m,
         )
-        narrow_trio = (f.rows == 3 * WGMMA_M) & (f.columns < 128)
-        cycles *= 1 + r.narrow_trio_loss * narrow_trio
+        cycles *= 1 + r.scaling_loss * variant.block_scaled * (f.partial_accs < 2)
         return cycles + r.multicast_latency * self.multicasts
 
     def _finish_cycles(self) -> Array:
