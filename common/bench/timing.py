@@ -153,7 +153,9 @@ def clocked(
         ticks, nanoseconds = counts.tolist()
         return us, ticks / nanoseconds
 
-    return {name: min((once(x) for _ in range(rounds)), key=math.prod) for name, x in graphs.items()}
+    return {
+        name: min((once(x) for _ in range(rounds)), key=math.prod) for name, x in graphs.items()
+    }
 
 
 class _Graph:

@@ -53,10 +53,14 @@ class Timing(NamedTuple):
     ghz: float  # the SM clock in a short run, or 0 for a sustained one
 
     @staticmethod
-    def of(card: str, recipe: str, mnk: tuple[int, int, int], plan: Plan, us: float, ghz: float = 0) -> "Timing":
+    def of(
+        card: str, recipe: str, mnk: tuple[int, int, int], plan: Plan, us: float, ghz: float = 0
+    ) -> "Timing":
         c = plan.config
         choices = c.split_k, c.ctas_per_sm, int(c.swap_ab), plan.tile_m or 0, plan.k_slices
-        return Timing(card, recipe, *mnk, *c.tile, *c.cluster, *choices, round(us, 2), round(ghz, 3))
+        return Timing(
+            card, recipe, *mnk, *c.tile, *c.cluster, *choices, round(us, 2), round(ghz, 3)
+        )
 
     @property
     def config(self) -> Config:

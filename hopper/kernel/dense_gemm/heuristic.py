@@ -18,8 +18,8 @@ from twofold.common.device import DeviceInfo
 from twofold.common.gemm.buckets import batch_bucket, bucketed, row_buckets, table_limit
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.common.gemm.schedulers.dense import Raster
-from twofold.hopper.kernel.gemm.config import Config
-from twofold.hopper.kernel.gemm.cost import Candidate, CostModel, resident_clusters
+from twofold.hopper.kernel.gemm.config import WARP_ROWS, Config
+from twofold.hopper.kernel.gemm.cost import Array, Candidate, CostModel, resident_clusters
 from twofold.hopper.kernel.gemm.launch import Plan
 from twofold.hopper.kernel.gemm.parts import fit
 from twofold.hopper.kernel.gemm.traits import KernelTraits
@@ -29,6 +29,7 @@ MENU_SIZE = 7  # and for up to 4 rows, one that quantises A itself
 _LADDER = np.array(row_buckets(16384))
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
 _LOSS_POWER = 16
+_LOSS_IN_A_MODEL = 0.05  # for each doubling of a tile's height, or of the waves
 _LEAST_GAIN = 0.002  # over the whole ladder, for which a kernel is worth compiling
 _L2_SHARE = 16 << 20  # bytes of one operand that stay in L2 while the other streams past
 _K_SLICES = 2, 3, 6
@@ -118,7 +119,9 @@ def _most_splits(problem: Problem) -> int:
 @functools.cache
 def _everything(variant: Variant, most_splits: int, card: DeviceInfo) -> CostModel:
     every = candidates(configs(variant))
-    return CostModel([x for x in every if x.traits.config.split_k * x.k_slices <= most_splits], card)
+    return CostModel(
+        [x for x in every if x.traits.config.split_k * x.k_slices <= most_splits], card
+    )
 
 
 def _cheapest(model: CostModel, p: Problem, count: int) -> list[Plan]:
@@ -136,6 +139,19 @@ def plan_of(candidate: Candidate, p: Problem, card: DeviceInfo) -> Plan:
     return Plan(traits.config, order, tile_m=tile_m, k_slices=k_slices)
 
 
+def _estimates(model: CostModel, ms: Array, nkl: tuple[int, int, int]) -> Array:
+    """With a row for each M. For the fewest rows, some plans are slower in a model than alone.
+
+    A tall tile keeps the next kernel from starting beside it, and a CTA that has started early
+    prefetches only for the first of its tiles.
+    """
+    each = [candidate.traits.config for candidate in model.candidates]
+    tall = np.log2([config.tile[0] / WARP_ROWS for config in each])
+    waves = [x.grid(1, nkl[0])[1] / resident_clusters(x, model.card) for x in each]
+    losses = _LOSS_IN_A_MODEL * (tall + np.log2(np.ceil(waves)))
+    return model.estimate_us(ms[:, None], *nkl) * (1 + np.outer(ms <= WARP_ROWS, losses))
+
+
 @functools.lru_cache(maxsize=1024)
 def _menu(
     nkl: tuple[int, int, int], variant: Variant, most_splits: int, card: DeviceInfo
@@ -143,7 +159,7 @@ def _menu(
     model = _everything(variant, most_splits, card)
     kernels = [each.traits.config for each in model.candidates]
     starts = [i for i, config in enumerate(kernels) if not i or config is not kernels[i - 1]]
-    estimates = np.minimum.reduceat(model.estimate_us(_LADDER[:, None], *nkl), starts, axis=1)
+    estimates = np.minimum.reduceat(_estimates(model, _LADDER, nkl), starts, axis=1)
     # Many small losses are better than a few large ones, so each counts by a high power.
     costs = _WEIGHTS[:, None] * (estimates / estimates.min(axis=1, keepdims=True)) ** _LOSS_POWER
     # Rounded, so that a build machine and a server agree whatever their last bits are.
@@ -167,7 +183,7 @@ def _plans(
 ) -> dict[int, Plan]:
     """The menu's cheapest for each bucket of M up to `limit`, so that a new M only looks it up."""
     model, buckets = _menu(nkl, variant, most_splits, card), row_buckets(limit)
-    ranks = model.estimate_us(np.array(buckets)[:, None], *nkl).argmin(axis=1).tolist()
+    ranks = _estimates(model, np.array(buckets), nkl).argmin(axis=1).tolist()
     return {
         m: plan_of(model.candidates[rank], Problem.packed(m, *nkl, variant), card)
         for m, rank in zip(buckets, ranks, strict=True)
@@ -176,7 +192,10 @@ def _plans(
 
 def tile_order(config: Config, p: Problem, card: DeviceInfo, tile_m: int | None = None) -> Raster:
     """Strips as wide as L2 can keep, across the operand that is then read again the least."""
-    height, width = (tile_m or config.tile[0]) * config.cluster[0], config.tile[1] * config.cluster[1]
+    height, width = (
+        (tile_m or config.tile[0]) * config.cluster[0],
+        config.tile[1] * config.cluster[1],
+    )
     rows, columns = config.grid(p.m, p.n, tile_m)
     row_bytes = p.variant.a.bytes(p.k)
     if (p.m + p.n) * row_bytes <= _L2_SHARE < p.m * p.n:

@@ -38,7 +38,9 @@ class Rates:
     mma_latency: float = 43.8  # from the end of one run of MMAs to the start of the next
     promotion_per_column: float = 0.566
     scaling_per_group: float = 6.13  # of columns that share a block scale
-    scaling_loss: float = 0.0806  # with one partial accumulator, as the others cannot cover all of it
+    scaling_loss: float = (
+        0.0806  # with one partial accumulator, as the others cannot cover all of it
+    )
     column_scale_load: float = 0.848  # for each that a warp loads, as the MMAs wait for it
     column_scale_pause: float = 5.48  # for each, and each factor of its scale
     load_per_row: float = 0.135  # of 128 bytes, into an SM
@@ -79,7 +81,9 @@ class Rates:
     l2_gb_us: float = 20
     hbm_gb_us: float = 79.2
     slice_gb_us: float = 1190  # handed over by stream K
-    throttling: float = 0.524  # the power of the excess by which the clock falls, as the voltage does too
+    throttling: float = (
+        0.524  # the power of the excess by which the clock falls, as the voltage does too
+    )
     # Of the smooth maxima
     sm_sharpness: float = 3.49
     wave_sharpness: float = 2.79
@@ -170,7 +174,9 @@ class CostModel:
         table = np.array([_Facts.of(each, card) for each in candidates], dtype=float)
         self._facts = _Facts._make(table.T)
 
-    def estimate_us(self, m: Array, n: Array, k: Array, batches: Array, r: Rates = RATES, ghz: Array = None) -> Array:
+    def estimate_us(
+        self, m: Array, n: Array, k: Array, batches: Array, r: Rates = RATES, ghz: Array = None
+    ) -> Array:
         """For each candidate, and each M of a column of them. `k` counts FP8 elements.
 
         The time is at a clock of `ghz`, or else at the one that the power limit allows.
@@ -279,7 +285,9 @@ class _Estimate:
         scale_loads = consumers * 4 * f.column_scales * r.column_scale_load
         asked = self.rows / f.along_n + self.columns / f.along_m  # The others come by multicast.
         load = r.load_per_row * (self.rows + self.columns)
-        load += asked * (r.straddle_per_row * self.straddling + r.misaligned_per_row * self.misaligned)
+        load += asked * (
+            r.straddle_per_row * self.straddling + r.misaligned_per_row * self.misaligned
+        )
         cycles = _smooth_max(
             r.sm_sharpness,
             f.mma_tiles * consumers * run + scale_loads,  # the tensor cores

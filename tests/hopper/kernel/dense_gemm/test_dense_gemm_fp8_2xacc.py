@@ -105,7 +105,9 @@ def test_compiles_cleanly(tile, cluster, dtype, interval):
 
 @pytest.mark.L0
 @pytest.mark.smoke
-@pytest.mark.parametrize(("tile", "cluster"), [(None, None), (None, (2, 1)), ((128, 64), None)], ids=str)
+@pytest.mark.parametrize(
+    ("tile", "cluster"), [(None, None), (None, (2, 1)), ((128, 64), None)], ids=str
+)
 def test_compiles_with_no_gpu(tile, cluster):
     mnkl = (4096, 4096, 4096, 1)
     assert math.isnan(run(mnkl, Float16, tile, cluster, iterations=0, skip_ref_check=True))
