@@ -18,6 +18,7 @@ from twofold.common.dsl.math import reciprocal
 from twofold.common.dsl.smem import SWIZZLE_ALIGNMENT, Buffer, SharedStorage
 from twofold.common.dsl.utils import WARP_SIZE, element
 from twofold.common.dsl.vectors import GLOBAL, SHARED, Vector, Words, pack_fp8
+from twofold.common.dsl.warp_matrix import load_matrices, store_matrices
 from twofold.common.dtypes import E4M3
 from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.epilogue import Epilogue
@@ -25,7 +26,6 @@ from twofold.common.gemm.params import ExtraTensor, GemmTensors
 from twofold.common.gemm.part import UNPREPARED
 from twofold.common.gemm.schedulers.base import WorkTile
 from twofold.common.gemm.tile_inputs import pointer_at
-from twofold.hopper.kernel.attention.paged.warp_matrix import load_matrices, store_matrices
 from twofold.hopper.kernel.gemm.config import WARP_ROWS
 from twofold.hopper.kernel.gemm.fragments import QUAD
 from twofold.hopper.kernel.gemm.store import Store

@@ -23,6 +23,11 @@ from twofold.common.dsl import smem
 from twofold.common.dsl.pipeline import Pipeline, PipelineState
 from twofold.common.dsl.utils import WARP_SIZE, pdl_wait_and_launch, unsigned_divmod
 from twofold.common.dsl.vectors import Values, Words
+from twofold.common.dsl.warp_matrix import (
+    fp8_to_f16,
+    mma_f16,
+    pack_f16,
+)
 from twofold.common.program import Program
 from twofold.hopper.kernel.attention.paged.config import (
     DECODE_WARPS,
@@ -33,11 +38,6 @@ from twofold.hopper.kernel.attention.paged.page_load import PageLoad
 from twofold.hopper.kernel.attention.paged.ring import LOOKED_UP_KEYS, K, KvRing, V
 from twofold.hopper.kernel.attention.paged.row_group import RowGroup
 from twofold.hopper.kernel.attention.paged.rows import ThreadRows
-from twofold.hopper.kernel.attention.paged.warp_matrix import (
-    fp8_to_f16,
-    mma_f16,
-    pack_f16,
-)
 
 _ZEROS = [Float32(0)] * 4
 

@@ -8,11 +8,11 @@ from twofold.common.attention.seqlens import KeyRange
 from twofold.common.attention.work_list import WorkList
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.utils import WARP_SIZE, prefetch_l2
+from twofold.common.dsl.warp_matrix import load_matrices, store_matrices
 from twofold.hopper.kernel.attention.config import CHUNK, TILE
 from twofold.hopper.kernel.attention.paged.config import PREFILL_ROWS
 from twofold.hopper.kernel.attention.paged.page_load import PageLoad
 from twofold.hopper.kernel.attention.paged.storage import TRANSPOSING_WARPS, PrefillStorage
-from twofold.hopper.kernel.attention.paged.warp_matrix import load_matrices, store_matrices
 from twofold.hopper.kernel.attention.storage import Stages, swizzled_offset
 from twofold.hopper.kernel.attention.wgmma import KEY_ORDER
 

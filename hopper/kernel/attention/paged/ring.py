@@ -16,10 +16,10 @@ from twofold.common.dsl.pipeline import Pipeline, PipelineState
 from twofold.common.dsl.tma import evict_first_if
 from twofold.common.dsl.utils import WARP_SIZE, unsigned_divmod
 from twofold.common.dsl.vectors import SHARED, Vector, Words
+from twofold.common.dsl.warp_matrix import load_matrices
 from twofold.hopper.kernel.attention.config import CHUNK
 from twofold.hopper.kernel.attention.paged.config import DecodeTiling
 from twofold.hopper.kernel.attention.paged.page_load import PageLoad, Place
-from twofold.hopper.kernel.attention.paged.warp_matrix import load_matrices
 from twofold.hopper.kernel.attention.storage import swizzle_of, swizzled_offset
 
 LOOKED_UP_KEYS = WARP_SIZE * KEY_BLOCK  # whose pages a warp holds at once

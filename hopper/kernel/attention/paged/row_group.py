@@ -18,10 +18,10 @@ from twofold.common.dsl.cast import TINY
 from twofold.common.dsl.math import choose, exp2
 from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.dsl.vectors import SHARED, Vector, Words
+from twofold.common.dsl.warp_matrix import pack_f16, transpose_matrix
 from twofold.hopper.kernel.attention import softmax
 from twofold.hopper.kernel.attention.accumulator import Accumulator
 from twofold.hopper.kernel.attention.paged.rows import ThreadRows
-from twofold.hopper.kernel.attention.paged.warp_matrix import pack_f16, transpose_matrix
 from twofold.hopper.kernel.attention.powers import inverse_power, power_at_least
 from twofold.hopper.kernel.attention.softmax import P_EXPONENT, ROWS, Pair
 
