@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import torch
-from cutlass import Constexpr, Float32, Int32, const_expr, cute
+from cutlass import Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from twofold.common.dsl.pipeline import PipelineState
@@ -18,7 +18,6 @@ from twofold.common.dsl.utils import WARP_SIZE
 from twofold.common.dsl.vectors import SHARED, Vector, Words
 from twofold.common.dtypes import DSL_TYPE
 from twofold.common.gemm.problem import MMAS_PER_STAGE
-from twofold.common.gemm.schedulers.base import WorkTile
 from twofold.common.packing.base import MMA_K, UNIT_K, UNIT_ROWS, PackedFormat
 from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M
 from twofold.hopper.kernel.gemm.fragments import QUAD, staged
@@ -26,9 +25,9 @@ from twofold.hopper.kernel.gemm.mainloops.base import Mainloop, promote
 from twofold.hopper.kernel.gemm.mainloops.pieces import (
     Piece,
     format_of,
-    heights,
     pieces_of,
     registers,
+    tokens_ahead,
 )
 from twofold.hopper.kernel.gemm.mma_layout import MmaLayout
 from twofold.hopper.kernel.gemm.stages import Stages
@@ -83,44 +82,33 @@ class DecodingMainloop(Mainloop):
         return registers(traits)
 
     @classmethod
+    def heights(cls, traits: KernelTraits) -> list[int]:
+        """With or without `variable_m`. Groups' tiles are often nearly empty or full."""
+        tallest = traits.config.tile[0]
+        step = 32 if tallest <= 160 else 64
+        found = {WARP_ROWS, 32, *range(step, tallest, step), tallest - WARP_ROWS or 8, tallest}
+        return sorted(x for x in found if x <= tallest)
+
+    @classmethod
     def create(cls, stages: Stages, warp: Int32) -> "DecodingMainloop":
         return cls(stages.traits, stages, _OWN_MMAS, warp)
 
     @cute.jit
-    def run(self, acc: cute.Tensor, state: PipelineState, tile: WorkTile) -> PipelineState:
-        """wgmma's N is an immediate, so there is a loop for each of a few counts of tokens."""
-        acc.fill(0.0)
-        if tile.k_tiles > 0:
-            state = self._lowest_that_fits(heights(self.traits), acc, state, tile)
-        return state
-
-    @cute.jit
-    def _lowest_that_fits(
-        self, choices: Constexpr[list[int]], acc: cute.Tensor, state: PipelineState, tile: WorkTile
-    ) -> PipelineState:
-        # A lower tile's accumulator is the start of a taller one's.
-        lowest = cute.make_layout(((2, 2, choices[0] // 8), acc.shape[1]), stride=acc.stride)
-        ours = cute.make_tensor(acc.iterator, lowest)
-        if const_expr(len(choices) == 1):
-            return self.multiply(ours, state, tile.k_tiles)
-        if tile.valid_m <= choices[0]:
-            state = self.multiply(ours, state, tile.k_tiles)
-        else:
-            state = self._lowest_that_fits(choices[1:], acc, state, tile)
-        return state
-
-    @cute.jit
     def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
-        """Adds to `acc`."""
+        acc.fill(0.0)
         stages, form = self.stages, format_of(self.traits)
-        pieces = pieces_of(self.traits, height=8 * acc.shape[0][2])
+        # A lower loop has no more registers than the tallest, as the rest of `acc` holds zeros.
+        tallest = self.traits.at_height(cute.size(stages.sA, mode=[0]))
+        pieces = pieces_of(tallest, self.traits.config.tile[0])
         partial = cute.make_rmem_tensor_like(_part(acc, pieces[0]))
         stages.pipeline.consumer_wait(state)
         rows = self._load_rows(0, state)
         fragments = _decode(form, rows, pieces[0].steps)
+        early = tokens_ahead(pieces)
+        ahead = self._load_token_scales(early, state)
         for k_tile in cutlass.range(k_tiles, unroll=1):
             following = state.next()
-            token_scales: dict[range, cute.TensorSSA] = {}
+            by_tokens = {early: ahead}
             for i in cutlass.range_constexpr(len(pieces)):
                 piece, after = pieces[i], pieces[(i + 1) % len(pieces)]
                 steps, total, is_last = piece.steps, _part(acc, piece), i == len(pieces) - 1
@@ -131,7 +119,7 @@ class DecodingMainloop(Mainloop):
                 if const_expr(is_last):
                     if k_tile < k_tiles - 1:
                         stages.pipeline.consumer_wait(following)
-                scales += self._token_scales(token_scales, piece.tokens, state)
+                scales += self._token_scales(by_tokens, piece.tokens, state)
                 if const_expr(is_last):
                     rows = self._load_rows(0, following)  # After the last K tile, these go unused.
                     cute.arch.sync_warp()  # One lane releases the stage that all have read.
@@ -151,6 +139,7 @@ class DecodingMainloop(Mainloop):
                     promote(total, acc_partial, scales)
                     if const_expr(not is_last):
                         _pin(total)
+            ahead = self._load_token_scales(early, following)
             state = following
         return state
 
@@ -170,18 +159,22 @@ class DecodingMainloop(Mainloop):
             for ahead in (0, gap * form.unit_bytes)
         ]
 
-    def _token_scales(
-        self, loaded: dict[range, cute.TensorSSA], tokens: range, state: PipelineState
-    ) -> list[cute.TensorSSA]:
-        """A's 1x128 scales, if it has such, for each value of those tokens' accumulator."""
+    def _load_token_scales(self, tokens: range, state: PipelineState) -> list[Float32]:
+        """A's 1x128 scales, if it has such, for this thread's share of those tokens."""
         if (sScale := self.stages.sScaleA) is None:
             return []
+        first = state.index * sScale.shape[0] + cute.arch.lane_idx() % QUAD * 2
+        start, pair = Int32(sScale.iterator.toint()) + 4 * first, Vector(torch.float32, 2)
+        return [x for token in tokens[::8] for x in pair.load(start + 4 * token, SHARED)]
+
+    def _token_scales(
+        self, loaded: dict[range, list[Float32]], tokens: range, state: PipelineState
+    ) -> list[cute.TensorSSA]:
+        """Those scales, for each value of the tokens' accumulator. It adds them to `loaded`."""
         if tokens not in loaded:
-            first = state.index * sScale.shape[0] + cute.arch.lane_idx() % QUAD * 2
-            start, pair = Int32(sScale.iterator.toint()) + 4 * first, Vector(torch.float32, 2)
-            values = [x for token in tokens[::8] for x in pair.load(start + 4 * token, SHARED)]
-            loaded[tokens] = _spread(values, (2, 2, len(tokens) // 8), (1, 0, 2))
-        return [loaded[tokens]]
+            loaded[tokens] = self._load_token_scales(tokens, state)
+        values = loaded[tokens]
+        return [_spread(values, (2, 2, len(tokens) // 8), (1, 0, 2))] if values else []
 
     def _issue(
         self,

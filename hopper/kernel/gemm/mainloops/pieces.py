@@ -5,7 +5,6 @@ from typing import NamedTuple
 from twofold.common.arith import ceil_div, round_up
 from twofold.common.gemm.problem import MMAS_PER_STAGE
 from twofold.common.packing.base import MMA_K, UNIT_K, PackedFormat
-from twofold.hopper.kernel.gemm.config import WARP_ROWS
 from twofold.hopper.kernel.gemm.fragments import QUAD
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -28,14 +27,6 @@ def format_of(traits: KernelTraits) -> PackedFormat:
     return traits.variant.b
 
 
-def heights(traits: KernelTraits) -> list[int]:
-    """The counts of tokens that have a loop. Groups' tiles are often nearly empty or full."""
-    tallest = traits.config.tile[0]
-    step = 32 if tallest <= _WIDTHS[0] else 64
-    found = {WARP_ROWS, 32, *range(step, tallest, step), tallest - WARP_ROWS or 8, tallest}
-    return sorted(x for x in found if x <= tallest)
-
-
 def pieces_of(traits: KernelTraits, height: int) -> list[Piece]:
     """One stage of the loop for that many tokens."""
     steps = min(format_of(traits).promoted_k // MMA_K, MMAS_PER_STAGE // (1 + (height <= _LOW)))
@@ -46,6 +37,17 @@ def pieces_of(traits: KernelTraits, height: int) -> list[Piece]:
         for step in range(0, MMAS_PER_STAGE, steps)
         for token in range(0, height, width)
     ]
+
+
+def tokens_ahead(pieces: list[Piece]) -> range:
+    """Those whose scales are loaded a stage ahead, among the decoding.
+
+    Behind a consumer's own MMAs, the loads outlast them. Only with one MMA tile is it faster.
+    """
+    first, last = pieces[0], pieces[-1]
+    return (
+        first.tokens if (first.mma_tile, first.tokens) == (last.mma_tile, last.tokens) else range(0)
+    )
 
 
 def registers(traits: KernelTraits) -> int:
