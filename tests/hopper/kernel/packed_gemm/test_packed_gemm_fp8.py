@@ -18,7 +18,7 @@ from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.driver import Gemm
 from twofold.hopper.kernel.gemm.launch import Plan, bind
-from twofold.hopper.kernel.gemm.mainloops.pieces import heights, pieces_of
+from twofold.hopper.kernel.gemm.mainloops.pieces import pieces_of
 from twofold.hopper.kernel.gemm.parts import fit
 from twofold.hopper.kernel.packed_gemm import heuristic
 from twofold.hopper.kernel.packed_gemm.packed_gemm_fp8 import run
@@ -36,6 +36,10 @@ KINDS = {
 
 def variant_of(layout, kind="dense", granularity="1x128"):
     return Variant(Format(E4M3, granularity), LAYOUTS[layout], **KINDS[kind])
+
+
+def heights(traits):
+    return traits.parts.mainloop.heights(traits)
 
 
 def problem_of(m, n, k, variant):
@@ -66,16 +70,21 @@ def test_the_pieces_cover_each_product_once(layout):
 @pytest.mark.parametrize("nk", [(28672, 4096), (4096, 14336), (2880, 2880)], ids=label)
 def test_a_weight_needs_few_kernels_and_invariance_splits_no_k(nk):
     p = problem_of(1, *nk, variant_of("mxfp4"))
-    assert len(HopperGemm().programs(CARDS["H200"], p)) <= 12
+    assert len(HopperGemm().programs(CARDS["H200"], p)) <= 8
     for m in row_buckets(512):
         plan = heuristic.choose(replace(p, m=m, batch_invariant=True), CARDS["H200"])
-        assert plan.config.split_k == 1
+        assert plan.config.split_k == plan.k_slices == 1
 
 
 @pytest.mark.L0
 @pytest.mark.parametrize(
     ("layout", "kind", "m"),
-    [("mxfp4", "dense", 4096), (INT4, "dense", 1), ("mxfp4", "gpt-oss", 512), (ZEROS, "gated", 1)],
+    [
+        ("mxfp4", "dense", 4096),
+        (INT4, "dense", 1),
+        ("mxfp4", "gpt-oss", 16384),
+        (ZEROS, "gated", 1),
+    ],
 )
 def test_compiles_cleanly(layout, kind, m):
     p = problem_of(m, 5760, 2944, variant_of(layout, kind))
@@ -114,6 +123,15 @@ def test_bad_arguments_are_named(options, words):
 def test_the_weight_must_be_the_register_operand():
     with pytest.raises(ValueError, match="needs swap_ab"):
         fit(Config((128, 128)), variant_of("mxfp4"))
+
+
+@pytest.mark.L1
+@pytest.mark.parametrize(("layout", "kind", "m"), [(INT4, "dense", 128), ("mxfp4", "gated", 9)])
+def test_stream_k_fills_the_card_with_a_narrow_weight(layout, kind, m):
+    case = Case.of_variant(m, 5120, 8192, 1, variant_of(layout, kind))
+    plan = heuristic.choose(case.problem, CARDS["H200"])
+    assert plan.k_slices > 1
+    case.check(bind(case.problem, plan, torch.cuda.current_device()), 1e-3)
 
 
 @pytest.mark.L1
