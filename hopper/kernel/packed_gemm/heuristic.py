@@ -50,6 +50,7 @@ class _Rates(NamedTuple):
     split_k: float = 1100
     stream_k: float = 1500  # for each slice that a helper takes
     slice_per_token: float = 7  # for each slice that a tile's owner adds
+    stream_k_loss: float = 0.02  # A smaller gain does not show at the power limit. Not fitted.
     padding_loss: float = 0.04  # for each doubling of the tile's M beyond the loop's. Not fitted.
     power_loss: float = 0.09  # with every SM at work
     start: float = 1000
@@ -131,4 +132,5 @@ def estimate_ns(
     smooth_max: float = (busy**4 + streaming**4) ** 0.25
     adding = (last.slices > 0) * last.turns * r.stream_k + last.slices * r.slice_per_token * height
     start = r.start + r.lone_start * (sharing == config.ctas_per_sm)
-    return start + adding + smooth_max * (1 + r.padding_loss * padding)
+    losses = r.padding_loss * padding + r.stream_k_loss * (last.slices > 0)
+    return start + adding + smooth_max * (1 + losses)
