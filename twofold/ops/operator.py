@@ -102,6 +102,7 @@ class Operator(Generic[Result]):
         weights: As for `Schema`. The first one's sizes join the memo's key.
         mutates: The arguments that it writes to, beside `out`.
         tags: For `torch.library.define`.
+        pools_scratch: As for `Recording.finish`. It spares the host if there are many launches.
     """
 
     def __init__(
@@ -113,8 +114,10 @@ class Operator(Generic[Result]):
         weights: Sequence[str] = (),
         mutates: Sequence[str] = (),
         tags: Sequence[torch.Tag] = (),
+        pools_scratch: bool = False,
     ) -> None:
         self.name, self.op_class, self.run = name, op_class, run
+        self._pools_scratch = pools_scratch
         self.schema = schema = Schema(run, weights)
         self._path_to_weight = schema.path_to(weights[0]) if weights else ()
         self._count, self._written = len(schema.arguments), ("out", *mutates)
@@ -200,7 +203,7 @@ class Operator(Generic[Result]):
         on_gpu = (x.get_device() for x in tensors.values() if x.is_cuda)
         with torch.cuda.device(next(on_gpu, -1)):
             recording = Recording(device_index)
-            return recording.finish(self._record(recording, op, args))
+            return recording.finish(self._record(recording, op, args), self._pools_scratch)
 
     def _record(self, recording: Recording, op: Op | None, args: Sequence[Any]) -> Any:
         tensors = self.schema.tensors(args)

@@ -1,6 +1,7 @@
 """A recording of host code, and the straight-line Python function that replays it."""
 
 import dataclasses
+import itertools
 import numbers
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twofold.common.jit import torch_internals
-from twofold.common.jit.replay.symbols import Guards, Symbol, simplified, value_of
+from twofold.common.jit.replay.symbols import Guards, Symbol, apply, names_in, simplified, value_of
 from twofold.common.jit.replay.tensors import Shape, Storage, SymbolicTensor, View
 
 MISS: Any = object()  # what a replay returns, before it has done anything, if a guard fails
@@ -18,6 +19,7 @@ MISS: Any = object()  # what a replay returns, before it has done anything, if a
 _active: ContextVar["Recording | None"] = ContextVar("twofold_recording", default=None)
 _LARGEST_OFFSET = 1 << 40  # in a storage; most addresses are higher, so need no closer look
 _FAR = 1 << 56  # between the stand-ins for new tensors' addresses; no real address is as high
+_ALIGNMENT = 512  # of torch's allocations, in bytes
 
 
 def active() -> "Recording | None":
@@ -206,10 +208,17 @@ class Recording(torch.overrides.TorchFunctionMode):
         start = f"{storage.name}.storage_offset() + {offset}"
         return f"{storage.name}.as_strided({shape}, {strides}, {start})"
 
-    def finish(self, result: Any) -> Callable[..., Any]:
+    def _allocation(self, name: str, shape: Any, strides: Any, dtype: torch.dtype) -> str:
+        empty = torch_internals.empty_strided_cuda
+        return f"{name} = {self.source_of_call(empty, (tuple(shape), strides, dtype))}"
+
+    def finish(self, result: Any, pools_scratch: bool = False) -> Callable[..., Any]:
         """The replay. It takes the arguments that `parameter` was given.
 
         Beyond the guards, it misses if a tensor has been freed, or needs a gradient.
+
+        Args:
+            pools_scratch: Whether the buffers that only lend their addresses are one allocation.
         """
         device, parameters = self.device_index(), ", ".join(self._parameters)
         checks = self._tensor_guards()
@@ -221,13 +230,24 @@ class Recording(torch.overrides.TorchFunctionMode):
         steps = [self.source_of_call(*step) for step in self.steps]
         steps.append(f"return {self._source_of(result)}")
         used = self.guards.names_behind(steps)  # A buffer that only lent its shape is never made.
-        empty = torch_internals.empty_strided_cuda
+        buffers, named = [t for t in self._buffers if t.name in used], names_in(steps)
+        scratch = [t for t in buffers if pools_scratch and t.name not in named]
         allocations = [
-            f"{t.name} = {self.source_of_call(empty, (tuple(t.shape), t.strides, t.dtype))}"
-            for t in self._buffers
-            if t.name in used
+            self._allocation(t.name, t.shape, t.strides, t.dtype)
+            for t in buffers
+            if t not in scratch
         ]
-        guards, addresses = self.guards.source(allocations + steps)
+        *starts, size = itertools.accumulate(map(_pooled_bytes, scratch), initial=0)
+        pooled = {
+            f"{t.address.name} = {t.name}.data_ptr()": f"{t.address.name} = in_pool + {start}"
+            for t, start in zip(scratch, map(self._source_of, starts), strict=True)
+        }
+        if scratch:
+            pool = self._allocation("pool", (size,), (1,), torch.uint8)
+            allocations += [pool, "in_pool = pool.data_ptr()"]
+        offsets = [self._source_of(start) for start in starts]
+        guards, addresses = self.guards.source(allocations + offsets + steps)
+        addresses = [pooled.get(line, line) for line in addresses]
         lines = [
             "try:",
             *(f"    {line}" for line in self._types + self._reads),
@@ -248,6 +268,12 @@ class Recording(torch.overrides.TorchFunctionMode):
         replay: Callable[..., Any] = names["replay"]
         replay.__doc__ = source
         return replay
+
+
+def _pooled_bytes(t: Storage) -> Any:
+    reaches = (size * stride for size, stride in zip(t.shape, t.strides, strict=True))
+    size = apply(max, 0, 1, *reaches) * t.dtype.itemsize
+    return (size + (_ALIGNMENT - 1)) // _ALIGNMENT * _ALIGNMENT
 
 
 def concrete(x: Any) -> Any:

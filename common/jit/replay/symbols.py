@@ -28,6 +28,10 @@ _COMPARISONS = {
 _NAME = re.compile(r"\b[vt]\d+\b")  # of a symbol or a new tensor
 
 
+def names_in(lines: list[str]) -> set[str]:
+    return set(_NAME.findall(" ".join(lines)))
+
+
 class Guards:
     """Definitions of symbols and the conditions on them, in the order in which they were met."""
 
@@ -58,7 +62,7 @@ class Guards:
 
     def names_behind(self, uses: list[str]) -> set[str]:
         """The names in those lines, and in the definitions that they depend on."""
-        names = set(_NAME.findall(" ".join(uses)))
+        names = names_in(uses)
         for text, symbol in reversed(self._symbols.items()):
             if symbol.name in names:
                 names.update(_NAME.findall(text))
@@ -66,7 +70,7 @@ class Guards:
 
     def source(self, uses: list[str]) -> tuple[list[str], list[str]]:
         """The guards, and then those definitions that must wait for the allocations."""
-        needed = set(_NAME.findall(" ".join(uses)))
+        needed = names_in(uses)
         early: list[str] = []
         late: list[str] = []
         for text, symbol in reversed(self._lines.items()):

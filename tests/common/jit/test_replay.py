@@ -15,12 +15,12 @@ ARITHMETIC = [operator.add, operator.sub, operator.mul, min, max, lambda x, y: x
 COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
 
 
-def record(function, *args):
+def record(function, *args, pools_scratch=False):
     recording = Recording(lambda: -1)
     stand_ins = [recording.parameter(x) for x in args]
     with recording:
         result = function(*stand_ins)
-    return recording.finish(result)
+    return recording.finish(result, pools_scratch)
 
 
 def test_guards_hold_just_where_the_same_branches_are_taken(fake_gpu):
@@ -96,6 +96,33 @@ def test_stand_ins_make_torchs_views_and_copies(fake_gpu):
                 in_place = [y.untyped_storage().data_ptr() == x.data_ptr() for y in (ours, theirs)]
                 assert in_place[0] == in_place[1] or not ours.numel()
     assert hits > 1000
+
+
+def test_pooled_scratch_is_aligned_and_apart_and_results_keep_their_own_memory(fake_gpu):
+    def function(x):
+        rows = x.shape[0]
+        scratch = [
+            x.new_empty(rows, 100),
+            x.new_empty_strided((rows, 3), (1, rows + 5), torch.float64),
+            x.new_empty((), dtype=torch.uint8),
+            x.new_empty(rows, 7)[1:],
+        ]
+        result = x.new_empty(rows)
+        defer(seen.extend, [each.data_ptr() for each in (*scratch, result)])
+        return result
+
+    seen = []
+    replay = record(function, torch.ones(9), pools_scratch=True)
+    assert replay.__doc__.count("in_pool + ") == 4
+    for rows in (2, 9, 1000):
+        seen.clear()
+        result = replay(torch.ones(rows))
+        assert result.data_ptr() == seen[4] and result.untyped_storage().nbytes() == 4 * rows
+        starts = [*seen[:3], seen[3] - 28]
+        for start, end, size in zip(
+            starts, starts[1:], (400 * rows, 24 * rows + 80, 1), strict=False
+        ):
+            assert size <= end - start < size + 1024 and (end - start) % 512 == 0
 
 
 def test_a_deferred_call_gets_real_values_and_only_in_a_replay(fake_gpu):

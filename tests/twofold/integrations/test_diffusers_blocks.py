@@ -102,11 +102,19 @@ def test_each_block_keeps_its_formula_in_few_calls(emulated, name):
     assert counts["gelu"] <= outside and not programs._logged
 
 
+@pytest.mark.parametrize("name", ["flux", "hunyuan-video"])
+def test_text_and_image_are_joined_by_our_kernel(emulated, name):
+    plain, fused, inputs = pair(name, dtype=FP32, head_dim=64)
+    assert_alike(fused, plain, inputs)
+    assert calls_in(fused, inputs)["norm_rope"] == CALLS[name][1] + 1
+
+
 @pytest.mark.parametrize(("name", "static"), [("flux", False), ("wan", True)])
 def test_steps_between_attentions_are_one_call_unless_they_are_large(
     device, monkeypatch, name, static
 ):
-    _, fused, inputs = pair(name, "tensor" if static else "row", static, device=device)
+    recipe = "tensor" if static else "row"
+    _, fused, inputs = pair(name, recipe, static, device=device, head_dim=64)
     monkeypatch.setattr(segments, "_operator", spy := mock.Mock(wraps=segments._operator))
     recorded = step(fused, inputs)
     assert spy.call_count == {"flux": 4, "wan": 6}[name]

@@ -25,6 +25,8 @@ from twofold.ops.norm_rope import fits
 X, WEIGHT, EPS, COS, SIN, TURNS = map(Var, ("x", "weight", "eps", "cos", "sin", "turns"))
 _EVEN_PLACES, _ODD_PLACES = ([..., slice(start, None, 2)] for start in (0, 1))
 
+_RUN = 128  # columns that pass for a head, in tokens that have none
+
 _RMS_NORMS = (
     ("rms_norm", X, [Var("width")], WEIGHT, EPS),
     ("mul", ("mul", X, ("rsqrt", ("add", ("mean", ("pow", X, 2), -1, True), EPS))), WEIGHT),
@@ -98,15 +100,24 @@ def fuse_norm_and_rope(graph: Graph) -> None:
             replace(node, insert(node, steps.rotated, parts, spans[0].eps, spans[0].by_pair))
     for node in live_nodes(graph):
         match call_of(node):
-            case "cat", parts, 1 | -3 if _are_heads(parts, example(node)):
-                replace(node, insert(node, steps.rotated, [(parts, [], None, None)], 0.0, False))
+            case "cat", parts, dim if is_float(node) and dim in (1, 1 - example(node).dim()):
+                _join_tokens(node, parts)
     prune(graph)
 
 
-def _are_heads(parts: list[Node], y: torch.Tensor) -> bool:
-    """As the values of text and image are. torch joins such views at a fifth of memory's speed."""
-    alike = all(is_float(x) and (example(x).dtype, example(x).dim()) == (y.dtype, 4) for x in parts)
-    return alike and fits(*y.shape[2:])
+def _join_tokens(node: Node, parts: list[Node]) -> None:
+    """Of text and image, as (B, L, H, D) or (B, L, width). torch is slow to join such views."""
+    y, users = example(node), [call_of(user)[0] for user in node.users]
+    kinds = {is_float(x) and (example(x).dtype, example(x).dim()) for x in parts}
+    if kinds != {(y.dtype, y.dim())}:
+        return
+    is_hidden = y.dim() == 3 and "layer_norm" in users  # and so of one width in every call
+    if y.dim() == 4 and fits(*y.shape[2:]):
+        replace(node, insert(node, steps.rotated, [(parts, [], None, None)], 0.0, False))
+    elif is_hidden and y.shape[2] % _RUN == 0 and fits(y.shape[2] // _RUN, _RUN):
+        runs = [insert(node, "unflatten", x, 2, (-1, _RUN)) for x in parts]
+        joined = insert(node, steps.rotated, [(runs, [], None, None)], 0.0, False)
+        replace(node, insert(node, "flatten", joined, 2))
 
 
 def _spans(node: Node, root: Node) -> list[_Span]:

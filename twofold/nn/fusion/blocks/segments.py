@@ -60,6 +60,7 @@ _operator = Operator(
     lambda name, inputs, weights: _run(None, name, inputs, weights),
     weights=("weights",),
     tags=[torch.Tag.flexible_layout],
+    pools_scratch=True,
 )
 
 
