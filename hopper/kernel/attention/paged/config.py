@@ -45,12 +45,14 @@ class DecodeTiling:
 
     @property
     def is_large(self) -> bool:
-        """Whether the sums take half of the registers, which leaves room for only half a tile."""
+        """Whether the sums take half of the registers."""
         return self.rows * self.head_dim > 2048
 
     @property
     def stages(self) -> int:
-        return 4 if self.is_large else 2
+        """Two, unless the sums or the scores of so large a tile would spill."""
+        scores = self.rows * _RING_BYTES // (4 * self.head_dim)
+        return 4 if self.is_large or scores > 1024 else 2
 
     @property
     def keys(self) -> int:
