@@ -1,6 +1,7 @@
 """`set_attention_backend("twofold")`."""
 
 import contextlib
+import functools
 from datetime import timedelta
 from unittest import mock
 
@@ -138,11 +139,20 @@ def test_warm_up_lists_all_that_a_step_launches(fake_gpu, monkeypatch, name, rec
     assert len(launched) >= 7 and not launched - set(listed)
 
 
+def _through_the_host(operator, x, *args):
+    return torch.ops._c10d_functional.wait_tensor(operator(x.cpu(), *args)).to(x.device)
+
+
 def _rank(rank, store, device):
     """Qwen-Image, whose text is padded, in a ring and with Ulysses."""
     timeout = timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
     torch.accelerator.device_count = lambda: 1
+    # Two ranks on one card need gloo, which crashes if these are given a GPU's tensors.
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for name in ("all_gather_into_tensor", "all_to_all_single"):
+        operator = getattr(torch.ops._c10d_functional, name)
+        library.impl(name, functools.partial(_through_the_host, operator), "CUDA")
     for degrees in ((2, 1), (1, 2)):
         with running_on(device) as spy:
             model, inputs = tiny("qwen-image", device=device, head_dim=64)
