@@ -6,7 +6,8 @@ so a weight can be fetched that far while the kernel waits.
 
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+import cutlass
+from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from twofold.common.dsl.tma import evict_first_if
 from twofold.common.gemm.part import Part
@@ -17,8 +18,7 @@ from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 FEW_ROWS = 128  # up to which the weight's bytes bound a GEMM
 
-_PREFETCH_BYTES = 32 << 10  # by each CTA. Twice as many cost a layer over a microsecond.
-_CLOCKS_PER_KIB = 60  # an SM's share of HBM's rate
+_PREFETCH_BYTES = 32 << 10  # by each CTA. Half as many, or twice, cost a layer a microsecond.
 
 
 class L2Policy(Part):
@@ -51,21 +51,9 @@ class FewRowsL2Policy(L2Policy):
         return traits.config.tile[0] <= FEW_ROWS
 
     @staticmethod
-    @cute.jit
     def prefetch(loader: Any, tile: WorkTile, slices: list[TileSlice]) -> None:
-        """Until the first stage has arrived, and no faster than HBM can follow.
-
-        A queue at HBM would hold up the quantiser that we wait for.
-        """
-        size = stage_bytes(slices)
-        count = min(tile.k_tiles, max(_PREFETCH_BYTES // size, 1)) * Int32(loader.m <= FEW_ROWS)
-        done, due = Int32(0), cute.arch.clock()
-        while done < count:
-            if cute.arch.mbarrier_test_wait(loader.stages.pipeline.barriers, 0):
-                done = count
-            elif cute.arch.clock() - due >= 0:
-                _prefetch(slices, tile.k_start + done)
-                done, due = done + 1, due + (size * _CLOCKS_PER_KIB >> 10)
+        """Marked as the loads will be, or the lines would outstay the rest of the weight."""
+        prefetch_start(tile, slices, _PREFETCH_BYTES * Int32(loader.m <= FEW_ROWS), True)
 
     @staticmethod
     def launches_late(traits: KernelTraits) -> bool:
@@ -73,10 +61,14 @@ class FewRowsL2Policy(L2Policy):
         return traits.config.ctas_per_sm > 1
 
 
-def stage_bytes(slices: list[TileSlice]) -> int:
-    return sum(each.load.rows * each.load.line_bytes for each in slices)
-
-
-def _prefetch(slices: list[TileSlice], k: Int32) -> None:
-    for each in slices:
-        each.prefetch(k, each.l2_policy)
+@cute.jit
+def prefetch_start(
+    tile: WorkTile, slices: list[TileSlice], size: Int32, marked: Constexpr[bool]
+) -> None:
+    """The tile's first K tiles, up to that many bytes. `marked` adds the slices' own policy."""
+    stage = sum([each.load.rows * each.load.line_bytes for each in slices])
+    for k in cutlass.range(min(tile.k_tiles, size // stage), unroll=1):
+        for i in cutlass.range_constexpr(len(slices)):
+            slices[i].prefetch(
+                tile.k_start + k, slices[i].l2_policy if const_expr(marked) else None
+            )

@@ -17,7 +17,7 @@ from twofold.common.gemm.params import GemmShape
 from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler, Tiling, WorkTile
 from twofold.common.gemm.schedulers.grouped import GroupedTileScheduler
 from twofold.common.kernel.moe.routing import NO_EXPERT, index_or_none, load_early
-from twofold.hopper.kernel.gemm.l2_policy import L2Policy, stage_bytes
+from twofold.hopper.kernel.gemm.l2_policy import L2Policy, prefetch_start
 from twofold.hopper.kernel.gemm.loader import Loader
 from twofold.hopper.kernel.gemm.tma_load import TileSlice
 
@@ -111,9 +111,5 @@ class PrefetchingL2Policy(ExpertL2Policy):
         return True
 
     @staticmethod
-    @cute.jit
     def prefetch(loader: Loader, tile: WorkTile, slices: list[TileSlice]) -> None:
-        most = _PREFETCH_BYTES // (loader.traits.config.ctas_per_sm * stage_bytes(slices))
-        for k in cutlass.range(min(tile.k_tiles, most), unroll=1):
-            for i in cutlass.range_constexpr(len(slices)):
-                slices[i].prefetch(tile.k_start + k)
+        prefetch_start(tile, slices, _PREFETCH_BYTES // loader.traits.config.ctas_per_sm, False)
