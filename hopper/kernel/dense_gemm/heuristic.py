@@ -28,6 +28,7 @@ MENU_SIZE = 7  # and for up to 4 rows, one that quantises A itself
 # Every bucket, since a ladder of tidy Ms would favour the tiles that divide them.
 _LADDER = np.array(row_buckets(16384))
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
+_DECODING = np.isin(_LADDER, (1, 64))  # A server is mostly near these, so their winners stay.
 _LOSS_POWER = 16
 _LOSS_IN_A_MODEL = 0.05  # for each doubling of a tile's height, or of the waves
 _LEAST_GAIN = 0.002  # over the whole ladder, for which a kernel is worth compiling
@@ -165,11 +166,11 @@ def _menu(
     # Rounded, so that a build machine and a server agree whatever their last bits are.
     costs = np.round(costs * 1e6)
     # Start from every rung's winner, and drop the one least missed until few enough are left.
-    kept, for_one_row = np.unique(costs.argmin(axis=1)), costs[0].argmin()
+    kept, decoding = np.unique(costs.argmin(axis=1)), costs[_DECODING].argmin(axis=1)
     while len(kept) > 1:
         best, second = np.sort(costs[:, kept], axis=1)[:, :2].T
         missed = np.bincount(costs[:, kept].argmin(axis=1), second - best, len(kept))
-        missed[kept == for_one_row] = np.inf  # A server decodes far more often than it prefills.
+        missed[np.isin(kept, decoding)] = np.inf
         if len(kept) <= MENU_SIZE and missed.min() > _LEAST_GAIN * _LOSS_POWER * best.sum():
             break
         kept = np.delete(kept, missed.argmin())

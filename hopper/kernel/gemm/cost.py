@@ -1,8 +1,8 @@
 """The cost model: how long each of many configs should take on a problem.
 
-A wave of tiles takes a smooth maximum of its SM's time, HBM's and L2's. The whole GEMM takes a
-smooth maximum of its waves and of what the power limit allows. The constants were fitted to drawn
-shapes on an H100 and an H200; docs/benchmarks.md has the method.
+A wave of tiles takes a smooth maximum of its SM's time, HBM's and L2's. Where the whole GEMM would
+draw more than the power limit, the clock falls. `twofold.benchmark.cost_fit` fits the constants to
+timings.csv; docs/cache.md has the method.
 """
 
 from collections.abc import Sequence
@@ -14,10 +14,9 @@ import numpy as np
 from twofold.common.arith import ceil_div
 from twofold.common.device import DeviceInfo
 from twofold.common.dtypes import FP8
-from twofold.common.formats import SCALE_BLOCK
 from twofold.common.gemm.problem import FP8_TILE_K, MMAS_PER_STAGE, Variant
 from twofold.common.gemm.schedulers.stream_k import LastWave
-from twofold.hopper.kernel.gemm.config import WARP_ROWS, WGMMA_M, Config
+from twofold.hopper.kernel.gemm.config import WARP_ROWS, Config
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 Array = Any  # of NumPy, or a number
@@ -29,65 +28,54 @@ class Rates:
 
     # Once for each launch
     start_us: float = 1.41
-    lone_start_us: float = 0.159  # more, if the next kernel cannot start beside this one
-    restart_us: float = 1.2  # for each further wave if K is split, as such CTAs are not persistent
-    cluster_us: float = 0.221
-    first_load_per_row: float = 0.121
-    last_store_per_kib: float = 24.8
+    lone_start_us: float = 0.187  # more, if the next kernel cannot start beside this one
+    restart_us: float = 1.44  # for each further wave if K is split, as such CTAs are not persistent
+    cluster_us: float = 0.371
+    last_store_per_kib: float = 28.7
     # For each K tile
-    mma_latency: float = 43.8  # from the end of one run of MMAs to the start of the next
-    promotion_per_column: float = 0.566
-    scaling_per_group: float = 6.13  # of columns that share a block scale
-    scaling_loss: float = (
-        0.0806  # with one partial accumulator, as the others cannot cover all of it
-    )
-    column_scale_load: float = 0.848  # for each that a warp loads, as the MMAs wait for it
-    column_scale_pause: float = 5.48  # for each, and each factor of its scale
-    load_per_row: float = 0.135  # of 128 bytes, into an SM
-    straddle_per_row: float = 0.211  # more, to ask for an FP8 row that lies in two cache lines
-    misaligned_per_row: float = 0.252  # more again, if it starts inside a sector of 32 bytes
-    load_latency: float = 1450
-    scale_per_row: float = 2.5  # the scale load warp's own pace
-    multicast_latency: float = 43.6  # as CTAs that share an operand wait for each other
+    mma_latency: float = 63.3  # from the end of one run of MMAs to the start of the next
+    promotion_per_column: float = 0.381
+    scaling_loss: float = 0.101  # with block scales and only one partial accumulator
+    column_scale_load: float = 0.66  # for each that a warp loads, as the MMAs wait for it
+    column_scale_pause: float = 6.05  # for each, and each factor of its scale
+    load_latency: float = 1590
+    scale_per_row: float = 2.56  # the scale load warp's own pace
+    multicast_latency: float = 36.3  # as CTAs that share an operand wait for each other
     # Of the whole
-    swap_loss: float = 0.0171  # It settles ties.
-    shared_a_loss: float = 0.0199  # in one wave, as each CTA then waits for its partner's weights
-    uneven_loss: float = 0.583  # if some SMs have two CTAs, for the share of places left empty
-    thin_gain: float = 0.0196  # as it takes less power, which short runs do not show
-    padding_loss: float = 0.0101  # for each doubling of the tile's M beyond A's
+    swap_loss: float = 0.0292
+    uneven_loss: float = 0.557  # if some SMs have two CTAs, for the share of places left empty
+    thin_gain: float = 0.0224
+    padding_loss: float = 0.00753  # for each doubling of the tile's M beyond A's
     # For each work tile
-    tile_latency: float = 285
-    transpose_latency: float = 418  # of a thin tile
-    store_per_kib: float = 21.4
-    unbuffered_per_kib: float = 9.65  # more, for what must wait for a free buffer
-    store_per_chunk: float = 50.1
-    split_k_latency: float = 211  # for each CTA that splits K
-    split_k_per_kib: float = 35.6
-    stream_k_per_kib: float = 20.6
-    stream_k_wait: float = 1250
+    tile_latency: float = 351
+    transpose_latency: float = 408  # of a thin tile
+    store_per_kib: float = 25.4
+    unbuffered_per_kib: float = 12.3  # more, for what must wait for a free buffer
+    store_per_chunk: float = 40.5
+    split_k_latency: float = 178  # for each CTA that splits K
+    split_k_per_kib: float = 41.1
+    stream_k_per_kib: float = 20.8  # for each slice that the owner adds
+    stream_k_wait: float = 1460
     # Memory
-    hbm_tbs: float = 4.51
-    hbm_idle_share: float = 0.113  # of an idle SM's bandwidth, how much the others cannot use
-    hbm_twice_loss: float = 0.156  # if several clusters read each weight
-    l2_tbs: float = 18.4
-    l2_straddle_loss: float = 0.756
-    l2_crowding_loss: float = 0.493  # for each misaligned row of A, which every SM asks for at once
-    l2_misaligned_loss: float = 0.796
+    hbm_tbs: float = 4.42
+    hbm_idle_share: float = 0.189  # of an idle SM's bandwidth, how much the others cannot use
+    hbm_twice_loss: float = 0.125  # if several clusters read each weight
+    l2_tbs: float = 14.2
+    l2_straddle_loss: float = 0.488  # for an FP8 row that lies in two cache lines
+    l2_misaligned_loss: float = 0.797  # more, if K is no multiple of 32
+    l2_crowding_loss: float = 0.171  # more again for A, which every SM asks for at once
     # What the power limit charges, in microseconds
-    tflop_us: float = 908
-    scaled_tflop_us: float = 85.8  # more, for each multiplication by a block scale
-    a_gb_us: float = 10.6  # read from shared memory by the MMAs
-    smem_gb_us: float = 17.7  # written into shared memory
-    l2_gb_us: float = 20
-    hbm_gb_us: float = 79.2
-    slice_gb_us: float = 1190  # handed over by stream K
-    throttling: float = (
-        0.524  # the power of the excess by which the clock falls, as the voltage does too
-    )
+    tflop_us: float = 819
+    smem_gb_us: float = 12.3  # written into shared memory
+    l2_gb_us: float = 9.18
+    hbm_gb_us: float = 233
+    output_gb_us: float = 406  # more, for the epilogue and the store
+    slice_gb_us: float = 424  # handed over by stream K
+    throttling: float = 0.546  # the exponent of the excess; under 1, as the voltage falls too
     # Of the smooth maxima
-    sm_sharpness: float = 3.49
-    wave_sharpness: float = 2.79
-    power_sharpness: float = 6.31
+    sm_sharpness: float = 3.86
+    wave_sharpness: float = 3.7
+    power_sharpness: float = 10.3
 
 
 RATES = Rates()
@@ -115,7 +103,6 @@ class _Facts(NamedTuple):
     columns: Array
     along_m: Array
     along_n: Array
-    shares_a: Array
     split_k: Array
     per_sm: Array
     resident: Array
@@ -125,7 +112,6 @@ class _Facts(NamedTuple):
     stages: Array
     chunks: Array  # that a warp stores
     buffers: Array
-    scale_columns: Array
     transposes: Array  # whether the MMAs are swapped and the accumulator is not, as in a thin tile
     partial_accs: Array
     swap_ab: Array
@@ -138,14 +124,12 @@ class _Facts(NamedTuple):
         kernel, tile_m, k_slices = candidate
         traits = kernel if tile_m is None else kernel.at_height(tile_m)
         config, acc, mma = traits.config, traits.acc, traits.mma
-        by_column = acc.swap_ab or traits.column_scales
         along_m, along_n = config.cluster[::-1] if acc.swap_ab else config.cluster
         return _Facts(
             rows=acc.rows,
             columns=acc.columns,
             along_m=along_m,
             along_n=along_n,
-            shares_a=config.cluster[1] > 1,
             split_k=config.split_k,
             per_sm=config.ctas_per_sm,
             resident=resident_clusters(config, card),
@@ -155,7 +139,6 @@ class _Facts(NamedTuple):
             stages=kernel.stages + traits.parts.loader.extra_stages,
             chunks=ceil_div(traits.warp_columns, kernel.output_chunks[0]),
             buffers=kernel.output_chunks[1],
-            scale_columns=SCALE_BLOCK if by_column else traits.scale_b_columns,
             transposes=mma.swap_ab != acc.swap_ab,
             partial_accs=traits.parts.mainloop.partial_accs,
             swap_ab=acc.swap_ab,
@@ -211,9 +194,8 @@ class _Estimate:
 
         # A tile
         busy_rows = np.ceil(m / f.consumer_rows) * f.consumer_rows
-        self.rows, self.columns = np.minimum(f.rows, m), np.minimum(f.columns, n)
         self.consumers = np.minimum(f.rows, busy_rows) / f.consumer_rows
-        self.acc_kib = 4 * _round_up(self.rows, WARP_ROWS) * f.columns / 1024
+        self.acc_kib = 4 * _round_up(np.minimum(f.rows, m), WARP_ROWS) * f.columns / 1024
         d_bytes = variant.d.dtype.itemsize / variant.n_per_output  # for each row of B
         self.stored_kib = self.acc_kib / 4 * d_bytes / f.split_k
 
@@ -221,12 +203,11 @@ class _Estimate:
         gb = batches * k / 1e9  # in a row of each batch
         a_gb = _round_up(m, 8) * grid_n * f.along_n * gb
         b_gb = _round_up(n, 8) * grid_m * f.along_m * gb
-        mma_rows = busy_rows * np.maximum(WGMMA_M / f.consumer_rows, 1)
-        a_reads = np.where(f.transposes, busy_rows * f.mma_tiles / f.columns, mma_rows / f.mma_n)
-        self.tflop, self.mma_a_gb = m * n * gb / 500, a_reads * grid_n * f.along_n * f.columns * gb
+        self.tflop = m * n * gb / 500
         self.smem_gb, self.l2_gb = a_gb + b_gb, a_gb / f.along_n + b_gb / f.along_m
         self.a_share = np.where(f.swap_ab, b_gb / f.along_m, a_gb / f.along_n) / self.l2_gb
-        self.hbm_gb = (m + n) * gb + m * n * batches * d_bytes / 1e9
+        self.output_gb = m * n * batches * d_bytes / 1e9
+        self.hbm_gb = (m + n) * gb + self.output_gb
 
     def total_us(self) -> Array:
         f, r = self.f, self.r
@@ -235,13 +216,11 @@ class _Estimate:
         fixed_us = r.start_us + r.lone_start_us * (sharing == f.per_sm)
         fixed_us = fixed_us + r.cluster_us * self.multicasts
         fixed_us = fixed_us + r.restart_us * (f.split_k > 1) * (self.waves - 1)
-        ends = r.first_load_per_row * (self.rows + self.columns) * sharing
-        fixed_us += (ends + r.last_store_per_kib * self.stored_kib) / self.mhz
-        total_us = fixed_us + waves_us
+        total_us = fixed_us + waves_us + r.last_store_per_kib * self.stored_kib / self.mhz
         losses = (
             r.swap_loss * f.swap_ab + r.padding_loss * self.padding - r.thin_gain * f.transposes
         )
-        return total_us * (1 + losses + r.shared_a_loss * f.shares_a * (self.waves == 1))
+        return total_us * (1 + losses)
 
     def _occupancy(self, clusters: Array) -> tuple[Array, Array]:
         """With that many at work: the CTAs on the busiest SM, and how full the card is."""
@@ -277,22 +256,15 @@ class _Estimate:
         run = MMAS_PER_STAGE * np.maximum(f.mma_n / 2, 16 + np.maximum(f.mma_n, 32) / 4)
         pause = r.mma_latency + r.promotion_per_column * f.mma_n
         pause += r.column_scale_pause * f.column_scales * (1 + variant.b.per_row)
-        pause += variant.b.block_scaled * r.scaling_per_group * f.mma_n / f.scale_columns
         pause = pause / (variant.interval / MMAS_PER_STAGE if variant.interval else self.k_tiles)
         pause = pause / np.where(f.transposes, f.mma_tiles, 1)  # A thin tile's MMAs share one.
         pause = pause * (f.partial_accs < 2)  # A second partial accumulator hides it.
         consumers = sharing * self.consumers
         scale_loads = consumers * 4 * f.column_scales * r.column_scale_load
-        asked = self.rows / f.along_n + self.columns / f.along_m  # The others come by multicast.
-        load = r.load_per_row * (self.rows + self.columns)
-        load += asked * (
-            r.straddle_per_row * self.straddling + r.misaligned_per_row * self.misaligned
-        )
         cycles = _smooth_max(
             r.sm_sharpness,
             f.mma_tiles * consumers * run + scale_loads,  # the tensor cores
             f.mma_tiles * (run + pause),  # one consumer
-            sharing * load,
             r.load_latency / (f.stages - 1),
             variant.block_scaled * r.scale_per_row * f.tile_m,
         )
@@ -310,15 +282,15 @@ class _Estimate:
         )
 
     def power_us(self) -> Array:
+        """The least time in which the power limit allows this work at the full clock."""
         f, r, last = self.f, self.r, self.last
         slice_gb = last.tiles * last.slices * f.along_m * f.along_n * self.acc_kib / 1e6
-        scalings = self.variant.block_scaled * (1 + self.variant.b.per_row)
         return (
-            (r.tflop_us + r.scaled_tflop_us * scalings) * self.tflop
-            + r.a_gb_us * self.mma_a_gb
+            r.tflop_us * self.tflop
             + r.smem_gb_us * self.smem_gb
             + r.l2_gb_us * self.l2_gb
             + r.hbm_gb_us * self.hbm_gb
+            + r.output_gb_us * self.output_gb
             + r.slice_gb_us * slice_gb
         )
 
