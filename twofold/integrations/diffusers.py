@@ -60,6 +60,8 @@ def _attention(
         return dispatch._native_attention(*call, _parallel_config)
     if context is None:
         return _forward(None, *call)
+    if attn_mask is not None:  # A collective may refuse a mask that is expanded over the batch.
+        call = *call[:3], attn_mask.contiguous(), *call[4:]
     forward: Any = _forward
     if in_ring and attn_mask is not None:
         forward = partial(_ring_step, _masks_in_ring_order(attn_mask, key, context))
