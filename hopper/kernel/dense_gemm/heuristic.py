@@ -29,9 +29,10 @@ MENU_SIZE = 7  # and for up to 4 rows, one that quantises A itself
 _LADDER = np.array(row_buckets(16384))
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
 _DECODING = np.isin(_LADDER, (1, 64))  # A server is mostly near these, so their winners stay.
+_STREAM_K_MARGIN = 0.03  # Smaller gains vanish at the power limit, and it costs an allocation.
 _LOSS_POWER = 16
 _LOSS_IN_A_MODEL = 0.05  # for each doubling of a tile's height, or of the waves
-_LEAST_GAIN = 0.002  # over the whole ladder, for which a kernel is worth compiling
+_LEAST_GAIN = 0.0005  # over the whole ladder, for which a kernel is worth compiling
 _L2_SHARE = 16 << 20  # bytes of one operand that stay in L2 while the other streams past
 _K_SLICES = 2, 3, 6
 
@@ -74,7 +75,7 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
     fixed = (  # tile, cluster
         *product([*product([128], (*narrow, 160, 256)), (192, 96), (192, 128)], alone),
         *product(product([128], (128, 160, 192, 256)), pair_m),
-        *product([(128, 256), (192, 128), (256, 128)], pair_n),
+        *product([(192, 128), (256, 128)], pair_n),
     )
     variable = (
         *product([(128, 64), (128, 128), (128, 192), (128, 256), (160, 128), (192, 128)], alone),
@@ -103,7 +104,7 @@ def fitting(candidates: Iterable[Config], variant: Variant) -> tuple[KernelTrait
 
 def candidates(kernels: Iterable[KernelTraits]) -> list[Candidate]:
     """Each of them, with each of its run-time choices."""
-    found = []
+    found: list[Candidate] = []
     for traits in kernels:
         config = traits.config
         heights: Any = traits.parts.mainloop.heights(traits) if config.variable_m else [None]
@@ -150,7 +151,8 @@ def _estimates(model: CostModel, ms: Array, nkl: tuple[int, int, int]) -> Array:
     tall = np.log2([config.tile[0] / WARP_ROWS for config in each])
     waves = [x.grid(1, nkl[0])[1] / resident_clusters(x, model.card) for x in each]
     losses = _LOSS_IN_A_MODEL * (tall + np.log2(np.ceil(waves)))
-    return model.estimate_us(ms[:, None], *nkl) * (1 + np.outer(ms <= WARP_ROWS, losses))
+    margins = [_STREAM_K_MARGIN * (candidate.k_slices > 1) for candidate in model.candidates]
+    return model.estimate_us(ms[:, None], *nkl) * (1 + np.outer(ms <= WARP_ROWS, losses) + margins)
 
 
 @functools.lru_cache(maxsize=1024)

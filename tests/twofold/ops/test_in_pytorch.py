@@ -175,11 +175,13 @@ def test_a_tensor_on_the_cpu_is_named():
 
 
 @L1
-@pytest.mark.parametrize("mnk", [(8, 2112, 7168), (1000, 2112, 7168)])
-def test_nothing_is_allocated_but_the_output(mnk):
+@pytest.mark.parametrize(
+    ("mnk", "workspaces"), [((8, 2112, 7168), 0), ((2048, 2048, 2048), 0), ((1100, 4096, 16384), 1)]
+)
+def test_nothing_is_allocated_but_the_output_and_stream_ks_workspace(mnk, workspaces):
     inputs = operands(*mnk, "block")
     out = scaled_mm(*inputs)
     count = torch.cuda.memory_stats()["allocation.all.allocated"]
     scaled_mm(*inputs, out=out)
     scaled_mm(*inputs)
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == count + 1
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == count + 1 + 2 * workspaces
