@@ -163,6 +163,7 @@ def test_experts_run_alike_step_by_step(device):
 @torch.no_grad()
 def test_it_has_the_flops_of_its_float_form(device):
     def flops(model):
+        model.set_attn_implementation("eager")  # torch 2.11 cannot count SDPA with shared KV heads.
         with FlopCounterMode(display=False) as counter:
             model(tokens(device, 1, 8))
         return counter.get_total_flops()
