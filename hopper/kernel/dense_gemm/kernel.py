@@ -8,7 +8,9 @@ from twofold.common.gemm.kernel import GemmKernel, Launcher
 from twofold.common.gemm.problem import Problem
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.cost import resident_clusters
+from twofold.hopper.kernel.gemm.l2_policy import L2Policy
 from twofold.hopper.kernel.gemm.launch import Plan, launcher
+from twofold.hopper.kernel.gemm.parts import Parts
 from twofold.hopper.kernel.packed_gemm import heuristic as packed
 
 _WIDE = 96  # rows of B, with which one CTA can take in all that its SM can
@@ -28,6 +30,9 @@ class HopperGemm(GemmKernel[Plan]):
         plan = (packed if problem.variant.packed else heuristic).choose(problem, card)
         if problem.in_layer and _needs_whole_sms(plan, problem, card):
             return replace(plan, exclusive=True)
+        if not (problem.in_layer or problem.variant.packed) and plan.config.ctas_per_sm > 1:
+            # Between bare calls, a late launch lets the next GEMM's CTAs double up on few SMs.
+            return replace(plan, parts=Parts.of(problem.variant)._replace(l2_policy=L2Policy))
         return plan
 
     def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
