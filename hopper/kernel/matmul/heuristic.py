@@ -29,6 +29,8 @@ _TALL = (64, 64), (128, 64), (128, 128), (256, 128)
 _LEAST_SLICE = 8  # K tiles
 # Adding up slices: a launch, and then their sums out of L2.
 _ADD_US, _ADD_BYTES_PER_US = 2.0, 3e6
+_REREADING_LOSS = 0.03  # if several clusters read a slice, and L2 can keep neither operand
+_L2_BYTES = 50 << 20
 _CONTENDERS = 8
 # Here a short K is bound by HBM's writes, and a tile that is buffered whole gains nothing.
 _RATES = replace(RATES, unbuffered_per_kib=0)
@@ -84,7 +86,9 @@ def _estimate_us(model: CostModel, m: Array, p: Problem, slices: Array) -> Array
     k = p.k_tiles * FP8_TILE_K * len(model.candidates[0].traits.stage_mmas) / MMAS_PER_STAGE
     add_us = _ADD_US + 4.0 * slices * p.batches * m * p.n / _ADD_BYTES_PER_US
     multiply_us = model.estimate_us(m, p.n, k / slices, p.batches * slices, _RATES)
-    return multiply_us + (slices > 1) * add_us
+    tiles = np.hstack([math.prod(x.traits.config.grid(m, p.n)) for x in model.candidates])
+    rereads = (tiles > 1) & (p.variant.a.bytes(p.k) * np.minimum(m, p.n) > _L2_BYTES)
+    return multiply_us + (slices > 1) * (add_us + _REREADING_LOSS * multiply_us * rereads)
 
 
 @functools.cache

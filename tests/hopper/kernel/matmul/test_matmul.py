@@ -184,3 +184,8 @@ def test_speed(dtype, mnk, bench_row):
     bench_row(
         f"matmul {label(mnk)} {label(dtype)}", single, 2 * m * n * k, us["torch"] / us["ours"]
     )
+
+
+def test_one_cluster_takes_each_slice_of_two_long_operands():
+    plan = heuristic.choose(problem_of(BF16, 256, 256, 524288, 1, False, True), CARDS["H200"])
+    assert plan.config.grid(256, 256) == (1, 1)
