@@ -27,7 +27,8 @@ def test_flags_are_released_and_acquired():
 @pytest.mark.L1
 @pytest.mark.parametrize("tiles", [1, 30, 60, 70, 100, 150])
 def test_the_order_of_the_sums_changes_but_repeats(tiles):
-    inputs, op = operands(128, 128 * tiles, 8192, "row"), op_with(PLAN)
+    """With block scales: unscaled partial sums have so few bits that fp32 adds them exactly."""
+    inputs, op = operands(128, 128 * tiles, 8192, "block"), op_with(PLAN)
     first = op(*inputs, **FP32)
     assert_right(first, *inputs)
     assert not torch.equal(first, op_with(replace(PLAN, k_slices=1))(*inputs, **FP32))
@@ -62,7 +63,7 @@ def test_threads_with_streams_of_their_own_share_no_workspace():
 
 @pytest.mark.L1
 def test_invariant_rows_keep_their_bits_where_the_last_wave_is_nearly_empty():
-    a, b, scale_a, scale_b = operands(1100, 4096, 16384, "row")
+    a, b, scale_a, scale_b = operands(1100, 4096, 16384, "block")
     whole, few = (
         twofold.scaled_mm(a[:m], b, scale_a[:m], scale_b, batch_invariant=True, **FP32)
         for m in (1100, 300)
