@@ -26,7 +26,7 @@ class HopperGemm(GemmKernel[Plan]):
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
         if problem.variant.prologue:  # One kernel serves its few rows, and sums as the plain one.
             plain = replace(problem.variant, prologue=None, side_tensors=())
-            problem = replace(problem, m=1, variant=plain)
+            problem = replace(problem, m=1, variant=plain, in_layer=True)
         plan = (packed if problem.variant.packed else heuristic).choose(problem, card)
         if problem.in_layer and _needs_whole_sms(plan, problem, card):
             return replace(plan, exclusive=True)

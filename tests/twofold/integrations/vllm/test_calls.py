@@ -10,8 +10,10 @@ from tests.support import CUDA, randn, same_bits
 from tests.twofold.integrations.vllm import emulation, recording
 from twofold import precompile
 from twofold.common import program
-from twofold.common.device import card_of
+from twofold.common.device import CARDS, card_of
+from twofold.common.gemm.problem import Problem, Variant
 from twofold.common.reference import relative_error
+from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
 from twofold.integrations.vllm import calls
 from twofold.ops import moe
 
@@ -129,6 +131,14 @@ def test_packed_weights(layout):
         "tk,tki,tkhi->th", shares.double(), hidden, down.dequantize().double()[ids]
     )
     assert relative_error(found, expected) < 4e-2  # The hidden values are rounded to FP8.
+
+
+@pytest.mark.parametrize("weights", ["tensor", "row", "block"])
+def test_activations_that_vllm_quantises_have_their_kernels_listed(weights):
+    scaling, card = calls.Scaling(weights, weights == "tensor", False), CARDS["H100"]
+    found = calls.quantized_dense_programs(card, (768, 256), torch.bfloat16, False, scaling)
+    problem = Problem.packed(1, 768, 256, 1, Variant().with_recipe(weights))
+    assert set(found) == set(HopperGemm().programs(card, problem))
 
 
 @pytest.mark.L1
