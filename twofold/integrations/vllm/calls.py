@@ -117,7 +117,8 @@ def quantized_dense_programs(
         _empty(2, scale.shape[-1] if by_blocks else 1),
         weight if by_blocks else weight.t(),
     )
-    with Rehearsal(card, dtype) as rehearsal:
+    rehearsal = Rehearsal(card, dtype)
+    with rehearsal:
         for each in [None, given] if bias else [None]:
             dense_of_quantized(*operands, scale, each, dtype, scaling)
     return rehearsal.programs()
