@@ -82,10 +82,11 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
         *product([(128, 128), (128, 192), (128, 256)], pair_m),
         *product([(192, 128), (208, 128)], pair_n),
     )
+    streams = variant.interval is not None  # Unpromoted, with a crowded epilogue, it would spill.
     every = [
         *itertools.starmap(Config, few_rows),
-        *(Config(*shape, stream_k=True) for shape in fixed),
-        *(Config(*shape, swap_ab=True, variable_m=True, stream_k=True) for shape in variable),
+        *(Config(*shape, stream_k=streams) for shape in fixed),
+        *(Config(*shape, swap_ab=True, variable_m=True, stream_k=streams) for shape in variable),
         Config((128, 128), split_k=2, swap_ab=True, variable_m=True),
     ]
     return fitting(every, variant)
