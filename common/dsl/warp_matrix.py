@@ -1,5 +1,6 @@
 """A warp's matrix instructions, on words in registers: ldmatrix, stmatrix and mma.sync."""
 
+import torch
 from cutlass import Float32, Int32, cute
 
 from twofold.common.dsl.vectors import Values, Words
@@ -38,8 +39,15 @@ def pack_f16(low: Float32, high: Float32) -> Int32:
 
 
 def mma_f16(a: Words, b: Words, c: Values) -> Values:
-    """c + a b, for a (16, 16) and b (16, 8) in fp16."""
-    ptx = """mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 { {$w0}, {$w1}, {$w2}, {$w3} },
-    { {$r0}, {$r1}, {$r2}, {$r3} }, { {$r4}, {$r5} }, { {$r6}, {$r7}, {$r8}, {$r9} };"""
+    return mma_16_bit(torch.float16, a, b, c)
+
+
+def mma_16_bit(dtype: torch.dtype, a: Words, b: Words, c: Values) -> Values:
+    """c + a b, for a (16, 16) and b (16, 8) in bf16 or fp16."""
+    kind = "bf16" if dtype == torch.bfloat16 else "f16"
+    ptx = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 " + (
+        "{ {$w0}, {$w1}, {$w2}, {$w3} }, { {$r0}, {$r1}, {$r2}, {$r3} }, { {$r4}, {$r5} }, "
+        "{ {$r6}, {$r7}, {$r8}, {$r9} };"
+    )
     arguments = [*a, *b, *c]
     return list(cute.arch.inline_ptx(ptx, write_only_types=[Float32] * 4, read_only_args=arguments))

@@ -19,6 +19,7 @@ from twofold.common.dsl import smem
 from twofold.common.dsl.math import exp
 from twofold.common.dsl.utils import WARP_SIZE, element, float_at, pdl_wait_and_launch
 from twofold.common.dsl.vectors import GLOBAL, LINE, SHARED, Values, Vector, Words
+from twofold.common.dsl.warp_matrix import mma_16_bit
 from twofold.common.kernel.moe.routing import NO_EXPERT
 from twofold.common.kernel_base import Kernel
 from twofold.common.memory import address_of
@@ -266,7 +267,7 @@ class RouterProgram(Program):
                         b = vector.load_bits(own + at, SHARED)
                         for i in (0, 2):
                             a = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
-                            sums[group] = _mma(self.dtype, a, b[i : i + 2], sums[group])
+                            sums[group] = mma_16_bit(self.dtype, a, b[i : i + 2], sums[group])
             expert, peer = _expert(top) & -4, lane % 4 * 2 + lane // 4 % 2
             for group, values in enumerate(sums):
                 letter = sLogits[None, _rank(), group].iterator + expert
@@ -365,15 +366,6 @@ def _warp_sum(value: Float32) -> Float32:
 def _warp_extreme(kind: str, value: Int32) -> Int32:
     ptx = f"redux.sync.{kind}.s32 {{$w0}}, {{$r0}}, 0xffffffff;"
     return cute.arch.inline_ptx(ptx, write_only_types=[Int32], read_only_args=[value])
-
-
-def _mma(dtype: torch.dtype, a: Words, b: Words, c: Values) -> Values:
-    kind = "bf16" if dtype == torch.bfloat16 else "f16"
-    ptx = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 " + (
-        "{ {$w0}, {$w1}, {$w2}, {$w3} }, { {$r0}, {$r1}, {$r2}, {$r3} }, { {$r4}, {$r5} }, "
-        "{ {$r6}, {$r7}, {$r8}, {$r9} };"
-    )
-    return list(cute.arch.inline_ptx(ptx, write_only_types=[Float32] * 4, read_only_args=a + b + c))
 
 
 @cute.jit
