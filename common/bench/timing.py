@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from twofold.common.arith import ceil_div, round_up
-from twofold.common.kernel.probes.clock import Gate, Spin
+from twofold.common.kernel.probes.clock import Gate, ReadClocks, Spin
 
 Call = Callable[[], object]
 Around = Callable[[], AbstractContextManager[object]]
@@ -118,12 +118,15 @@ def _record(graph: torch.cuda.CUDAGraph, calls: Sequence[Call]) -> None:
 
 
 def sustained(
-    contenders: Mapping[Name, Sequence[Call]], window_ms: float = 150, rounds: int = 2
+    contenders: Mapping[Name, Sequence[Call]],
+    window_ms: float = 150,
+    rounds: int = 2,
+    summary: Callable[[list[float]], float] = statistics.median,
 ) -> dict[Name, float]:
     """Each contender's microseconds a call. A contender is one call for each copy of the inputs.
 
     In each round a contender runs for one window untimed and one timed. Each round has an order
-    of its own, as a contender's place can move its time by 3%. The result is the rounds' median.
+    of its own, as a contender's place can move its time by 3%. The result is the rounds' `summary`.
     """
     graphs = {name: _Graph(calls) for name, calls in contenders.items()}
     times: dict[Name, list[float]] = {name: [] for name in graphs}
@@ -133,29 +136,26 @@ def sustained(
         # Unseeded, or all shapes would share an order. The user's random stream is left alone.
         for name in random.Random().sample(list(graphs), len(graphs)):
             times[name].append(graphs[name].time(window_ms))
-    return {name: statistics.median(values) for name, values in times.items()}
+    return {name: summary(values) for name, values in times.items()}
 
 
-def clocked(
-    contenders: Mapping[Name, Sequence[Call]], rounds: int = 3
-) -> dict[Name, tuple[float, float]]:
-    """Each contender's microseconds a call, and the SM clock in GHz at which it ran.
+def clocked(calls: Sequence[Call], count: int, rounds: int = 3) -> tuple[float, float]:
+    """Microseconds a call in a short run of about `count`, and the SM clock in GHz meanwhile.
 
-    Runs are too short to move the clock, so they tell cycles and not energy. The fewest count.
+    The fewest cycles count. They are read around the run, as the clock recovers at once after it.
     """
-    graphs = {name: _Graph(calls) for name, calls in contenders.items()}
-    counts = torch.zeros(2, dtype=torch.int64, device="cuda")
-    spin = Spin().launcher(counts, counts, _SPIN_NS)
-
-    def once(graph: _Graph) -> tuple[float, float]:
-        us = graph.time(0)
-        spin()
-        ticks, nanoseconds = counts.tolist()
-        return us, ticks / nanoseconds
-
-    return {
-        name: min((once(x) for _ in range(rounds)), key=math.prod) for name, x in graphs.items()
-    }
+    count = round_up(count, len(calls))
+    graph = capture([calls[i % len(calls)] for i in range(count)])
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    tables = torch.full((rounds + 1, sms, 2), -1, device="cuda")
+    readers = [ReadClocks().launcher(table, table, sms, ctas=sms) for table in tables]
+    for read in readers:
+        graph.replay()
+        read()
+    found = tables.cpu()
+    ticks, nanoseconds = found[:, (found >= 0).all(0).all(1)].diff(dim=0).median(1).values.T
+    best = ticks.argmin()
+    return float(nanoseconds[best]) / count / 1000, float(ticks[best] / nanoseconds[best])
 
 
 class _Graph:

@@ -31,6 +31,18 @@ def unsigned_divmod(a: Int32, b: Int32) -> tuple[Int32, Int32]:
     return quotient, a - quotient * b
 
 
+def pin(values: cute.Tensor) -> None:
+    """Has these 32-bit registers computed by here. The compiler would move that to their use."""
+    count = cute.size(values)
+    moved = cute.arch.inline_ptx(
+        "".join(f"mov.b32 {{$w{i}}}, {{$r{i}}};" for i in range(count)),
+        write_only_types=[values.element_type] * count,
+        read_only_args=[values[i] for i in range(count)],
+    )
+    for i, value in enumerate(moved):
+        values[i] = value
+
+
 def global_pointer(dtype: torch.dtype, address: Int64, align: int | None = None) -> cute.Pointer:
     return cute.make_ptr(DSL_TYPE[dtype], address, cute.AddressSpace.gmem, assumed_align=align)
 

@@ -3,14 +3,16 @@
     python -m twofold.benchmark.cost_timings timings.csv --seed 7
 
 It adds to the file. Each shape gets the plans that the model ranks first, and a few others, so that
-the model's mistakes can show. Short runs at a known clock fit its cycles and bandwidths, and a few
+the model's mistakes can show. Short runs, whose clock is read, fit its cycles and bandwidths, and
 sustained ones its power.
 """
 
 import argparse
 import csv
+import math
 import random
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -28,8 +30,10 @@ from twofold.hopper.kernel.gemm.config import Config
 from twofold.hopper.kernel.gemm.launch import Plan, bind
 from twofold.precompile import load_all
 
-_FIRST, _OTHERS = 7, 7  # plans a shape
-_SUSTAINED, _WINDOW_MS = 4, 100  # of those, if the shape has rows enough to reach the power limit
+_SHORT_PLANS, _SUSTAINED_PLANS = (7, 7), (3, 2)  # for a shape: the model's first, and others
+_RUN_FLOPS, _MOST_CALLS = 4e11, 64  # of a short run
+_WINDOW_MS = 40
+_MOST_FLOPS = 1e12  # Larger shapes take long, and teach nothing new.
 
 
 class Timing(NamedTuple):
@@ -84,22 +88,35 @@ def append(path: Path, timings: Iterable[Timing]) -> None:
         writer.writerows(timings)
 
 
-def measure(recipe: str, seed: int, count: int) -> Iterator[Timing]:
+def measure(recipe: str, seed: int, count: int, sustain: bool = False) -> Iterator[Timing]:
     device, rng = torch.cuda.current_device(), random.Random(seed)
     name, variant = torch.cuda.get_device_name().split()[1], Variant().with_recipe(recipe)
-    for m, n, k, *_ in drawn.draw(seed, count):
-        case = Case.of_variant(m, n, k, 1, variant)
-        ranked = heuristic.contenders(case.problem, card_of(device), 2 * (_FIRST + _OTHERS))
-        plans = ranked[:_FIRST] + rng.sample(ranked[_FIRST:], _OTHERS)
-        load_all((plan.program(case.problem) for plan in plans), device)
-        copies, launches = case.cold_tensors(), {x: bind(case.problem, x, device) for x in plans}
-        calls = {plan: [partial(launch, *x) for x in copies] for plan, launch in launches.items()}
-        for plan, measured in timing.clocked(calls).items():
-            yield Timing.of(name, recipe, (m, n, k), plan, *measured)
-        if m > drawn.FEW_ROWS:
-            some = dict(rng.sample(list(calls.items()), _SUSTAINED))
-            for plan, us in timing.sustained(some, _WINDOW_MS, 1).items():
-                yield Timing.of(name, recipe, (m, n, k), plan, us)
+    for shape in drawn.draw(seed, count):
+        if shape.flops > _MOST_FLOPS or (sustain and shape.m <= drawn.FEW_ROWS):
+            continue
+        mnk, case = shape[:3], Case.of_variant(*shape[:3], 1, variant)
+        first, others = _SUSTAINED_PLANS if sustain else _SHORT_PLANS
+        ranked = heuristic.contenders(case.problem, card_of(device), first + 3 * others)
+        plans = ranked[:first] + rng.sample(ranked[first:], others)
+        for plan, *measured in _timed(case, plans, device, sustain):
+            yield Timing.of(name, recipe, mnk, plan, *measured)
+
+
+def _timed(
+    case: Case, plans: list[Plan], device: int, sustain: bool
+) -> list[tuple[Plan, float, float]]:
+    """As `scaled_mm` runs: each call lets the next start early, and gets the last one's output."""
+    problem, copies = case.problem, [operands for operands, _ in case.cold_tensors()]
+    load_all((plan.program(problem) for plan in plans), device)
+    launches = {plan: bind(problem, replace(plan, early_launch=True), device) for plan in plans}
+    calls = {
+        plan: [partial(launch, x._replace(d=copies[0].d)) for x in copies]
+        for plan, launch in launches.items()
+    }
+    if sustain:  # Now and then the card slows for a moment, so the faster round counts.
+        return [(*found, 0) for found in timing.sustained(calls, _WINDOW_MS, 2, min).items()]
+    count = min(math.ceil(_RUN_FLOPS / problem.flops), _MOST_CALLS)
+    return [(plan, *timing.clocked(each, count)) for plan, each in calls.items()]
 
 
 def main() -> None:
@@ -108,9 +125,10 @@ def main() -> None:
     parser.add_argument("--recipe", choices=RECIPES, default="row")
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--count", type=int, default=drawn.COUNT)
+    parser.add_argument("--sustained", action="store_true", help="at the power limit")
     flags = parser.parse_args()
     require_arch(HOPPER, "timing plans")
-    append(flags.file, measure(flags.recipe, flags.seed, flags.count))
+    append(flags.file, measure(flags.recipe, flags.seed, flags.count, flags.sustained))
 
 
 if __name__ == "__main__":

@@ -83,6 +83,8 @@ class SchedulerParams(NamedTuple):
     slices: Int32 = 1  # of K, for workspace split-K; for stream K, the most that a tile is cut in
     tile_m: Int32 = 256  # the most rows in a tile, if `Tiling.variable_m`
     least_smem: Int32 = 0  # bytes that a CTA asks for, to keep others off its SM
+    early_launch: Int32 = 0  # whether the next kernel starts at once, even if it fits beside us
+    paced_prefetch: Int32 = 0  # whether the first weights are fetched slowly, and more of them
 
 
 class TileScheduler(Part, ABC):

@@ -1,4 +1,4 @@
-"""Kernels that only wait: to measure the SM clock, and to hold a stream for the timer."""
+"""Kernels that only wait or read the clock: to measure it, and to hold a stream for the timer."""
 
 from dataclasses import dataclass, field
 
@@ -25,6 +25,19 @@ class Spin(Probe):
         passed = cute.arch.clock64() - ticks
         at(counts, torch.int64, 0)[0] = passed
         at(counts, torch.int64, 1)[0] = now - start
+
+
+@dataclass(frozen=True)
+class ReadClocks(Probe):
+    threads: int = field(default=1, kw_only=True)
+
+    @cute.kernel
+    def kernel(self, table: Int64, _: Int64, sms: Int64) -> None:
+        """Writes its SM's row of the table: that SM's ticks, and the card's nanoseconds."""
+        sm = Int64(cute.arch.smid())
+        if sm < sms:
+            row = at(table, torch.int64, sm, width=2)
+            row[0], row[1] = cute.arch.clock64(), cute.arch.globaltimer()
 
 
 @dataclass(frozen=True)

@@ -73,9 +73,9 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
         few_rows += product(product((16, 32, 64), [256]), alone, (1, 2, 4, 8), (1, 2))
         few_rows += product([(128, 256)], alone, (2, 4))
     fixed = (  # tile, cluster
-        *product([*product([128], (*narrow, 160, 256)), (192, 96), (192, 128)], alone),
+        *product([*product([128], (*narrow, 144, 160, 192, 256)), (192, 96), (192, 128)], alone),
         *product(product([128], (128, 160, 192, 256)), pair_m),
-        *product([(192, 128), (256, 128)], pair_n),
+        *product([(128, 160), (128, 192), (128, 256), (192, 128), (256, 128)], pair_n),
     )
     variable = (
         *product([(128, 64), (128, 128), (128, 192), (128, 256), (160, 128), (192, 128)], alone),

@@ -8,11 +8,10 @@ from twofold.common.gemm.kernel import GemmKernel, Launcher
 from twofold.common.gemm.problem import Problem
 from twofold.hopper.kernel.dense_gemm import heuristic
 from twofold.hopper.kernel.gemm.cost import resident_clusters
-from twofold.hopper.kernel.gemm.l2_policy import L2Policy
 from twofold.hopper.kernel.gemm.launch import Plan, launcher
-from twofold.hopper.kernel.gemm.parts import Parts
 from twofold.hopper.kernel.packed_gemm import heuristic as packed
 
+_FEW_ROWS = 128  # up to which the weight's bytes bound a GEMM
 _WIDE = 96  # rows of B, with which one CTA can take in all that its SM can
 
 
@@ -24,16 +23,16 @@ class HopperGemm(GemmKernel[Plan]):
     recordable = supports_epilogues = supports_outputs = supports_packed = True
 
     def plan(self, problem: Problem, card: DeviceInfo) -> Plan:
-        if problem.variant.prologue:  # One kernel serves its few rows, and sums as the plain one.
-            plain = replace(problem.variant, prologue=None, side_tensors=())
+        v = problem.variant
+        if v.prologue:  # One kernel serves its few rows, and sums as the plain one.
+            plain = replace(v, prologue=None, side_tensors=())
             problem = replace(problem, m=1, variant=plain, in_layer=True)
-        plan = (packed if problem.variant.packed else heuristic).choose(problem, card)
-        if problem.in_layer and _needs_whole_sms(plan, problem, card):
-            return replace(plan, exclusive=True)
-        if not (problem.in_layer or problem.variant.packed) and plan.config.ctas_per_sm > 1:
+        plan = (packed if v.packed else heuristic).choose(problem, card)
+        if not problem.in_layer:
             # Between bare calls, a late launch lets the next GEMM's CTAs double up on few SMs.
-            return replace(plan, parts=Parts.of(problem.variant)._replace(l2_policy=L2Policy))
-        return plan
+            return replace(plan, early_launch=not v.packed)
+        paced = problem.m <= _FEW_ROWS and not (v.prologue or v.packed)
+        return replace(plan, exclusive=_needs_whole_sms(plan, problem, card), paced_prefetch=paced)
 
     def contenders(self, problem: Problem, card: DeviceInfo) -> list[Plan]:
         return (packed if problem.variant.packed else heuristic).contenders(problem, card)

@@ -11,7 +11,7 @@ This file launches, sets up shared memory and gives each warp its role. What var
 parts, which parts.py lists.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -70,7 +70,7 @@ class Gemm(Program):
         scheduler = parts.scheduler.create(traits, shape, params, ptrs.rows)
         self.kernel(
             scheduler,
-            parts.loader.create(traits, tensors),
+            replace(parts.loader.create(traits, tensors), params=params),
             parts.epilogue.create(traits, tensors),
             parts.store.create(traits, tensors.mD),
             workspace,
@@ -155,17 +155,22 @@ class Gemm(Program):
         if const_expr(self.stamped):
             stages.pipeline.consumer_wait(state)
         self.mark(stamps, 2)
-        first, stop, stride = scheduler.steps()
-        for step in cutlass.range(first, stop, stride, unroll=1):
+        (first, stop, stride), rounds = scheduler.steps(), traits.store_rounds
+        step = first
+        while step < stop:  # A `range` would test the sign of its stride in every turn.
             tile, queued = queue.pop(queued), queued.next()
             if self.first_row(4 * consumer) < tile.valid_m:
                 state = mainloop.run(acc, state, tile)
-                self.mark(stamps, 3, step == first)
                 has_rows = self.first_row(warp) < tile.valid_m
-                stores = reduction.reduce(acc, tile, warp, has_rows)
-                epilogue.consumer_wait(vectors)
-                if stores:
-                    store.write(acc, epilogue, tile, warp)
+                for i in cutlass.range_constexpr(len(rounds)):
+                    if const_expr(i == len(rounds) - 1):
+                        state = mainloop.drain(acc, state)
+                        self.mark(stamps, 3, step == first)
+                    stores = reduction.reduce(acc, rounds[i], tile, warp, has_rows)
+                    if const_expr(i == 0):
+                        epilogue.consumer_wait(vectors)
+                    if stores:
+                        store.write(acc, rounds[i], epilogue, tile, warp)
             else:
                 state = stages.skip(state, tile.k_tiles)
                 epilogue.consumer_wait(vectors)
@@ -175,6 +180,7 @@ class Gemm(Program):
             epilogue.consumer_release(vectors)
             vectors = vectors.next()
             self.mark(stamps, 4, step == first)
+            step += stride
         tma.store_wait()
         self.mark(stamps, 5)
 

@@ -16,9 +16,9 @@ from twofold.hopper.kernel.gemm.config import WGMMA_M
 from twofold.hopper.kernel.gemm.tma_load import TileSlice
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
-FEW_ROWS = 128  # up to which the weight's bytes bound a GEMM
-
-_PREFETCH_BYTES = 32 << 10  # by each CTA. Half as many, or twice, cost a layer a microsecond.
+# By each CTA. At once, twice as many would queue ahead of the reads of the kernel before.
+_PREFETCH_BYTES = 32 << 10
+_NS_PER_KIB = 30  # an SM's share of HBM's rate. At that pace, twice as many pay.
 
 
 class L2Policy(Part):
@@ -39,21 +39,22 @@ class L2Policy(Part):
 
     @staticmethod
     def launches_late(traits: KernelTraits) -> bool:
-        """Whether the next kernel starts only once all of our loads are under way."""
+        """Whether the next kernel waits until all of our loads are under way, unless the plan says not."""
         return False
 
 
-class FewRowsL2Policy(L2Policy):
-    """Keeps HBM busy from one dense GEMM to the next, where few rows leave it the bound."""
+class DenseL2Policy(L2Policy):
+    """Keeps HBM busy from one dense GEMM to the next."""
 
     @staticmethod
     def prefetches(traits: KernelTraits) -> bool:
-        return traits.config.tile[0] <= FEW_ROWS
+        return True
 
     @staticmethod
     def prefetch(loader: Any, tile: WorkTile, slices: list[TileSlice]) -> None:
         """Marked as the loads will be, or the lines would outstay the rest of the weight."""
-        prefetch_start(tile, slices, _PREFETCH_BYTES * Int32(loader.m <= FEW_ROWS), True)
+        paced = loader.params.paced_prefetch
+        prefetch_start(tile, slices, _PREFETCH_BYTES << paced, True, _NS_PER_KIB * paced)
 
     @staticmethod
     def launches_late(traits: KernelTraits) -> bool:
@@ -63,12 +64,18 @@ class FewRowsL2Policy(L2Policy):
 
 @cute.jit
 def prefetch_start(
-    tile: WorkTile, slices: list[TileSlice], size: Int32, marked: Constexpr[bool]
+    tile: WorkTile,
+    slices: list[TileSlice],
+    size: Int32,
+    marked: Constexpr[bool],
+    ns_per_kib: Int32 = 0,
 ) -> None:
     """The tile's first K tiles, up to that many bytes. `marked` adds the slices' own policy."""
-    stage = sum([each.load.rows * each.load.line_bytes for each in slices])
+    stage = sum([each.load.sizes[0] * each.load.line_bytes for each in slices])
     for k in cutlass.range(min(tile.k_tiles, size // stage), unroll=1):
         for i in cutlass.range_constexpr(len(slices)):
             slices[i].prefetch(
                 tile.k_start + k, slices[i].l2_policy if const_expr(marked) else None
             )
+        if ns_per_kib > 0:
+            cute.arch.inline_ptx("nanosleep.u32 {$r0};", read_only_args=[ns_per_kib * stage >> 10])

@@ -38,6 +38,8 @@ class Plan:
     tile_m: int | None = None  # the most rows in a tile, for a config with `variable_m`
     k_slices: int = 1  # the most parts in which `stream_k` cuts a tile's K
     exclusive: bool = False  # whether CTAs that could share an SM each keep one to themselves
+    early_launch: bool = False  # whether such CTAs let the next kernel start at once
+    paced_prefetch: bool = False  # whether a quantiser runs first, and leaves time to fetch more
 
     def __str__(self) -> str:
         text = f"{self.config}, {self.order}" + f", up to {self.tile_m} rows" * bool(self.tile_m)
@@ -63,10 +65,13 @@ class Plan:
         return Gemm(fit(self.config, problem.variant, self.parts))
 
     def params(self, max_clusters: int) -> SchedulerParams:
-        tile_m = self.tile_m or self.config.tile[0]
-        params = self.order.params(max_clusters)
-        params = params._replace(least_smem=_OVER_HALF * self.exclusive)
-        return params._replace(tile_m=tile_m, slices=self.k_slices)
+        return self.order.params(max_clusters)._replace(
+            slices=self.k_slices,
+            tile_m=self.tile_m or self.config.tile[0],
+            least_smem=_OVER_HALF * self.exclusive,
+            early_launch=int(self.early_launch),
+            paced_prefetch=int(self.paced_prefetch),
+        )
 
 
 _loaded: Memo[tuple[object, ...], tuple[Any, int, int]] = Memo()

@@ -10,11 +10,11 @@ from cutlass.cute.nvgpu import cpasync
 
 from twofold.common.dsl.pipeline import PipelineState
 from twofold.common.dsl.smem import Buffer, SharedStorage
-from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.dsl.utils import WARP_SIZE, pdl_launch_if
 from twofold.common.gemm.params import GemmTensors, Scale
 from twofold.common.gemm.part import UNPREPARED, Part
 from twofold.common.gemm.scale_loader import load_block_scales
-from twofold.common.gemm.schedulers.base import TileScheduler, WorkTile
+from twofold.common.gemm.schedulers.base import SchedulerParams, TileScheduler, WorkTile
 from twofold.common.packing.base import UNIT_ROWS
 from twofold.hopper.kernel.gemm.config import WGMMA_M
 from twofold.hopper.kernel.gemm.stages import Stages
@@ -38,6 +38,7 @@ class Loader(Part):
     m: Int32
     scale_a: Scale
     scale_b: Scale
+    params: SchedulerParams = UNPREPARED
     stages: Stages = UNPREPARED  # that the MMAs read
     queue: TileQueue = UNPREPARED
 
@@ -137,13 +138,13 @@ class Loader(Part):
             slices, queued = self._slices(stages, tile), queued.next()
             # Each instruction here delays a consumer, so there is a loop for each usual case: all
             # is whole, only A is ragged, or B may be too.
-            is_first = step == first
+            start = step == first, self.params.early_launch
             if slices[0].is_whole & slices[-1].is_whole:
-                state = _load_tile(stages, state, tile, slices, len(slices), is_first)
+                state = _load_tile(stages, state, tile, slices, len(slices), *start)
             elif slices[0].is_whole:
-                state = _load_tile(stages, state, tile, slices, halves, is_first)
+                state = _load_tile(stages, state, tile, slices, halves, *start)
             else:
-                state = _load_tile(stages, state, tile, slices, 0, is_first)
+                state = _load_tile(stages, state, tile, slices, 0, *start)
         if const_expr(self.traits.parts.l2_policy.launches_late(self.traits)):
             cute.arch.griddepcontrol_launch_dependents()
         if const_expr(self.traits.config.cluster != (1, 1)):
@@ -192,6 +193,7 @@ def _load_tile(
     slices: list[TileSlice],
     whole: Constexpr[int],
     is_first: Boolean,
+    early_launch: Int32,
 ) -> PipelineState:
     """The first `whole` slices are known to be whole."""
     copies = [(each, box) for i, each in enumerate(slices) for box in each.boxes(i < whole)]
@@ -202,8 +204,8 @@ def _load_tile(
     partial = slices[whole : len(slices) - stages.traits.config.variable_m]
     if is_first:
         cute.arch.griddepcontrol_wait()
-        if const_expr(not stages.traits.parts.l2_policy.launches_late(stages.traits)):
-            cute.arch.griddepcontrol_launch_dependents()
+        may_wait = stages.traits.parts.l2_policy.launches_late(stages.traits)
+        pdl_launch_if(early_launch if const_expr(may_wait) else Int32(1))
     for k in cutlass.range(k_start, k_stop, k_step, unroll=1):
         pipeline.producer_acquire(state)
         _copy(copies, k, state, pipeline.full(state))

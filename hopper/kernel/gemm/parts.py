@@ -16,7 +16,7 @@ from twofold.common.gemm.schedulers.stream_k import StreamKTileScheduler
 from twofold.common.gemm.schedulers.triangular import TriangularTileScheduler
 from twofold.hopper.kernel.gemm.config import WGMMA_M, Config
 from twofold.hopper.kernel.gemm.gather import GatherLoader
-from twofold.hopper.kernel.gemm.l2_policy import FewRowsL2Policy, L2Policy
+from twofold.hopper.kernel.gemm.l2_policy import DenseL2Policy, L2Policy
 from twofold.hopper.kernel.gemm.loader import Loader
 from twofold.hopper.kernel.gemm.mainloops import MAINLOOPS, Mainloop
 from twofold.hopper.kernel.gemm.op_outputs import OutputEpilogue
@@ -54,7 +54,7 @@ class Parts(NamedTuple):
         elif variant.a.dtype not in FP8:
             parts = parts._replace(scheduler=SplitKTileScheduler)
         else:
-            parts = parts._replace(l2_policy=FewRowsL2Policy)
+            parts = parts._replace(l2_policy=DenseL2Policy)
         if isinstance(variant.a, SplitFormat):
             parts = parts._replace(loader=SplittingLoader)
         elif variant.gather_a:

@@ -37,5 +37,7 @@ class Reduction(Part, ABC):
         """From one thread, before any role starts."""
 
     @abstractmethod
-    def reduce(self, acc: cute.Tensor, tile: WorkTile, warp: Int32, has_rows: Boolean) -> Boolean:
-        """Whether this warp has rows, and owns them. If so, `acc` now covers the whole of K."""
+    def reduce(
+        self, acc: cute.Tensor, mma_tiles: range, tile: WorkTile, warp: Int32, has_rows: Boolean
+    ) -> Boolean:
+        """Whether this warp has rows, and owns them. If so, those MMA tiles now cover all of K."""

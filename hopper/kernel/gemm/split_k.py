@@ -59,7 +59,9 @@ class ClusterSplitK(Reduction):
             for buffer in range(cute.size(self.barriers)):
                 cute.arch.mbarrier_init(self.barriers.iterator + buffer, 1)
 
-    def reduce(self, acc: cute.Tensor, tile: WorkTile, warp: Int32, has_rows: Boolean) -> Boolean:
+    def reduce(
+        self, acc: cute.Tensor, mma_tiles: range, tile: WorkTile, warp: Int32, has_rows: Boolean
+    ) -> Boolean:
         return has_rows if self.sPartials is None else self._exchange(acc, warp, has_rows)
 
     @cute.jit

@@ -76,15 +76,18 @@ class Store(Part):
     def prepare(self, smem: SharedStorage) -> Self:
         return replace(self, sD=swizzled_view(smem["sD"]))
 
-    def write(self, acc: cute.Tensor, epilogue: Epilogue, tile: WorkTile, warp: Int32) -> None:
-        """Runs the epilogue on a warp's accumulators, and stores the result chunk by chunk."""
+    def write(
+        self, acc: cute.Tensor, mma_tiles: range, epilogue: Epilogue, tile: WorkTile, warp: Int32
+    ) -> None:
+        """Runs the epilogue on those of a warp's accumulators, and stores them chunk by chunk."""
         buffers, (places, chunks) = self.traits.output_chunks[1], self._chunks(acc, warp)
-        lane, swapped = cute.arch.lane_idx(), self.traits.acc.swap_ab
+        start, stop = (len(chunks) * i // acc.shape[1] for i in (mma_tiles.start, mma_tiles.stop))
+        lane, run = cute.arch.lane_idx(), 1 if self.traits.acc.swap_ab else 2
         if self.traits.parts.mainloop.takes_working_registers(self.traits):
             # The mainloop has no registers for our addresses. Adding a zero that depends on the
             # tile stops the compiler from computing them ahead of it.
             lane += tile.n >> 31
-        for i, values in enumerate(epilogue.finish(tile, chunks, run=1 if swapped else 2)):
+        for i, values in enumerate(epilogue.finish(tile, chunks[start:stop], run), start):
             if i == 0 or i >= buffers:  # TMA must have read what the buffer held.
                 tma.store_wait(keep=buffers - 1 if i else 0)
             sChunk = self.sD[None, None, i % buffers, warp]

@@ -1,6 +1,6 @@
 """Stream K's reduction: helpers hand their accumulators to a tile's owner through a workspace.
 
-The warps with the same number hold the same rows, so each warp has a slot and a flag to itself. The
+The warps with the same number hold the same rows, so each warp has a slot to itself. The
 owner adds the slots in order, so the result has the same bits every time.
 
 Each launch gets a workspace from torch's allocator, so streams, threads and graphs share nothing.
@@ -32,7 +32,7 @@ setp.ne.b64 down, flag, {$r1};
 
 @dataclass(frozen=True)
 class StreamKReduction(Reduction):
-    """A slot is a cache line for its flag, and then (float, lane, vector)."""
+    """A slot is a cache line with a flag for each of the store's rounds, and then (float, lane, vector)."""
 
     traits: Constexpr[KernelTraits]
     workspace: Workspace
@@ -47,13 +47,19 @@ class StreamKReduction(Reduction):
         return cls(traits, workspace)
 
     @cute.jit
-    def reduce(self, acc: cute.Tensor, tile: WorkTile, warp: Int32, has_rows: Boolean) -> Boolean:
-        flat = cute.make_tensor(acc.iterator, (_VECTOR.width, cute.size(acc) // _VECTOR.width))
+    def reduce(
+        self,
+        acc: cute.Tensor,
+        mma_tiles: Constexpr[range],
+        tile: WorkTile,
+        warp: Int32,
+        has_rows: Boolean,
+    ) -> Boolean:
         if has_rows & (tile.slices != 0):
             if tile.slices == HELPING:
-                self._hand_over(flat, self._slot(tile.first_slice, warp))
+                self._hand_over(acc, mma_tiles, self._slot(tile.first_slice, warp))
             for i in cutlass.range(tile.slices, unroll=1):
-                self._add(flat, self._slot(tile.first_slice + i, warp))
+                self._add(acc, mma_tiles, self._slot(tile.first_slice + i, warp))
         return has_rows & (tile.slices != HELPING)
 
     def _slot(self, index: Int32, warp: Int32) -> Int64:
@@ -61,17 +67,17 @@ class StreamKReduction(Reduction):
         ours = cute.arch.block_idx()[0] % traits.config.ctas * traits.consumer_warps + warp
         return self.workspace.address + (index * _slice_bytes(traits) + ours * _slot_bytes(traits))
 
-    def _hand_over(self, flat: cute.Tensor, slot: Int64) -> None:
-        for i, address in enumerate(_vectors(slot, flat.shape[1])):
-            _VECTOR.store(address, [flat[j, i] for j in range(_VECTOR.width)], _IN_L2)
-        _set_flag("st.release.gpu", slot, self.workspace.token)
+    def _hand_over(self, acc: cute.Tensor, mma_tiles: range, slot: Int64) -> None:
+        for places, address in _vectors(acc, mma_tiles, slot):
+            _VECTOR.store(address, [acc[i] for i in places], _IN_L2)
+        _set_flag("st.release.gpu", _flag(mma_tiles, slot), self.workspace.token)
 
-    def _add(self, flat: cute.Tensor, slot: Int64) -> None:
-        cute.arch.inline_ptx(_WAIT, read_only_args=[slot, self.workspace.token])
-        for i, address in enumerate(_vectors(slot, flat.shape[1])):
-            for j, value in enumerate(_VECTOR.load(address, _IN_L2)):
-                flat[j, i] += value
-        _set_flag("st.relaxed.gpu", slot, Int64(0))
+    def _add(self, acc: cute.Tensor, mma_tiles: range, slot: Int64) -> None:
+        cute.arch.inline_ptx(_WAIT, read_only_args=[_flag(mma_tiles, slot), self.workspace.token])
+        for places, address in _vectors(acc, mma_tiles, slot):
+            for i, value in zip(places, _VECTOR.load(address, _IN_L2), strict=True):
+                acc[i] += value
+        _set_flag("st.relaxed.gpu", _flag(mma_tiles, slot), Int64(0))
 
 
 def _slot_bytes(traits: KernelTraits) -> int:
@@ -82,13 +88,26 @@ def _slice_bytes(traits: KernelTraits) -> int:
     return traits.config.ctas * traits.consumer_warps * _slot_bytes(traits)
 
 
-def _vectors(slot: Int64, count: int) -> list[Int64]:
-    first = slot + cute.arch.lane_idx() * _VECTOR.size
-    return [first + (LINE + i * WARP_SIZE * _VECTOR.size) for i in range(count)]
+def _vectors(acc: cute.Tensor, mma_tiles: range, slot: Int64) -> list[tuple[list[int], Int64]]:
+    """Each one's places in `acc`, and its address.
+
+    A vector lies in aligned registers, as wgmma's results do. In their own order, each value would
+    share a register bank with the one that is promoted into it, which slows a mainloop by up to 5%.
+    """
+    ours, size = slot + cute.arch.lane_idx() * _VECTOR.size, cute.size(acc, mode=[0])
+    firsts = range(mma_tiles.start * size, mma_tiles.stop * size, _VECTOR.width)
+    return [
+        ([first + (i ^ 1) for i in range(_VECTOR.width)], ours + (LINE + 4 * WARP_SIZE * first))
+        for first in firsts
+    ]
 
 
-def _set_flag(store: str, slot: Int64, value: Int64) -> None:
+def _flag(mma_tiles: range, slot: Int64) -> Int64:
+    return slot + torch.int64.itemsize * mma_tiles.start
+
+
+def _set_flag(store: str, flag: Int64, value: Int64) -> None:
     """From one lane, after all lanes' accesses."""
     cute.arch.sync_warp()
     ptx, leads = f"{store}.global.b64 [{{$r0}}], {{$r1}};", cute.arch.lane_idx() == 0
-    cute.arch.inline_ptx(ptx, read_only_args=[slot, value], predicate=leads)
+    cute.arch.inline_ptx(ptx, read_only_args=[flag, value], predicate=leads)

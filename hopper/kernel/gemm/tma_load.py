@@ -177,8 +177,9 @@ class TileSlice:
         return cpasync.tma_partition(load.atoms[0], share, sharers, *ends)
 
     def prefetch(self, k: Int32, l2_policy: Int64 | None = None) -> None:
-        """Has L2 fetch its first box of one K tile."""
-        tma.prefetch(self.load.atoms[0], self._partition(self.row, 0, k)[1], l2_policy)
+        """Has L2 fetch this CTA's share of one K tile."""
+        row = self.row + self.share * self.load.sizes[0]
+        tma.prefetch(self.load.atoms[0], self._partition(row, 0, k)[1], l2_policy)
 
     def copy(self, box: Box, k: Int32, state: PipelineState, barrier: cute.Pointer) -> None:
         load, (tXsX, tXgX) = self.load, self._partition(box.row, self._line(state, box.line), k)

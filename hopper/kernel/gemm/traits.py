@@ -199,6 +199,19 @@ class KernelTraits:
         return min(self.consumer_warps, self.acc.rows // WARP_ROWS)
 
     @property
+    def store_rounds(self) -> list[range]:
+        """The MMA tiles that are reduced and stored together. The last follow the mainloop's drain.
+
+        An earlier round has only the registers that the running MMAs leave.
+        """
+        count, v = len(self.acc.mma_tiles), self.variant
+        apart = not (v.gate or v.side_tensors or self.config.split_k > 1)
+        light = not (self.epilogue_registers or v.d.block_scaled)
+        if self.parts.mainloop.leaves_mmas_running and apart and light:
+            return [range(count - 1), range(count - 1, count)]
+        return [range(count)]
+
+    @property
     def _input_bytes(self) -> int:
         """The bytes that the epilogue reads for each element of D."""
         forms = self.parts.epilogue.input_forms(self.variant).values()

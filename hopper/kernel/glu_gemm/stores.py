@@ -46,7 +46,14 @@ class GluStore(TransposingStore):
     """For the gated GEMM: activation(gate) * up. The variant's op is that `Activation`."""
 
     @cute.jit
-    def write(self, acc: cute.Tensor, epilogue: Epilogue, tile: WorkTile, warp: Int32) -> None:
+    def write(
+        self,
+        acc: cute.Tensor,
+        mma_tiles: cutlass.Constexpr[range],
+        epilogue: Epilogue,
+        tile: WorkTile,
+        warp: Int32,
+    ) -> None:
         if tile.n >> 1 < epilogue.n:  # A cluster may overhang the matrix.
             at = Place.of(epilogue, tile, warp)
             self.cast(_gated(acc, at, tile.n >> 1), at, tile.n >> 1)
@@ -66,7 +73,14 @@ class GluBackwardStore(TransposingStore):
     """
 
     @cute.jit
-    def write(self, acc: cute.Tensor, epilogue: Epilogue, tile: WorkTile, warp: Int32) -> None:
+    def write(
+        self,
+        acc: cute.Tensor,
+        mma_tiles: cutlass.Constexpr[range],
+        epilogue: Epilogue,
+        tile: WorkTile,
+        warp: Int32,
+    ) -> None:
         # In bf16, the product leaves registers for a block's gate and up, and for the next one's.
         rProduct, rSaved = _packed(acc), _new_blocks()
         _load_saved(rSaved, Place.of(epilogue, tile, warp), tile.n)

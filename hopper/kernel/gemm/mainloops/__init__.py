@@ -1,5 +1,6 @@
 """Mainloops: each sums a work tile's K tiles on the tensor cores, in a way of its own."""
 
+from twofold.hopper.kernel.gemm.mainloops.alternating import AlternatingMainloop
 from twofold.hopper.kernel.gemm.mainloops.base import Mainloop
 from twofold.hopper.kernel.gemm.mainloops.chained import DirectMainloop, IntervalMainloop
 from twofold.hopper.kernel.gemm.mainloops.decoding import DecodingMainloop
@@ -15,5 +16,6 @@ MAINLOOPS: tuple[type[Mainloop], ...] = (
     IntervalMainloop,
     ThinMainloop,
     DoubleBufferedMainloop,
+    AlternatingMainloop,
     PromotingMainloop,
 )

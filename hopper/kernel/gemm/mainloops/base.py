@@ -31,6 +31,7 @@ class Mainloop(Part, ABC):
     partial_accs: ClassVar[int] = 1  # that the MMAs fill in turn
     decodes: ClassVar[bool] = False  # whether its B is a `PackedFormat`
     splits_wide_tiles: ClassVar[bool] = True  # A partial accumulator of 256 columns would spill.
+    leaves_mmas_running: ClassVar[bool] = False  # whether its last MMA tile needs `drain`
 
     @classmethod
     @abstractmethod
@@ -128,6 +129,10 @@ class Mainloop(Part, ABC):
     @abstractmethod
     def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
         """As `run`, for one K tile or more. It waits for each stage, and releases it."""
+
+    def drain(self, acc: cute.Tensor, state: PipelineState) -> PipelineState:
+        """Completes what `run` has left running."""
+        return state
 
 
 def promote(total: cute.Tensor, acc_partial: cute.Tensor, scales: list[cute.TensorSSA]) -> None:

@@ -9,6 +9,7 @@ from twofold.hopper.kernel.mma_probe import Wgmma
 EXPECTED = [
     (Probe(), "EXIT", 1),
     (clock.Spin(), "SR_CLOCKLO", 2),
+    (clock.ReadClocks(), "SR_CLOCKLO", 1),
     (clock.Gate(), "STRONG.SYS", 1),
     (memory.Stream(2, True, width=2), "LDG.E.64", 8),
     (memory.Stream(1, False), "LDG.E.128", 4),
