@@ -29,6 +29,7 @@ TIMINGS = Path(cost.__file__).with_name("timings.csv")
 _BANDWIDTHS = {"H100": 3.35 / 4.8}  # over the H200's, which `Rates` has
 _HELD_OUT = 4  # one weight in so many
 _SHARED = 0.7  # of an error that all of a problem's plans have, and that so changes no pick
+_SUSTAINED = 3  # the weight of such a timing. They are few, and are what a server sees.
 _NOISE = 0.03  # Larger errors count for less: now and then the card slows for a moment.
 _PULL = 0.05  # towards the present constants, which settles those that the timings leave open
 
@@ -52,6 +53,7 @@ class Sample:
         self.us = np.array([x.us for x in self.timings])
         problems = list(map(_problem, self.timings))
         self.problems = np.cumsum([0, *map(operator.ne, problems, problems[1:])])
+        self._weights = np.array([1 if x.ghz else _SUSTAINED for x in self.timings])
         self._parts = []
         for (card, _, clocked), group in itertools.groupby(self.timings, lambda x: _problem(x)[:3]):
             part = list(group)
@@ -70,7 +72,7 @@ class Sample:
     def residuals(self, rates: Rates) -> Array:
         errors = np.log(self.estimates(rates) / self.us)
         means = np.bincount(self.problems, errors) / np.bincount(self.problems)
-        return errors - _SHARED * means[self.problems]
+        return (errors - _SHARED * means[self.problems]) * self._weights
 
     def score(self, rates: Rates = RATES) -> Score:
         starts = np.flatnonzero(np.diff(self.problems)) + 1

@@ -122,7 +122,7 @@ def _timed(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--recipe", choices=RECIPES, default="row")
+    parser.add_argument("--recipe", choices=[*RECIPES, "1x128"], default="row")
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--count", type=int, default=drawn.COUNT)
     parser.add_argument("--sustained", action="store_true", help="at the power limit")

@@ -5,6 +5,7 @@ from the caller: it would run the user's script again, and a server's workers ma
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -98,6 +99,7 @@ def _builder(
 
 def _serve() -> None:
     programs, arch, jobs = pickle.load(sys.stdin.buffer)
+    gc.freeze()  # Or each collection in a worker would walk, and so copy, all that torch imported.
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"))
     places = {pool.submit(_timed_build, each, arch): i for i, each in enumerate(programs)}
     threading.Thread(target=_end_with_caller, daemon=True).start()

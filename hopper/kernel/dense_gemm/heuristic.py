@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ MENU_SIZE = 7  # and for up to 4 rows, one that quantises A itself
 _LADDER = np.array(row_buckets(16384))
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
 _DECODING = np.isin(_LADDER, (1, 64))  # A server is mostly near these, so their winners stay.
-_STREAM_K_MARGIN = 0.03  # Smaller gains vanish at the power limit, and it costs an allocation.
+# A kernel with stream K is slower even with K whole, and slicing K costs the host an allocation.
+_STREAM_K_LOSS, _SLICING_LOSS = 0.01, 0.02
 _LOSS_POWER = 16
 _LOSS_IN_A_MODEL = 0.05  # for each doubling of a tile's height, or of the waves
 _LEAST_GAIN = 0.0005  # over the whole ladder, for which a kernel is worth compiling
@@ -62,7 +64,7 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
     # Narrow tiles that share A often run far slower than their estimate, so none is on offer.
     few_rows: list[Any] = [  # tile, cluster, split of K, CTAs on an SM
         # Half an SM holds enough low stages, and lets the next kernel start early.
-        *product(product((16, 32), narrow), alone, (1, 2, 4), [2]),
+        *product([*product([16], narrow), *product([32], narrow[1:])], alone, (1, 2, 4), [2]),
         *product([(16, 32)], alone, [8], [2]),
         *product(product([64], narrow), alone, (1, 2)),
         *product(product([64], (32, 64)), alone, (1, 4), (1, 2)),
@@ -82,13 +84,15 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
         *product([(128, 128), (128, 192), (128, 256)], pair_m),
         *product([(192, 128), (208, 128)], pair_n),
     )
-    streams = variant.interval is not None  # Unpromoted, with a crowded epilogue, it would spill.
+    persistent = [Config(*shape) for shape in fixed]
+    persistent += [Config(*shape, swap_ab=True, variable_m=True) for shape in variable]
     every = [
         *itertools.starmap(Config, few_rows),
-        *(Config(*shape, stream_k=streams) for shape in fixed),
-        *(Config(*shape, swap_ab=True, variable_m=True, stream_k=streams) for shape in variable),
         Config((128, 128), split_k=2, swap_ab=True, variable_m=True),
+        *persistent,
     ]
+    if variant.interval:  # Unpromoted, with a crowded epilogue, stream K would spill.
+        every += [replace(config, stream_k=True) for config in persistent]
     return fitting(every, variant)
 
 
@@ -132,7 +136,8 @@ def _cheapest(model: CostModel, p: Problem, count: int) -> list[Plan]:
     found: dict[tuple[Config, bool], Candidate] = {}
     for rank in model.estimate_us(p.m, p.n, p.k, p.batches).argsort(kind="stable"):
         candidate = model.candidates[rank]
-        found.setdefault((candidate.traits.config, candidate.k_slices > 1), candidate)
+        plain = replace(candidate.traits.config, stream_k=False)
+        found.setdefault((plain, candidate.k_slices > 1), candidate)
     return [plan_of(each, p, model.card) for each in [*found.values()][:count]]
 
 
@@ -152,7 +157,8 @@ def _estimates(model: CostModel, ms: Array, nkl: tuple[int, int, int]) -> Array:
     tall = np.log2([config.tile[0] / WARP_ROWS for config in each])
     waves = [x.grid(1, nkl[0])[1] / resident_clusters(x, model.card) for x in each]
     losses = _LOSS_IN_A_MODEL * (tall + np.log2(np.ceil(waves)))
-    margins = [_STREAM_K_MARGIN * (candidate.k_slices > 1) for candidate in model.candidates]
+    slices = np.array([candidate.k_slices > 1 for candidate in model.candidates])
+    margins = _STREAM_K_LOSS * np.array([x.stream_k for x in each]) + _SLICING_LOSS * slices
     return model.estimate_us(ms[:, None], *nkl) * (1 + np.outer(ms <= WARP_ROWS, losses) + margins)
 
 
@@ -168,17 +174,29 @@ def _menu(
     costs = _WEIGHTS[:, None] * (estimates / estimates.min(axis=1, keepdims=True)) ** _LOSS_POWER
     # Rounded, so that a build machine and a server agree whatever their last bits are.
     costs = np.round(costs * 1e6)
-    # Start from every rung's winner, and drop the one least missed until few enough are left.
-    kept, decoding = np.unique(costs.argmin(axis=1)), costs[_DECODING].argmin(axis=1)
-    while len(kept) > 1:
-        best, second = np.sort(costs[:, kept], axis=1)[:, :2].T
-        missed = np.bincount(costs[:, kept].argmin(axis=1), second - best, len(kept))
-        missed[np.isin(kept, decoding)] = np.inf
-        if len(kept) <= MENU_SIZE and missed.min() > _LEAST_GAIN * _LOSS_POWER * best.sum():
-            break
-        kept = np.delete(kept, missed.argmin())
-    chosen = {kernels[starts[i]] for i in kept}
+    chosen = {kernels[starts[i]] for i in _best_columns(costs, costs[_DECODING].argmin(axis=1))}
     return CostModel([x for x in model.candidates if x.traits.config in chosen], card)
+
+
+def _best_columns(costs: Array, required: Array) -> list[int]:
+    """A menu's worth, whose least costs in the rows add up to little.
+
+    It adds the one that gains most, and then exchanges any that have become a poor choice.
+    """
+
+    def totals(beside: list[int]) -> Array:
+        return np.minimum(costs, costs[:, beside].min(axis=1, keepdims=True)).sum(axis=0)
+
+    kept = np.unique(required).tolist()
+    fixed = len(kept)
+    while len(kept) < MENU_SIZE:
+        after = totals(kept)
+        if after.min() > (1 - _LEAST_GAIN * _LOSS_POWER) * after[kept[0]]:
+            break
+        kept.append(int(after.argmin()))
+        for i in [*range(fixed, len(kept))] * 2:
+            kept[i] = int(totals(kept[:i] + kept[i + 1 :]).argmin())
+    return kept
 
 
 @functools.lru_cache(maxsize=256)

@@ -28,58 +28,58 @@ class Rates:
 
     # Once for each launch
     start_us: float = 1.41
-    lone_start_us: float = 0.187  # more, if the next kernel cannot start beside this one
+    lone_start_us: float = 0.233  # more, if the next kernel cannot start beside this one
     restart_us: float = 1.44  # for each further wave if K is split, as such CTAs are not persistent
-    cluster_us: float = 0.371
-    last_store_per_kib: float = 28.7
+    cluster_us: float = 0.403
     # For each K tile
-    mma_latency: float = 63.3  # from the end of one run of MMAs to the start of the next
-    promotion_per_column: float = 0.381
-    scaling_loss: float = 0.101  # with block scales and only one partial accumulator
-    column_scale_load: float = 0.66  # for each that a warp loads, as the MMAs wait for it
-    column_scale_pause: float = 6.05  # for each, and each factor of its scale
-    load_latency: float = 1590
-    scale_per_row: float = 2.56  # the scale load warp's own pace
-    multicast_latency: float = 36.3  # as CTAs that share an operand wait for each other
+    mma_latency: float = 98.2  # from the end of one run of MMAs to the start of the next
+    scaling_loss: float = 0.0245  # with block scales and only one partial accumulator
+    scale_product: float = 1.63  # for each that a tile needs, as it straddles B's blocks
+    column_scale_load: float = 0.989  # for each that a warp loads, as the MMAs wait for it
+    column_scale_pause: float = 8.47  # for each, between a consumer's own MMAs
+    second_scale: float = 3  # for each column of an MMA tile, if its sums take two scales in turn
+    load_latency: float = 1520
+    issue_latency: float = 130  # the TMA warp's own pace
+    ragged_issue: float = 56.6  # more, for a second box of A
+    scale_per_row: float = 2.5  # the scale load warp's own pace
+    multicast_latency: float = 18.9  # as CTAs that share an operand wait for each other
     # Of the whole
-    swap_loss: float = 0.0292
-    uneven_loss: float = 0.557  # if some SMs have two CTAs, for the share of places left empty
-    thin_gain: float = 0.0224
-    padding_loss: float = 0.00753  # for each doubling of the tile's M beyond A's
+    swap_loss: float = 0.0397
+    uneven_loss: float = 0.37  # if some SMs have two CTAs, for the share of places left empty
+    padding_loss: float = 0.0174  # for each doubling of the tile's M beyond A's
     # For each work tile
-    tile_latency: float = 351
-    transpose_latency: float = 408  # of a thin tile
+    transpose_latency: float = 183  # of a thin tile
     store_per_kib: float = 25.4
-    unbuffered_per_kib: float = 12.3  # more, for what must wait for a free buffer
-    store_per_chunk: float = 40.5
-    split_k_latency: float = 178  # for each CTA that splits K
-    split_k_per_kib: float = 41.1
-    stream_k_per_kib: float = 20.8  # for each slice that the owner adds
-    stream_k_wait: float = 1460
+    store_per_chunk: float = 18.2
+    split_k_latency: float = 165  # for each CTA that splits K
+    split_k_per_kib: float = 34.9
+    stream_k_per_kib: float = 27.4  # for each slice that the owner adds
+    stream_k_wait: float = 1400
+    stream_k_turn: float = 1040  # for each further slice that a helper takes
     # Memory
-    hbm_tbs: float = 4.42
-    hbm_idle_share: float = 0.189  # of an idle SM's bandwidth, how much the others cannot use
-    hbm_twice_loss: float = 0.125  # if several clusters read each weight
-    l2_tbs: float = 14.2
-    l2_straddle_loss: float = 0.488  # for an FP8 row that lies in two cache lines
-    l2_misaligned_loss: float = 0.797  # more, if K is no multiple of 32
-    l2_crowding_loss: float = 0.171  # more again for A, which every SM asks for at once
+    hbm_tbs: float = 4.73
+    hbm_idle_share: float = 0.505  # of an idle SM's bandwidth, how much the others cannot use
+    hbm_twice_loss: float = 0.243  # if several clusters read each weight
+    stream_k_hbm: float = 0.0598  # as slices leave the clusters out of step along K
+    l2_tbs: float = 16.6
+    l2_straddle_loss: float = 0.549  # for an FP8 row that lies in two cache lines
+    l2_misaligned_loss: float = 0.818  # more, if K is no multiple of 32
+    l2_crowding_loss: float = 0.651  # more again for A, which every SM asks for at once
     # What the power limit charges, in microseconds
-    tflop_us: float = 819
-    smem_gb_us: float = 12.3  # written into shared memory
-    l2_gb_us: float = 9.18
-    hbm_gb_us: float = 233
-    output_gb_us: float = 406  # more, for the epilogue and the store
-    slice_gb_us: float = 424  # handed over by stream K
-    throttling: float = 0.546  # the exponent of the excess; under 1, as the voltage falls too
+    tflop_us: float = 919
+    smem_gb_us: float = 59.4  # written into shared memory
+    hbm_gb_us: float = 60.2
+    output_gb_us: float = 157  # more, for the epilogue and the store
+    slice_gb_us: float = 167  # handed over by stream K
+    throttling: float = 0.374  # the exponent of the excess; under 1, as the voltage falls too
     # Of the smooth maxima
-    sm_sharpness: float = 3.86
-    wave_sharpness: float = 3.7
-    power_sharpness: float = 10.3
+    sm_sharpness: float = 5.43
+    wave_sharpness: float = 3.77
+    power_sharpness: float = 12.5
 
 
 RATES = Rates()
-_BOOST_GHZ = 1.98
+_LOADED_GHZ = 1.8  # Even under the power limit, work pulls the clock down from 1.98.
 
 
 def resident_clusters(config: Config, card: DeviceInfo) -> int:
@@ -111,12 +111,12 @@ class _Facts(NamedTuple):
     mma_n: Array
     stages: Array
     chunks: Array  # that a warp stores
-    buffers: Array
     transposes: Array  # whether the MMAs are swapped and the accumulator is not, as in a thin tile
     partial_accs: Array
     swap_ab: Array
     tile_m: Array
     column_scales: Array
+    scale_products: Array
     k_slices: Array
 
     @staticmethod
@@ -138,12 +138,12 @@ class _Facts(NamedTuple):
             mma_n=mma.mma_n,
             stages=kernel.stages + traits.parts.loader.extra_stages,
             chunks=ceil_div(traits.warp_columns, kernel.output_chunks[0]),
-            buffers=kernel.output_chunks[1],
             transposes=mma.swap_ab != acc.swap_ab,
             partial_accs=traits.parts.mainloop.partial_accs,
             swap_ab=acc.swap_ab,
             tile_m=config.tile[0],
             column_scales=traits.column_scales * acc.columns // acc.mma_n,
+            scale_products=traits.scale_registers - traits.column_scales,
             k_slices=k_slices,
         )
 
@@ -164,7 +164,7 @@ class CostModel:
 
         The time is at a clock of `ghz`, or else at the one that the power limit allows.
         """
-        mhz = 1000 * (_BOOST_GHZ if ghz is None else ghz)
+        mhz = 1000 * (_LOADED_GHZ if ghz is None else ghz)
         estimate = _Estimate(self._facts, self.variant, self.card, r, mhz, m, n, k, batches)
         us = estimate.total_us()
         if ghz is not None:
@@ -181,10 +181,12 @@ class _Estimate:
         self.f, self.variant, self.sms, self.r, self.mhz = f, variant, card.sms, r, mhz
         m, n, k, batches = sizes
         self.padding = np.maximum(np.log2(f.tile_m / _round_up(m, WARP_ROWS)), 0)
+        self.ragged = (m % f.tile_m > 0) / np.ceil(m / f.tile_m)  # a share of the tiles
         m, n = np.where(f.swap_ab, n, m), np.where(f.swap_ab, m, n)
         grid_m, grid_n = np.ceil(m / (f.rows * f.along_m)), np.ceil(n / (f.columns * f.along_n))
         self.k_tiles, self.steps = np.ceil(k / FP8_TILE_K), grid_m * grid_n * batches
         self.waves, self.multicasts = np.ceil(self.steps / f.resident), f.along_m * f.along_n > 1
+        self.ctas_with_rows = np.minimum(f.along_m, np.ceil(m / f.rows)) * f.along_n * f.split_k
         self.reads_twice = np.where(f.swap_ab, grid_n, grid_m) > 1
         self.last = LastWave.of(self.steps, f.resident, self.k_tiles, f.k_slices - 1, np.minimum)
         self.straddling = self.misaligned = 0  # shares of the rows
@@ -212,27 +214,22 @@ class _Estimate:
     def total_us(self) -> Array:
         f, r = self.f, self.r
         waves_us = (self.waves - 1) * self._wave_us(f.resident) + self._last_wave_us()
-        sharing, _ = self._occupancy(np.minimum(self.steps, f.resident))
-        fixed_us = r.start_us + r.lone_start_us * (sharing == f.per_sm)
+        fixed_us = r.start_us + r.lone_start_us * (2 * self.steps > f.resident)
         fixed_us = fixed_us + r.cluster_us * self.multicasts
         fixed_us = fixed_us + r.restart_us * (f.split_k > 1) * (self.waves - 1)
-        total_us = fixed_us + waves_us + r.last_store_per_kib * self.stored_kib / self.mhz
-        losses = (
-            r.swap_loss * f.swap_ab + r.padding_loss * self.padding - r.thin_gain * f.transposes
-        )
-        return total_us * (1 + losses)
+        return (fixed_us + waves_us) * (1 + r.swap_loss * f.swap_ab + r.padding_loss * self.padding)
 
     def _occupancy(self, clusters: Array) -> tuple[Array, Array]:
         """With that many at work: the CTAs on the busiest SM, and how full the card is."""
         f = self.f
         sharing = np.ceil(clusters / f.resident * f.per_sm)
-        ctas = clusters * f.along_m * f.along_n * f.split_k
+        ctas = clusters * self.ctas_with_rows
         return sharing, np.minimum(ctas / (sharing * self.sms), 1)
 
     def _last_wave_us(self) -> Array:
         r, last, tiles = self.r, self.last, self.steps - (self.waves - 1) * self.f.resident
         adding = last.slices * r.stream_k_per_kib * self.acc_kib
-        adding = adding + (last.slices > 0) * r.stream_k_wait
+        adding = adding + (last.slices > 0) * (r.stream_k_wait + r.stream_k_turn * (last.turns - 1))
         return self._wave_us(tiles, last.helpers, last.slices * last.length) + adding / self.mhz
 
     def _wave_us(self, tiles: Array, helpers: Array = 0, helped: Array = 0) -> Array:
@@ -240,6 +237,7 @@ class _Estimate:
         f, r, (sharing, busy) = self.f, self.r, self._occupancy(tiles + helpers)
         k_tiles, share = np.ceil((self.k_tiles - helped) / f.split_k), tiles / self.steps
         waste = r.hbm_idle_share * (1 - busy) + r.hbm_twice_loss * self.reads_twice
+        waste = waste + r.stream_k_hbm * (helpers > 0)
         misaligned = r.l2_misaligned_loss + r.l2_crowding_loss * self.a_share
         l2_waste = r.l2_straddle_loss * self.straddling + misaligned * self.misaligned
         mainloop_us = _smooth_max(
@@ -254,12 +252,12 @@ class _Estimate:
     def _k_tile_cycles(self, sharing: Array) -> Array:
         f, r, variant = self.f, self.r, self.variant
         run = MMAS_PER_STAGE * np.maximum(f.mma_n / 2, 16 + np.maximum(f.mma_n, 32) / 4)
-        pause = r.mma_latency + r.promotion_per_column * f.mma_n
-        pause += r.column_scale_pause * f.column_scales * (1 + variant.b.per_row)
+        pause = r.mma_latency + r.column_scale_pause * f.column_scales
         pause = pause / (variant.interval / MMAS_PER_STAGE if variant.interval else self.k_tiles)
         pause = pause / np.where(f.transposes, f.mma_tiles, 1)  # A thin tile's MMAs share one.
         pause = pause * (f.partial_accs < 2)  # A second partial accumulator hides it.
         consumers = sharing * self.consumers
+        mma_columns = consumers * f.mma_tiles * f.mma_n
         scale_loads = consumers * 4 * f.column_scales * r.column_scale_load
         cycles = _smooth_max(
             r.sm_sharpness,
@@ -267,19 +265,19 @@ class _Estimate:
             f.mma_tiles * (run + pause),  # one consumer
             r.load_latency / (f.stages - 1),
             variant.block_scaled * r.scale_per_row * f.tile_m,
+            (variant.b.block_scaled and variant.b.per_row) * r.second_scale * mma_columns,
+            r.issue_latency + r.ragged_issue * self.ragged,
         )
+        cycles = cycles + r.scale_product * f.scale_products * f.mma_tiles * self.consumers
         cycles *= 1 + r.scaling_loss * variant.block_scaled * (f.partial_accs < 2)
         return cycles + r.multicast_latency * self.multicasts
 
     def _finish_cycles(self) -> Array:
         """From the end of a tile's mainloop to the start of the next."""
         f, r = self.f, self.r
-        per_kib = r.store_per_kib + r.unbuffered_per_kib * np.maximum(1 - f.buffers / f.chunks, 0)
-        store = r.store_per_chunk * f.chunks + per_kib * self.stored_kib
+        store = r.store_per_chunk * f.chunks + r.store_per_kib * self.stored_kib
         exchange = r.split_k_latency * f.split_k + r.split_k_per_kib * self.acc_kib
-        return (
-            r.tile_latency + r.transpose_latency * f.transposes + store + (f.split_k > 1) * exchange
-        )
+        return r.transpose_latency * f.transposes + store + (f.split_k > 1) * exchange
 
     def power_us(self) -> Array:
         """The least time in which the power limit allows this work at the full clock."""
@@ -288,7 +286,6 @@ class _Estimate:
         return (
             r.tflop_us * self.tflop
             + r.smem_gb_us * self.smem_gb
-            + r.l2_gb_us * self.l2_gb
             + r.hbm_gb_us * self.hbm_gb
             + r.output_gb_us * self.output_gb
             + r.slice_gb_us * slice_gb

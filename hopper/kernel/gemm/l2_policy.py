@@ -39,7 +39,7 @@ class L2Policy(Part):
 
     @staticmethod
     def launches_late(traits: KernelTraits) -> bool:
-        """Whether the next kernel waits until all of our loads are under way, unless the plan says not."""
+        """Whether the next kernel waits until our loads are under way, but for `early_launch`."""
         return False
 
 

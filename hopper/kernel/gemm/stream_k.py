@@ -32,7 +32,7 @@ setp.ne.b64 down, flag, {$r1};
 
 @dataclass(frozen=True)
 class StreamKReduction(Reduction):
-    """A slot is a cache line with a flag for each of the store's rounds, and then (float, lane, vector)."""
+    """A slot is a cache line with a flag for each store round, and then (float, lane, vector)."""
 
     traits: Constexpr[KernelTraits]
     workspace: Workspace

@@ -19,7 +19,7 @@ from twofold.common.gemm.problem import (
 )
 from twofold.hopper.kernel.dense_gemm.heuristic import fitting, tile_order
 from twofold.hopper.kernel.gemm.config import Config
-from twofold.hopper.kernel.gemm.cost import RATES, Array, Candidate, CostModel, resident_clusters
+from twofold.hopper.kernel.gemm.cost import Array, Candidate, CostModel, resident_clusters
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 from twofold.hopper.kernel.matmul.plan import MatmulPlan
 
@@ -32,8 +32,6 @@ _ADD_US, _ADD_BYTES_PER_US = 2.0, 3e6
 _REREADING_LOSS = 0.03  # if several clusters read a slice, and L2 can keep neither operand
 _L2_BYTES = 50 << 20
 _CONTENDERS = 8
-# Here a short K is bound by HBM's writes, and a tile that is buffered whole gains nothing.
-_RATES = replace(RATES, unbuffered_per_kib=0)
 
 
 def choose(problem: Problem, card: DeviceInfo) -> MatmulPlan:
@@ -85,7 +83,7 @@ def _estimate_us(model: CostModel, m: Array, p: Problem, slices: Array) -> Array
     # An MMA takes as long in any type, so this is the K of an FP8 GEMM with as many.
     k = p.k_tiles * FP8_TILE_K * len(model.candidates[0].traits.stage_mmas) / MMAS_PER_STAGE
     add_us = _ADD_US + 4.0 * slices * p.batches * m * p.n / _ADD_BYTES_PER_US
-    multiply_us = model.estimate_us(m, p.n, k / slices, p.batches * slices, _RATES)
+    multiply_us = model.estimate_us(m, p.n, k / slices, p.batches * slices)
     tiles = np.hstack([math.prod(x.traits.config.grid(m, p.n)) for x in model.candidates])
     rereads = (tiles > 1) & (p.variant.a.bytes(p.k) * np.minimum(m, p.n) > _L2_BYTES)
     return multiply_us + (slices > 1) * (add_us + _REREADING_LOSS * multiply_us * rereads)

@@ -16,7 +16,6 @@ from twofold.nn.weights import of_packed, scale_shape
 from twofold.ops import moe
 from twofold.ops.linear import linear
 from twofold.ops.linear import operator as linear_operator
-from twofold.precompile.programs import Rehearsal
 
 Tensor = torch.Tensor
 
@@ -103,25 +102,6 @@ def dense_programs(
             layer = QuantizedWeight(scaling.recipe, weight, scale, each, input_scale)
         found += linear_operator.programs(card, None, x, layer, None, scaling.batch_invariant)
     return found
-
-
-def quantized_dense_programs(
-    card: DeviceInfo, shape: tuple[int, int], dtype: torch.dtype, bias: bool, scaling: Scaling
-) -> list[Program]:
-    """Those of `dense_of_quantized`, whose GEMMs for few rows are not a layer's."""
-    weight, scale, _, given = _on_meta(shape, dtype, bias, scaling, None)
-    assert isinstance(weight, Tensor) and scale is not None
-    by_blocks, a = scaling.weights == "block", _empty(2, shape[1], dtype=E4M3)
-    operands = (
-        a,
-        _empty(2, scale.shape[-1] if by_blocks else 1),
-        weight if by_blocks else weight.t(),
-    )
-    rehearsal = Rehearsal(card, dtype)
-    with rehearsal:
-        for each in [None, given] if bias else [None]:
-            dense_of_quantized(*operands, scale, each, dtype, scaling)
-    return rehearsal.programs()
 
 
 class Stack(NamedTuple):

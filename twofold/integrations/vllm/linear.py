@@ -108,14 +108,11 @@ def take(layer: Any) -> startup.Taken:
         method.apply = method.fp8_linear.apply_weights
     refuse_weight_cache(method)
     method.use_marlin = method.use_deep_gemm = False  # These describe the layout of the weight.
-
-    def programs(card: DeviceInfo) -> list[Program]:
-        facts = card, (n, k), config.input_dtype, getattr(layer, "bias", None) is not None, scaling
-        given = calls.quantized_dense_programs(*facts) if why or input_key else []
-        return calls.dense_programs(*facts) + given
-
     return startup.Taken(
-        f"{scaling}, which vLLM quantises {why}" if why else str(scaling), programs
+        f"{scaling}, which vLLM quantises {why}" if why else str(scaling),
+        lambda card: calls.dense_programs(
+            card, (n, k), config.input_dtype, getattr(layer, "bias", None) is not None, scaling
+        ),
     )
 
 

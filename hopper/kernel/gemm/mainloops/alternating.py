@@ -1,4 +1,4 @@
-"""The mainloop of the largest tiles, whose two MMA tiles take turns with one partial accumulator."""
+"""The mainloop of the largest tiles, whose two MMA tiles share one partial accumulator."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Self

@@ -50,6 +50,9 @@ CASES = {
         {"d": Format(FP32), "accumulate": True},
     ),
     "stream-k-quantised": (Config((128, 256), (2, 1), stream_k=True), BLOCK | SWIGLU | QUANTISED),
+    "stream-k-by-halves": (Config((128, 256), (2, 1), stream_k=True), BLOCK),
+    "stream-k-by-halves-tall": (Config((256, 128), (1, 2), stream_k=True), ROW | GELU),
+    "by-halves-fp32": (Config((256, 96)), BLOCK | {"d": Format(FP32)}),
     "wgrad": (Config((256, 128), (1, 2)), WGRAD),
     "wgrad-reduce-add": (Config((256, 128)), WGRAD | {"d": Format(FP32), "accumulate": True}),
     "grouped-reduce-add": (
@@ -151,12 +154,31 @@ def test_a_second_partial_accumulator_is_left_out_where_it_would_spill(config, o
     assert "gsb0, 0x1" not in clean_gemm_sass(program)
 
 
+@pytest.mark.L0
+def test_the_largest_tiles_store_one_half_beside_the_others_mmas():
+    program = Plan(PAIRED).program(case_of(Variant(**BLOCK), 512, 512, 512).problem)
+    after = clean_gemm_sass(program).rpartition("QGMMA")[2]
+    beside, _, behind = after.partition("WARPGROUP.DEPBAR")
+    assert beside.count("UTMASTG") == behind.count("UTMASTG") == 2
+
+
+@pytest.mark.L0
+@pytest.mark.parametrize("stream_k", [False, True])
+def test_a_promotion_reads_its_two_sums_from_different_register_banks(stream_k):
+    plan = Plan(Config((192, 128), (1, 2), stream_k=stream_k))
+    sass = clean_gemm_sass(plan.program(case_of(Variant(**BLOCK), 512, 512, 512).problem))
+    pairs = re.findall(r"FFMA R(\d+), R(\d+)", sass.partition("QGMMA")[2])
+    assert len(pairs) == 64
+    assert all(int(total) % 2 != int(partial) % 2 for total, partial in pairs)
+
+
 @pytest.mark.L1
 @pytest.mark.parametrize("options", [ROW, BLOCK], ids=["row", "block"])
-def test_two_partial_accumulators_take_any_count_of_k_tiles(options):
+@pytest.mark.parametrize("config", [Config((128, 112)), PAIRED], ids=str)
+def test_loops_with_a_first_or_last_turn_of_their_own_take_any_count_of_k_tiles(config, options):
     for k_tiles in range(1, 16):
         case = case_of(Variant(**options), 300, 6000, 128 * k_tiles)
-        case.check(bind(case.problem, Plan(Config((128, 112))), 0), tolerance=0)
+        case.check(bind(case.problem, Plan(config), 0), tolerance=0)
 
 
 @pytest.mark.L1

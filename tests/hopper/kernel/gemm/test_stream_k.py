@@ -26,12 +26,14 @@ def test_flags_are_released_and_acquired():
 
 @pytest.mark.L1
 @pytest.mark.parametrize("tiles", [1, 30, 60, 70, 100, 150])
-def test_the_order_of_the_sums_changes_but_repeats(tiles):
+@pytest.mark.parametrize("width", [128, 256])
+def test_the_order_of_the_sums_changes_but_repeats(width, tiles):
     """With block scales: unscaled partial sums have so few bits that fp32 adds them exactly."""
-    inputs, op = operands(128, 128 * tiles, 8192, "block"), op_with(PLAN)
+    plan = replace(PLAN, config=replace(PLAN.config, tile=(128, width)))
+    inputs, op = operands(128, width * tiles, 8192, "block"), op_with(plan)
     first = op(*inputs, **FP32)
     assert_right(first, *inputs)
-    assert not torch.equal(first, op_with(replace(PLAN, k_slices=1))(*inputs, **FP32))
+    assert not torch.equal(first, op_with(replace(plan, k_slices=1))(*inputs, **FP32))
     assert all(torch.equal(op(*inputs, **FP32), first) for _ in range(50))
 
 

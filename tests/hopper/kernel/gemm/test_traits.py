@@ -37,7 +37,8 @@ def test_every_budget_fits_an_sm(variant):
         (Config((16, 96)), BLOCK, mainloops.ThinMainloop),
         (Config((128, 112)), WGRAD, mainloops.DoubleBufferedMainloop),
         (Config((128, 112), split_k=2), WGRAD, mainloops.PromotingMainloop),
-        (Config((128, 256)), BLOCK, mainloops.PromotingMainloop),
+        (Config((128, 256)), BLOCK, mainloops.AlternatingMainloop),
+        (Config((256, 128)), WGRAD, mainloops.PromotingMainloop),
     ],
 )
 def test_a_kernel_gets_the_first_mainloop_that_suits_it(config, fields, mainloop):

@@ -136,9 +136,9 @@ def test_packed_weights(layout):
 @pytest.mark.parametrize("weights", ["tensor", "row", "block"])
 def test_activations_that_vllm_quantises_have_their_kernels_listed(weights):
     scaling, card = calls.Scaling(weights, weights == "tensor", False), CARDS["H100"]
-    found = calls.quantized_dense_programs(card, (768, 256), torch.bfloat16, False, scaling)
+    found = calls.dense_programs(card, (768, 256), torch.bfloat16, False, scaling)
     problem = Problem.packed(1, 768, 256, 1, Variant().with_recipe(weights))
-    assert set(found) == set(HopperGemm().programs(card, problem))
+    assert set(found) >= set(HopperGemm().programs(card, problem))
 
 
 @pytest.mark.L1

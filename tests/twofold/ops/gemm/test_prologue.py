@@ -120,9 +120,9 @@ def test_only_a_layers_gemm_keeps_an_sm_to_itself(recipe):
         sizes = draw.choice([1, 16, 48]), 128 * draw.randint(8, 256), 128 * draw.randint(8, 128)
         ours = plan(*sizes)
         bare = plan(*sizes, in_layer=False)
-        assert replace(ours, exclusive=False) == replace(bare, parts=None)
-        traits = bare.program(Problem.packed(*sizes, 1, Variant().with_recipe(recipe))).traits
-        assert not traits.parts.l2_policy.launches_late(traits)
+        assert replace(ours, exclusive=False, paced_prefetch=False, early_launch=True) == bare
+        assert ours.compiled_in == bare.compiled_in
+        assert (ours.early_launch, ours.paced_prefetch) == (False, True)
         if ours.exclusive:
             found += 1
             assert 2 * (ours.params(1).least_smem + 1024) > SM_SMEM
