@@ -51,8 +51,8 @@ class AlternatingMainloop(Mainloop):
     @cute.jit
     def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
         self.stages.pipeline.consumer_wait(state)
-        self.mma.issue({0: self.acc_partial}, state, overwrite=True)
         self.loaded.load(state)
+        self.mma.issue({0: self.acc_partial}, state, overwrite=True)
         acc.fill(0.0)
         self._promote_first(acc)
         pin(acc[None, 0])  # Or the compiler would add only once the next MMAs are under way.
