@@ -29,6 +29,7 @@ MENU_SIZE = 7  # and for up to 4 rows, one that quantises A itself
 # Every bucket, since a ladder of tidy Ms would favour the tiles that divide them.
 _LADDER = np.array(row_buckets(16384))
 _WEIGHTS = np.log(_LADDER / np.r_[0.5, _LADDER[:-1]])  # so that each doubling of M counts alike
+_WEIGHTS += 0.15 * np.isin(_LADDER, 2 ** np.arange(11, 15))  # full prefill chunks, training batches
 _DECODING = np.isin(_LADDER, (1, 64))  # A server is mostly near these, so their winners stay.
 # A kernel with stream K is slower even with K whole, and slicing K costs the host an allocation.
 _STREAM_K_LOSS, _SLICING_LOSS = 0.01, 0.02

@@ -27,55 +27,56 @@ class Rates:
     """Times are in SM cycles, unless the name says otherwise."""
 
     # Once for each launch
-    start_us: float = 1.41
-    lone_start_us: float = 0.233  # more, if the next kernel cannot start beside this one
-    restart_us: float = 1.44  # for each further wave if K is split, as such CTAs are not persistent
-    cluster_us: float = 0.403
+    start_us: float = 1.39
+    lone_start_us: float = 0.223  # more, if the next kernel cannot start beside this one
+    restart_us: float = 1.28  # for each further wave if K is split, as such CTAs are not persistent
+    cluster_us: float = 0.454
     # For each K tile
-    mma_latency: float = 98.2  # from the end of one run of MMAs to the start of the next
-    scaling_loss: float = 0.0245  # with block scales and only one partial accumulator
-    scale_product: float = 1.63  # for each that a tile needs, as it straddles B's blocks
-    column_scale_load: float = 0.989  # for each that a warp loads, as the MMAs wait for it
-    column_scale_pause: float = 8.47  # for each, between a consumer's own MMAs
-    second_scale: float = 3  # for each column of an MMA tile, if its sums take two scales in turn
-    load_latency: float = 1520
-    issue_latency: float = 130  # the TMA warp's own pace
-    ragged_issue: float = 56.6  # more, for a second box of A
-    scale_per_row: float = 2.5  # the scale load warp's own pace
-    multicast_latency: float = 18.9  # as CTAs that share an operand wait for each other
+    mma_latency: float = 108  # from the end of one run of MMAs to the start of the next
+    scaling_loss: float = 0.0249  # with block scales and only one partial accumulator
+    scale_product: float = 1.32  # for each that a tile needs, as it straddles B's blocks
+    column_scale_load: float = 0.856  # for each that a warp loads, as the MMAs wait for it
+    column_scale_pause: float = 6.09  # for each, between a consumer's own MMAs
+    second_scale: float = 2.46  # for each column of an MMA tile, if its sums take two scales in turn
+    load_latency: float = 1560
+    issue_latency: float = 126  # the TMA warp's own pace
+    ragged_issue: float = 70.2  # more, for a second box of A
+    scale_per_row: float = 2.52  # the scale load warp's own pace
+    multicast_latency: float = 25.1  # as CTAs that share an operand wait for each other
     # Of the whole
-    swap_loss: float = 0.0397
-    uneven_loss: float = 0.37  # if some SMs have two CTAs, for the share of places left empty
-    padding_loss: float = 0.0174  # for each doubling of the tile's M beyond A's
+    swap_loss: float = 0.038
+    uneven_loss: float = 0.32  # if some SMs have two CTAs, for the share of places left empty
+    padding_loss: float = 0.0178  # for each doubling of the tile's M beyond A's
     # For each work tile
-    transpose_latency: float = 183  # of a thin tile
-    store_per_kib: float = 25.4
-    store_per_chunk: float = 18.2
-    split_k_latency: float = 165  # for each CTA that splits K
-    split_k_per_kib: float = 34.9
-    stream_k_per_kib: float = 27.4  # for each slice that the owner adds
-    stream_k_wait: float = 1400
+    transpose_latency: float = 174  # of a thin tile
+    store_per_kib: float = 25.1
+    store_per_chunk: float = 34.9
+    split_k_latency: float = 172  # for each CTA that splits K
+    split_k_per_kib: float = 35.4
+    stream_k_per_kib: float = 28  # for each slice that the owner adds
+    stream_k_wait: float = 1500
     stream_k_turn: float = 1040  # for each further slice that a helper takes
     # Memory
-    hbm_tbs: float = 4.73
-    hbm_idle_share: float = 0.505  # of an idle SM's bandwidth, how much the others cannot use
-    hbm_twice_loss: float = 0.243  # if several clusters read each weight
-    stream_k_hbm: float = 0.0598  # as slices leave the clusters out of step along K
-    l2_tbs: float = 16.6
-    l2_straddle_loss: float = 0.549  # for an FP8 row that lies in two cache lines
-    l2_misaligned_loss: float = 0.818  # more, if K is no multiple of 32
-    l2_crowding_loss: float = 0.651  # more again for A, which every SM asks for at once
+    hbm_tbs: float = 4.68
+    hbm_idle_share: float = 0.547  # of an idle SM's bandwidth, how much the others cannot use
+    hbm_twice_loss: float = 0.239  # if several clusters read each weight
+    stream_k_hbm: float = 0.0569  # as slices leave the clusters out of step along K
+    l2_tbs: float = 13.8
+    l2_straddle_loss: float = 0.416  # for an FP8 row that lies in two cache lines
+    l2_misaligned_loss: float = 0.604  # more, if K is no multiple of 32
+    l2_crowding_loss: float = 0.482  # more again for A, which every SM asks for at once
     # What the power limit charges, in microseconds
-    tflop_us: float = 919
-    smem_gb_us: float = 59.4  # written into shared memory
-    hbm_gb_us: float = 60.2
-    output_gb_us: float = 157  # more, for the epilogue and the store
-    slice_gb_us: float = 167  # handed over by stream K
-    throttling: float = 0.374  # the exponent of the excess; under 1, as the voltage falls too
+    tflop_us: float = 1170
+    smem_gb_us: float = 60  # written into shared memory
+    l2_gb_us: float = 2.34  # read from there
+    hbm_gb_us: float = 25.4
+    output_gb_us: float = 108  # more, for the epilogue and the store
+    slice_gb_us: float = 129  # handed over by stream K
+    throttling: float = 0.306  # the exponent of the excess; under 1, as the voltage falls too
     # Of the smooth maxima
-    sm_sharpness: float = 5.43
-    wave_sharpness: float = 3.77
-    power_sharpness: float = 12.5
+    sm_sharpness: float = 5.42
+    wave_sharpness: float = 4.5
+    power_sharpness: float = 10.5
 
 
 RATES = Rates()
@@ -286,6 +287,7 @@ class _Estimate:
         return (
             r.tflop_us * self.tflop
             + r.smem_gb_us * self.smem_gb
+            + r.l2_gb_us * self.l2_gb
             + r.hbm_gb_us * self.hbm_gb
             + r.output_gb_us * self.output_gb
             + r.slice_gb_us * slice_gb
