@@ -37,7 +37,7 @@ class Rates:
     scale_product: float = 1.32  # for each that a tile needs, as it straddles B's blocks
     column_scale_load: float = 0.856  # for each that a warp loads, as the MMAs wait for it
     column_scale_pause: float = 6.09  # for each, between a consumer's own MMAs
-    second_scale: float = 2.46  # for each column of an MMA tile, if its sums take two scales in turn
+    second_scale: float = 2.46  # for each column of an MMA tile whose sums take two scales
     load_latency: float = 1560
     issue_latency: float = 126  # the TMA warp's own pace
     ragged_issue: float = 70.2  # more, for a second box of A

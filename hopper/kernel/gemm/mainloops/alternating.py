@@ -35,7 +35,8 @@ class AlternatingMainloop(Mainloop):
         """Column scales are too many to load a stage ahead."""
         fp8 = traits.variant.a.dtype in FP8 and not traits.column_scales
         one_loop = not (traits.config.variable_m or traits.parts.scheduler.has_empty_tiles)
-        return fp8 and one_loop and traits.interval_stages == 1 and len(traits.acc.mma_tiles) == 2
+        two_by_two = traits.consumers == len(traits.acc.mma_tiles) == 2
+        return fp8 and one_loop and two_by_two and traits.interval_stages == 1
 
     @classmethod
     def takes_working_registers(cls, traits: KernelTraits) -> bool:
@@ -65,7 +66,10 @@ class AlternatingMainloop(Mainloop):
         return state
 
     def drain(self, acc: cute.Tensor, state: PipelineState) -> PipelineState:
-        return self._promote_second(acc, state, has_next=False)
+        state = self._promote_second(acc, state, has_next=False)
+        if len(self.traits.store_rounds) == 1:  # That epilogue needs the partial sums' registers.
+            pin(acc[None, 1])
+        return state
 
     def _promote_first(self, acc: cute.Tensor) -> None:
         scales = self.loaded.of(0)
