@@ -133,6 +133,7 @@ def driver_version() -> tuple[int, int] | None:
 @contextlib.contextmanager
 def _empty_kernel(device: int, smem_bytes: int) -> Iterator[Any]:
     """Something to ask the driver about. It stays loaded, since unloading may synchronise."""
+    torch.cuda.init()  # The caller may have made no tensor yet.
     context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
     _checked(driver.cuCtxPushCurrent(context))
     try:

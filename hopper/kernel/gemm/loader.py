@@ -197,6 +197,9 @@ def _load_tile(
 ) -> PipelineState:
     """The first `whole` slices are known to be whole."""
     copies = [(each, box) for i, each in enumerate(slices) for box in each.boxes(i < whole)]
+    v = stages.traits.variant
+    if const_expr(v.b_transposed and v.b.bits == 16):
+        copies.reverse()  # Behind B's many squares, A would start late, which a short K shows.
     pipeline, stage_bytes = stages.pipeline, sum([box.bytes for _, box in copies])
     k_start, k_stop, k_step = tile.k_range
     cleared = pipeline.stages * Int32(tile.k_tiles >= _LAPS_TO_CLEAR * pipeline.stages)
