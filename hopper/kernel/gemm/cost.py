@@ -63,8 +63,8 @@ class Rates:
     stream_k_hbm: float = 0.0569  # as slices leave the clusters out of step along K
     l2_tbs: float = 13.8
     l2_straddle_loss: float = 0.416  # for an FP8 row that lies in two cache lines
-    l2_misaligned_loss: float = 0.604  # more, if K is no multiple of 32
-    l2_crowding_loss: float = 0.482  # more again for A, which every SM asks for at once
+    l2_misaligned_loss: float = 0.673  # more, if K is no multiple of 32
+    l2_crowding_loss: float = 4.32  # more again for A, which every SM asks for at once
     # What the power limit charges, in microseconds
     tflop_us: float = 1170
     smem_gb_us: float = 60  # written into shared memory
@@ -208,7 +208,9 @@ class _Estimate:
         b_gb = _round_up(n, 8) * grid_m * f.along_m * gb
         self.tflop = m * n * gb / 500
         self.smem_gb, self.l2_gb = a_gb + b_gb, a_gb / f.along_n + b_gb / f.along_m
-        self.a_share = np.where(f.swap_ab, b_gb / f.along_m, a_gb / f.along_n) / self.l2_gb
+        a_share = np.where(f.swap_ab, b_gb / f.along_m, a_gb / f.along_n) / self.l2_gb
+        # More rows of A spread the SMs' requests over more of L2.
+        self.crowding = a_share / np.sqrt(np.maximum(sizes[0] / WARP_ROWS, 1))
         self.output_gb = m * n * batches * d_bytes / 1e9
         self.hbm_gb = (m + n) * gb + self.output_gb
 
@@ -239,7 +241,7 @@ class _Estimate:
         k_tiles, share = np.ceil((self.k_tiles - helped) / f.split_k), tiles / self.steps
         waste = r.hbm_idle_share * (1 - busy) + r.hbm_twice_loss * self.reads_twice
         waste = waste + r.stream_k_hbm * (helpers > 0)
-        misaligned = r.l2_misaligned_loss + r.l2_crowding_loss * self.a_share
+        misaligned = r.l2_misaligned_loss + r.l2_crowding_loss * self.crowding
         l2_waste = r.l2_straddle_loss * self.straddling + misaligned * self.misaligned
         mainloop_us = _smooth_max(
             r.wave_sharpness,
