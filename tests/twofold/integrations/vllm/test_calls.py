@@ -14,6 +14,7 @@ from twofold.common.device import CARDS, card_of
 from twofold.common.gemm.problem import Problem, Variant
 from twofold.common.reference import relative_error
 from twofold.hopper.kernel.dense_gemm.kernel import HopperGemm
+from twofold.hopper.kernel.gemm.driver import Gemm
 from twofold.integrations.vllm import calls
 from twofold.ops import moe
 
@@ -138,7 +139,8 @@ def test_activations_that_vllm_quantises_have_their_kernels_listed(weights):
     scaling, card = calls.Scaling(weights, weights == "tensor", False), CARDS["H100"]
     found = calls.dense_programs(card, (768, 256), torch.bfloat16, False, scaling)
     problem = Problem.packed(1, 768, 256, 1, Variant().with_recipe(weights))
-    assert set(found) >= set(HopperGemm().programs(card, problem))
+    plain = {x for x in found if isinstance(x, Gemm) and not x.traits.variant.prologue}
+    assert plain == set(HopperGemm().programs(card, problem))
 
 
 @pytest.mark.L1
