@@ -31,16 +31,16 @@ def unsigned_divmod(a: Int32, b: Int32) -> tuple[Int32, Int32]:
     return quotient, a - quotient * b
 
 
+def pinned(x: Any) -> Any:
+    """A 32-bit register, computed by here. The compiler cannot see through the PTX to move that."""
+    ptx = "mov.b32 {$w0}, {$r0};"
+    return cute.arch.inline_ptx(ptx, write_only_types=[type(x)], read_only_args=[x])
+
+
 def pin(values: cute.Tensor) -> None:
-    """Has these 32-bit registers computed by here. The compiler would move that to their use."""
-    count = cute.size(values)
-    moved = cute.arch.inline_ptx(
-        "".join(f"mov.b32 {{$w{i}}}, {{$r{i}}};" for i in range(count)),
-        write_only_types=[values.element_type] * count,
-        read_only_args=[values[i] for i in range(count)],
-    )
-    for i, value in enumerate(moved):
-        values[i] = value
+    """`pinned`, for a fragment in place."""
+    for i in range(cute.size(values)):
+        values[i] = pinned(values[i])
 
 
 def global_pointer(dtype: torch.dtype, address: Int64, align: int | None = None) -> cute.Pointer:

@@ -9,7 +9,7 @@ import torch
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from twofold.common.arith import round_up
-from twofold.common.dsl.utils import WARP_SIZE, prefetch_l2
+from twofold.common.dsl.utils import WARP_SIZE, pinned, prefetch_l2
 from twofold.common.dsl.vectors import (
     GLOBAL,
     LINE,
@@ -312,9 +312,5 @@ class Share:
 
 def _pinned(affine: Affine) -> Affine:
     """Stops the compiler from widening 16-bit weights once for all rounds, into twice the room."""
-    ptx = "mov.b32 {$w0}, {$r0};"
-    weight, bias = (
-        [cute.arch.inline_ptx(ptx, write_only_types=[Int32], read_only_args=[w]) for w in words]
-        for words in affine
-    )
+    weight, bias = (list(map(pinned, words)) for words in affine)
     return weight, bias

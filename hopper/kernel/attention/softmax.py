@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from twofold.common.dsl.math import exp2
-from twofold.common.dsl.utils import WARP_SIZE
+from twofold.common.dsl.utils import WARP_SIZE, pinned
 from twofold.common.dsl.vectors import pack_fp8
 
 ROWS = range(2)  # that a thread holds
@@ -42,7 +42,7 @@ def to_logits(
     logits = cute.make_rmem_tensor(scores.shape, Float32)
     for i, row, eight in places(scores):
         logit = cute.math.fma(Float32(scores[i, row, eight]), scales[row], -offsets[row])
-        logits[i, row, eight] = _pinned(logit)
+        logits[i, row, eight] = pinned(logit)  # Or it would sink past the wait for P·V.
     return logits, offsets
 
 
@@ -78,12 +78,6 @@ def _offset(maximum: Float32, scale: Float32) -> Float32:
     ptx = "fma.rm.f32 {$w0}, {$r0}, {$r1}, {$r2};"
     arguments = [maximum, scale, Float32(-P_EXPONENT)]
     return cute.arch.inline_ptx(ptx, write_only_types=[Float32], read_only_args=arguments)
-
-
-def _pinned(x: Float32) -> Float32:
-    """x, computed by this point. The compiler would sink it to its use, past the wait for P·V."""
-    ptx = "mov.f32 {$w0}, {$r0};"
-    return cute.arch.inline_ptx(ptx, write_only_types=[Float32], read_only_args=[x])
 
 
 def places(fragment: cute.Tensor) -> list[tuple[int, int, int]]:
