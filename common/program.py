@@ -73,7 +73,7 @@ def trace(program: Program, arch: int, options: str = "") -> Any:
     """Compiles `program`, past the cache. Needs no GPU."""
     options = f"--enable-tvm-ffi --gpu-arch {target_name(arch)} {options}"
     with _compiler_lock:
-        return cute.compile(program, *program.arguments(), options=options)
+        return cute.compile(program, *program.arguments(), options=options, no_jit_engine=True)
 
 
 def entry_name(program: Program, arch: int, salt: str = "") -> str:
