@@ -4,6 +4,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from twofold.common.dsl.pipeline import PipelineState
+from twofold.common.dsl.utils import pin
 from twofold.hopper.kernel.gemm.mainloops.base import Mainloop, promote
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
@@ -25,7 +26,13 @@ class DirectMainloop(Mainloop):
 
     def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:
         targets = {mma_tile: acc[None, mma_tile] for mma_tile in range(acc.shape[1])}
-        return self.mma.chain(targets, state, k_tiles, first=True, last=True)
+        # The heights' loops share the zeroed registers. ptxas would serialise their MMAs, were the
+        # compiler free to move those zeros in among them.
+        fence = pin if self.traits.config.variable_m else lambda _: None
+        fence(acc)
+        state = self.mma.chain(targets, state, k_tiles, first=True, last=True)
+        fence(acc)
+        return state
 
 
 class IntervalMainloop(Mainloop):
