@@ -73,6 +73,13 @@ class WorkTile:
         """The start, stop and step of its K tiles."""
         return self.k_start, self.k_start + self.k_tiles * self.k_step, self.k_step
 
+    def late(self, index: Int32) -> Int32:
+        """`index` plus a zero that depends on this tile.
+
+        The compiler then cannot compute addresses from it once, and hold them over every mainloop.
+        """
+        return index + (self.n >> 31)
+
 
 class SchedulerParams(NamedTuple):
     """A plan's run-time choices. None depends on M: a scheduler derives the rest from the shape."""

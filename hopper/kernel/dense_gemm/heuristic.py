@@ -92,8 +92,10 @@ def configs(variant: Variant) -> tuple[KernelTraits, ...]:
         Config((128, 128), split_k=2, swap_ab=True, variable_m=True),
         *persistent,
     ]
-    if variant.interval:  # Unpromoted, with a crowded epilogue, stream K would spill.
-        every += [replace(config, stream_k=True) for config in persistent]
+    # Stream K would spill unpromoted with a crowded epilogue, or in a lone CTA that quantises D.
+    if variant.interval:
+        roomy = [config for config in persistent if config.ctas > 1 or not variant.d.block_scaled]
+        every += [replace(config, stream_k=True) for config in roomy]
     return fitting(every, variant)
 
 

@@ -181,6 +181,7 @@ class _Estimate:
     ) -> None:
         self.f, self.variant, self.sms, self.r, self.mhz = f, variant, card.sms, r, mhz
         m, n, k, batches = sizes
+        a_rows = m
         self.padding = np.maximum(np.log2(f.tile_m / _round_up(m, WARP_ROWS)), 0)
         self.ragged = (m % f.tile_m > 0) / np.ceil(m / f.tile_m)  # a share of the tiles
         m, n = np.where(f.swap_ab, n, m), np.where(f.swap_ab, m, n)
@@ -210,7 +211,7 @@ class _Estimate:
         self.smem_gb, self.l2_gb = a_gb + b_gb, a_gb / f.along_n + b_gb / f.along_m
         a_share = np.where(f.swap_ab, b_gb / f.along_m, a_gb / f.along_n) / self.l2_gb
         # More rows of A spread the SMs' requests over more of L2.
-        self.crowding = a_share / np.sqrt(np.maximum(sizes[0] / WARP_ROWS, 1))
+        self.crowding = a_share / np.sqrt(np.maximum(a_rows / WARP_ROWS, 1))
         self.output_gb = m * n * batches * d_bytes / 1e9
         self.hbm_gb = (m + n) * gb + self.output_gb
 

@@ -21,6 +21,8 @@ from twofold.hopper.kernel.gemm.reduction import Reduction, Workspace
 from twofold.hopper.kernel.gemm.traits import KernelTraits
 
 _VECTOR = 4  # floats in one remote store
+_SEND = """st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32
+[{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}}, [{$r5}];"""
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,15 @@ class ClusterSplitK(Reduction):
         elif has_rows:
             remote = tPsP[None, None, ours - Int32(ours > owner)]
             peer = rank + (owner - ours) * (config.ctas // config.split_k)
-            bits = cute.recast_tensor(flat, Int32)
-            for i in cutlass.range_constexpr(flat.shape[1]):
-                vector = bits[0, i], bits[1, i], bits[2, i], bits[3, i]
-                cute.arch.store_async_dsmem(remote[None, i].iterator, vector, barrier, peer)
+            _send(flat, remote, barrier, peer)
         return owns
+
+
+def _send(values: cute.Tensor, sTarget: cute.Tensor, barrier: cute.Pointer, peer: Int32) -> None:
+    """To the peer's `sTarget`. The DSL's store maps each address anew, and they would spill."""
+    start, barrier = (
+        Int32(cute.arch.map_dsmem_ptr(x, peer).toint()) for x in (sTarget.iterator, barrier)
+    )
+    for i in range(values.shape[1]):
+        address, vector = start + 4 * sTarget.layout((0, i)), [values[j, i] for j in range(_VECTOR)]
+        cute.arch.inline_ptx(_SEND, read_only_args=[address, *vector, barrier])

@@ -83,10 +83,8 @@ class Store(Part):
         buffers, (places, chunks) = self.traits.output_chunks[1], self._chunks(acc, warp)
         start, stop = (len(chunks) * i // acc.shape[1] for i in (mma_tiles.start, mma_tiles.stop))
         lane, run = cute.arch.lane_idx(), 1 if self.traits.acc.swap_ab else 2
-        if self.traits.parts.mainloop.takes_working_registers(self.traits):
-            # The mainloop has no registers for our addresses. Adding a zero that depends on the
-            # tile stops the compiler from computing them ahead of it.
-            lane += tile.n >> 31
+        if _is_crowded(self.traits):
+            lane = tile.late(lane)
         for i, values in enumerate(epilogue.finish(tile, chunks[start:stop], run), start):
             if i == 0 or i >= buffers:  # TMA must have read what the buffer held.
                 tma.store_wait(keep=buffers - 1 if i else 0)
@@ -154,6 +152,13 @@ class Store(Part):
             matrix = origin[0] + top + valid, origin[2]
             origin, place = (height - valid, origin[1], matrix), (0, place[1])
         tma.store(self.atom, self.mPlaces, sChunk, origin, place, cache_policy=self.l2_policy)
+
+
+def _is_crowded(traits: KernelTraits) -> bool:
+    """Whether the store's addresses would spill. Without stmatrix, FP8 needs many more."""
+    lone_and_wide = traits.consumers == 1 and len(traits.acc.mma_tiles) > 1
+    many = traits.variant.d.dtype in FP8 and lone_and_wide
+    return many or traits.parts.mainloop.takes_working_registers(traits)
 
 
 def _is_ragged(traits: KernelTraits) -> bool:

@@ -81,8 +81,7 @@ class Place(NamedTuple):
                 for name in ("offs", "offs_t")
             )
             start += (padded - end) * Int32(tile.group > 0)
-        # With a zero that depends on the tile, no address is held in a register over the mainloop.
-        return Place(epilogue, tile, warp, cute.arch.lane_idx() + (tile.n >> 31), start)
+        return Place(epilogue, tile, warp, tile.late(cute.arch.lane_idx()), start)
 
     def row(self, i: int) -> Int32:
         """The first or second of this thread's, in the tile."""

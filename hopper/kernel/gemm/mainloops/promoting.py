@@ -34,8 +34,10 @@ class PromotingMainloop(Mainloop):
 
     @classmethod
     def registers(cls, traits: KernelTraits) -> int:
+        """MMA tiles side by side each have their own column scales, all loaded at once."""
         taken = _WORKING_REGISTERS_TAKEN * cls.takes_working_registers(traits)
-        return super().registers(traits) - taken
+        beside = traits.acc.columns // traits.acc.mma_n - 1
+        return super().registers(traits) + beside * traits.column_scales - taken
 
     @cute.jit
     def multiply(self, acc: cute.Tensor, state: PipelineState, k_tiles: Int32) -> PipelineState:

@@ -45,11 +45,14 @@ CASES = {
     "swapped-fp32": (Config((96, 192), swap_ab=True), {"d": Format(FP32), "accumulate": True}),
     "variable": (Config((192, 128), (1, 2), **VARIABLE, stream_k=True), ROW | GELU | RESIDUAL),
     "variable-block": (Config((96, 256), (2, 1), **VARIABLE), BLOCK | {"d": Format(E4M3)}),
+    "variable-narrow": (Config((128, 128), (2, 1), **VARIABLE), ROW),
+    "variable-unpromoted": (Config((128, 256), **VARIABLE), {"interval": None}),
     "variable-split": (
         Config((64, 64), split_k=2, **VARIABLE),
         {"d": Format(FP32), "accumulate": True},
     ),
     "stream-k-quantised": (Config((128, 256), (2, 1), stream_k=True), BLOCK | SWIGLU | QUANTISED),
+    "split-quantised": (Config((64, 256), split_k=4), ROW | SWIGLU | QUANTISED),
     "stream-k-by-halves": (Config((128, 256), (2, 1), stream_k=True), BLOCK),
     "stream-k-by-halves-tall": (Config((256, 128), (1, 2), stream_k=True), ROW | GELU),
     "by-halves-fp32": (Config((256, 96)), BLOCK | {"d": Format(FP32)}),
@@ -127,7 +130,7 @@ def test_ragged_counts_of_rows_up_to_two_tiles(name):
 
 
 @pytest.mark.L1
-@pytest.mark.parametrize("name", ["variable", "variable-block", "variable-split"])
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("variable")])
 def test_every_height_of_a_variable_tile(name):
     config, options = CASES[name]
     for height in range(8, config.tile[0] + 1, 8):
