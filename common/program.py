@@ -63,6 +63,10 @@ class Program(Fingerprinted):
         """Symbolic stand-ins for the arguments of `__call__`, by default from its annotations."""
         return tuple(symbolic(x.annotation) for x in signature(self.__call__).parameters.values())
 
+    def compile_effort(self) -> int:
+        """A rank, higher for the programs that take longest to compile."""
+        return 1
+
 
 def target_name(arch: int) -> str:
     """From Hopper on, the "a" targets unlock the instructions that only one architecture has."""

@@ -42,6 +42,8 @@ def build_all(
     """Puts the programs in the cache. A bar, and with `lines` a line for each, go to stderr."""
     if not programs:
         return
+    # The longest first, or one that starts late would leave the other cores idle.
+    programs = sorted(programs, key=lambda program: -program.compile_effort())
     jobs = min(jobs or min(len(os.sched_getaffinity(0)), MOST_JOBS), len(programs))
     console = Console(stderr=True, markup=False, highlight=False)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()

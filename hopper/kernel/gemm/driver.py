@@ -54,6 +54,10 @@ class Gemm(Program):
         stream = cute.runtime.make_fake_stream()
         return *symbolic_arguments(self.traits.variant), params, workspace, stamps, stream
 
+    def compile_effort(self) -> int:
+        """The count of its mainloops."""
+        return len(self.traits.parts.mainloop.heights(self.traits))
+
     @cute.jit
     def __call__(
         self,

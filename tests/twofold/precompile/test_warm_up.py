@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -5,6 +7,9 @@ import twofold
 from tests.support import python
 from tests.twofold.nn.models import small
 from tests.twofold.nn.toys import mixture
+from twofold.common.device import CARDS
+from twofold.hopper.kernel.gemm.driver import Gemm
+from twofold.precompile import pool, programs_for
 
 # As users write scripts: with no `if __name__ == "__main__"`.
 SERVE = """
@@ -73,3 +78,20 @@ def test_bad_arguments_are_named(options, words):
 def test_with_no_gpu_it_points_to_the_command(no_gpu):
     with pytest.raises(RuntimeError, match="twofold compile --model"):
         twofold.warm_up(mixture()[0])
+
+
+def test_the_longest_compiles_start_first(monkeypatch):
+    started = []
+
+    @contextlib.contextmanager
+    def builder(programs, arch, jobs):
+        started.extend(programs)
+        yield ((program, 0.0) for program in programs)
+
+    monkeypatch.setattr(pool, "_builder", builder)
+    programs = list(programs_for(CARDS["H100"], (4096, 4096), "row", torch.bfloat16))
+    pool.build_all(programs, 90, progress=False)
+    assert set(started) == set(programs)
+    variable = [isinstance(x, Gemm) and x.traits.config.variable_m for x in started]
+    assert variable[0]
+    assert variable == sorted(variable, reverse=True)
