@@ -28,10 +28,12 @@ class DirectMainloop(Mainloop):
         targets = {mma_tile: acc[None, mma_tile] for mma_tile in range(acc.shape[1])}
         # The heights' loops share the zeroed registers. ptxas would serialise their MMAs, were the
         # compiler free to move those zeros in among them.
-        fence = pin if self.traits.config.variable_m else lambda _: None
-        fence(acc)
+        shared = self.traits.config.variable_m
+        if shared:
+            pin(acc)
         state = self.mma.chain(targets, state, k_tiles, first=True, last=True)
-        fence(acc)
+        if shared:
+            pin(acc)
         return state
 
 
